@@ -1,0 +1,7 @@
+from qtool.plugin import Environment, hookimpl
+from qtool_plugins.environments.gymnasium import Gymnasium
+
+
+@hookimpl
+def qtool_environments() -> dict[str, type[Environment]]:
+    return {"gymnasium": Gymnasium}

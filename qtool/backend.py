@@ -1,0 +1,43 @@
+"""Choosing Keras's backend, which is fixed for a process once Keras is imported."""
+
+import os
+import sys
+from importlib.util import find_spec
+from typing import Literal, get_args
+
+from qtool.errors import InputError, suggest
+
+Backend = Literal["tensorflow", "jax"]
+BACKENDS: tuple[Backend, ...] = get_args(Backend)
+
+
+def is_installed(backend: str) -> bool:
+    return find_spec(backend) is not None
+
+
+def choose_backend(requested: str | None) -> Backend:
+    """The requested backend, else the one in use, else KERAS_BACKEND's, else TensorFlow."""
+    in_use = sys.modules["keras"].backend.backend() if "keras" in sys.modules else None
+    name = requested or in_use or os.environ.get("KERAS_BACKEND") or "tensorflow"
+    if name not in BACKENDS:
+        origin = "" if requested else " (from KERAS_BACKEND)"
+        raise InputError(f"qtool has no backend `{name}`{origin}. {suggest(name, BACKENDS)}")
+    if in_use not in (None, name):
+        raise InputError(
+            f"Keras already runs on {in_use} in this process and cannot switch to {name}. "
+            f"Start a new process, with KERAS_BACKEND={name}."
+        )
+    if not is_installed(name):
+        raise InputError(f"The {name} backend is not installed. Run: pip install {name}")
+    return name
+
+
+def start_keras(backend: Backend) -> None:
+    """Import Keras, quietly, on a backend that `choose_backend` gave. It takes seconds."""
+    if "keras" in sys.modules:
+        return
+    os.environ["KERAS_BACKEND"] = backend
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # Each update's result is needed at once, so handing it to another thread only adds delay.
+    os.environ.setdefault("JAX_CPU_ENABLE_ASYNC_DISPATCH", "false")
+    import keras  # noqa: F401

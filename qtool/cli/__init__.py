@@ -1,0 +1,29 @@
+"""The command line: a thin file per command."""
+
+import io
+import sys
+
+import typer
+
+from qtool.cli.eval import evaluate
+from qtool.cli.plugins import plugins
+from qtool.cli.train import train
+
+app = typer.Typer(
+    name="qtool",
+    help="Deep Q-learning from a TOML recipe. Try: qtool train frozenlake",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("train")(train)
+app.command("eval")(evaluate)
+app.command("plugins")(plugins)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a Windows pipe may have no ε
+    app(prog_name="qtool")

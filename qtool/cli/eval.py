@@ -1,0 +1,90 @@
+"""`qtool eval`."""
+
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from qtool.cli import flags
+from qtool.cli.output import command
+from qtool.errors import InputError
+from qtool.runs.checkpoint import locate
+from qtool.runs.formatting import number
+from qtool.runs.scoring import score_checkpoint
+from qtool.training.evaluation import Score
+
+
+def evaluate(
+    checkpoint: Annotated[
+        str,
+        typer.Argument(
+            metavar="CHECKPOINT", help="A `.keras` file, or a run folder for its `best.keras`."
+        ),
+    ],
+    episodes: Annotated[
+        int, typer.Option(min=1, max=1_000_000, metavar="N", help="How many to play.")
+    ] = 100,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Decides the episodes.")] = 0,
+    epsilon: Annotated[
+        float, typer.Option(metavar="E", help="The probability of a random action.")
+    ] = 0.0,
+    set_: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="env.KEY=VALUE", help="Change the environment's settings."),
+    ] = None,
+    trust: Annotated[
+        bool, typer.Option("--trust", help="Run the code that the checkpoint names, unasked.")
+    ] = False,
+    backend: flags.Backend = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Score a trained agent."""
+    with command(as_json=as_json) as output:
+        if not 0 <= epsilon <= 1:
+            raise InputError(f"--epsilon {epsilon} must be from 0 to 1.")
+        path = locate(checkpoint)
+        score = score_checkpoint(
+            path,
+            episodes=episodes,
+            seed=seed,
+            epsilon=epsilon,
+            overrides=[flags.assignments(set_)],
+            backend=backend,
+            consent=lambda risks: None if trust else _ask(path, risks),
+        )
+        _print_score(output.console, path, score)
+        if as_json:
+            summary = {"episodes": score.episodes, "mean": score.mean, "std": score.std}
+            output.json(summary | asdict(score))
+
+
+def _ask(path: Path, risks: list[str]) -> None:
+    shown = ("".join(c if c.isprintable() else "?" for c in risk) for risk in risks)
+    notice = f"Evaluating {path} would {' and '.join(shown)}."
+    if not (sys.stdin and sys.stdin.isatty()):
+        raise InputError(f"{notice} If you trust the checkpoint, add --trust.")
+    if not typer.confirm(f"{notice} Go on?", err=True):
+        raise InputError("Nothing was run.")
+
+
+def _print_score(console: Console, path: Path, score: Score) -> None:
+    console.print(Text(f"{path}, {score.episodes:,} episodes", style="bold"), soft_wrap=True)
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="dim")
+    table.add_column(justify="right", style="bold")
+    table.add_column()
+    error = f"± {number(score.standard_error)} standard error" if score.episodes > 1 else ""
+    spread = f"returns from {number(min(score.returns))} to {number(max(score.returns))}"
+    table.add_row("mean return", number(score.mean), error)
+    table.add_row("deviation", number(score.std), spread)
+    table.add_row("success rate", f"{score.success_rate:.0%}")
+    table.add_row("mean length", number(fmean(score.lengths)))
+    for key, mean in score.info.items():
+        table.add_row(Text(f"info: {key}"), number(mean))
+    console.print(table)

@@ -1,0 +1,35 @@
+"""The failures that qtool explains, as opposed to those it only passes on."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class QtoolError(Exception):
+    """A failure whose message gives the cause and the fix."""
+
+
+class InputError(QtoolError):
+    """A recipe, flag or file is wrong. The command line exits with status 2."""
+
+
+class RunError(QtoolError):
+    """A run that had started cannot go on. The command line exits with status 1."""
+
+
+class QtoolWarning(UserWarning):
+    """Something that the user should know, and that does not stop the work."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that `word` is most likely a misspelling of."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    matches = get_close_matches(word.lower()[:100], by_lower_case, n=1)
+    return by_lower_case[matches[0]] if matches else None
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or else all of them."""
+    names = sorted(choices)
+    if match := nearest(word, names):
+        return f"Did you mean `{match}`?"
+    return f"Choose from: {', '.join(names)}."

@@ -1,0 +1,142 @@
+"""The ring of steps that every replay draws from."""
+
+import numpy as np
+
+from qtool.experience.records import Array, Batch, Observations, State, Steps
+from qtool.experience.spaces import Spaces
+
+
+class Ring:
+    """The latest steps of every copy, in preallocated arrays, with each frame stored once.
+
+    A slot holds a frame and, where `is_step`, the step that was taken from it. Slot s belongs to
+    copy s % N, and that copy's next frame is in `shift(s, 1)`. Each copy has its own cursor, so
+    one may skip steps. An episode that is cut short leaves its final frame in a slot that is no
+    step; after a terminal step nothing is needed, and the next episode follows at once.
+    """
+
+    def __init__(
+        self, spaces: Spaces, *, capacity: int, count: int, history: int, masked: bool
+    ) -> None:
+        self.count = count
+        self.history = history
+        self.size = count * (-(-capacity // count) + history)
+        """The number of slots: the capacity, and per copy the frames around its steps."""
+        self.frames = {
+            leaf.name: np.zeros((self.size, *leaf.shape), leaf.dtype) for leaf in spaces.leaves
+        }
+        self.masks = np.zeros((self.size, spaces.actions.count), bool) if masked else None
+        self.actions = np.zeros(self.size, np.int32)
+        self.rewards = np.zeros(self.size, np.float32)
+        """For learning."""
+        self.terminal = np.zeros(self.size, bool)
+        self.is_step = np.zeros(self.size, bool)
+        """The slot holds a step whose history and next frame are all still stored."""
+        self.depth = np.zeros(self.size, np.int32)
+        """How many frames of its episode came before the slot's."""
+        self.cursors = np.arange(count)
+        """[N]: each copy's newest frame. They count on past `size`: the slot is the remainder."""
+        self._newest_is_needed = np.zeros(count, bool)
+
+    def add(self, steps: Steps) -> None:
+        if np.count_nonzero(steps.first):
+            self._begin_episodes(steps)
+        cursors = self.cursors[steps.copies]
+        slots = cursors % self.size
+        self.actions[slots] = steps.actions
+        self.rewards[slots] = steps.learning_rewards
+        self.terminal[slots] = steps.terminal
+        self.is_step[slots] = True
+        following = self._advance(steps.copies, cursors)
+        self._write(following, steps.next_observations)
+        self.depth[following] = self.depth[slots] + 1
+        self._newest_is_needed[steps.copies] = ~steps.terminal
+
+    def _begin_episodes(self, steps: Steps) -> None:
+        copies = steps.copies[steps.first]
+        cut_short = copies[self._newest_is_needed[copies]]
+        if cut_short.size:
+            self._advance(cut_short, self.cursors[cut_short])
+        slots = self.cursors[copies] % self.size
+        self._write(slots, steps.observations.take(steps.first))
+        self.depth[slots] = 0
+
+    def _advance(self, copies: Array, cursors: Array) -> Array:
+        """Move on by one slot, and forget the oldest step, whose history began there."""
+        self.is_step[(cursors + self.history * self.count) % self.size] = False
+        self.cursors[copies] = cursors = cursors + self.count
+        return cursors % self.size
+
+    def _write(self, slots: Array, observations: Observations) -> None:
+        for name, frames in self.frames.items():
+            frames[slots] = observations.frames[name]
+        if self.masks is not None:
+            self.masks[slots] = observations.masks
+
+    def __len__(self) -> int:
+        """The number of steps stored."""
+        return int(np.count_nonzero(self.is_step[: self.used]))
+
+    @property
+    def used(self) -> int:
+        """No slot from this one on has held a step."""
+        return min(int(self.cursors.max()), self.size)
+
+    def shift(self, slots: Array, steps: int | Array) -> Array:
+        """The slots that many steps later in the same copies."""
+        return (slots + steps * self.count) % self.size
+
+    def continues(self, slots: Array) -> Array:
+        """Whether a return that has come to these steps can go on through the next slot's."""
+        return self.is_step[self.shift(slots, 1)] & ~self.terminal[slots]
+
+    def observations(self, slots: Array) -> Observations:
+        """What the network sees at these slots, with a history axis after theirs if H > 1."""
+        frame_slots = slots
+        if self.history > 1:
+            back = np.minimum(np.arange(self.history)[::-1], self.depth[slots][..., None])
+            frame_slots = self.shift(slots[..., None], -back)
+        return Observations(
+            frames={name: frames.take(frame_slots, 0) for name, frames in self.frames.items()},
+            masks=None if self.masks is None else self.masks.take(slots, 0),
+        )
+
+    def transitions(self, slots: Array, *, gamma: float, n_step: int = 1) -> Batch:
+        """The n-step transitions from these steps, cut at an episode's end or the newest step.
+
+        With m ≤ n steps taken: reward = Σ_{i<m} γ^i·r_i, and discount = γ^m, or 0 if terminal.
+        """
+        last = slots
+        rewards = self.rewards[slots]
+        discounts = np.full(slots.shape, gamma, np.float32)
+        for _ in range(n_step - 1):
+            going_on = self.continues(last)
+            last = self.shift(last, going_on)
+            rewards = rewards + going_on * discounts * self.rewards[last]
+            discounts[going_on] *= gamma
+        discounts[self.terminal[last]] = 0
+        return Batch(
+            observations=self.observations(slots),
+            actions=self.actions[slots],
+            rewards=rewards,
+            discounts=discounts,
+            successors=self.observations(self.shift(last, 1)),
+        )
+
+    def get_state(self) -> State:
+        """The ring's own arrays, not copies of them: a large ring has no room for a second."""
+        return {
+            **{f"frames.{name}": frames for name, frames in self.frames.items()},
+            **({} if self.masks is None else {"masks": self.masks}),
+            "actions": self.actions,
+            "rewards": self.rewards,
+            "terminal": self.terminal,
+            "is_step": self.is_step,
+            "depth": self.depth,
+            "cursors": self.cursors,
+            "newest_is_needed": self._newest_is_needed,
+        }
+
+    def set_state(self, state: State) -> None:
+        for name, array in self.get_state().items():
+            array[...] = state[name]

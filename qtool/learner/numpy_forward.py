@@ -1,0 +1,128 @@
+"""Running a dense Keras model in NumPy.
+
+For a few observations a call into TensorFlow or JAX costs many times the arithmetic. A model
+with anything that is not translated here acts through its compiled form instead.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from qtool.experience.records import Array
+
+Operation = Callable[..., Array]
+ValueOf = Callable[[Any], Array]
+
+_ACTIVATIONS: dict[Any, Operation] = {
+    keras.activations.linear: lambda x: x,
+    keras.activations.relu: lambda x: np.maximum(x, 0),
+    keras.activations.leaky_relu: lambda x: np.maximum(x, 0.2 * x),
+    keras.activations.elu: lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))),
+    keras.activations.tanh: np.tanh,
+    keras.activations.sigmoid: lambda x: 0.5 + 0.5 * np.tanh(0.5 * x),
+    keras.activations.silu: lambda x: x * (0.5 + 0.5 * np.tanh(0.5 * x)),
+    keras.activations.softplus: lambda x: np.logaddexp(x, 0),
+}
+
+
+class Untranslatable(Exception):
+    """The model has an operation that has no NumPy form here."""
+
+
+def translate(model: keras.Model, value_of: ValueOf) -> Callable[[Mapping[str, Array]], Array]:
+    """A function from frames to the model's output. It keeps the arrays that `value_of` gives
+    for the model's variables, so writing to those changes its weights."""
+    names = [tensor.name for tensor in model.inputs]
+    positions = {id(tensor): index for index, tensor in enumerate(model.inputs)}
+    program: list[tuple[Operation, list[int]]] = []
+    try:
+        for node in model.operations:
+            if not isinstance(node, keras.layers.InputLayer):
+                arguments = [positions[id(tensor)] for tensor in keras.tree.flatten(node.input)]
+                program.append((_operation(node, value_of), arguments))
+                positions[id(node.output)] = len(positions)
+        result = positions[id(model.outputs[0])]
+    except (KeyError, AttributeError) as error:  # a layer that is called twice, for one
+        raise Untranslatable from error
+
+    def forward(frames: Mapping[str, Array]) -> Array:
+        values = [frames[name] for name in names]
+        for operation, arguments in program:
+            values.append(operation(*[values[index] for index in arguments]))
+        return values[result]
+
+    return forward
+
+
+def _operation(node: Any, value_of: ValueOf) -> Operation:
+    is_stock = type(node).__module__.startswith("keras.")
+    if not is_stock or getattr(node, "compute_dtype", "float32") != "float32":
+        raise Untranslatable
+    match type(node).__name__:
+        case "Dense" if not node.lora_enabled:
+            return _dense(node, value_of)
+        case "Activation":
+            return _ACTIVATIONS[node.activation]
+        case "LayerNormalization" if node.center and node.scale and _on_last_axis(node):
+            return _layer_norm(node, value_of)
+        case "Rescaling":
+            scale, offset = np.float32(node.scale), np.float32(node.offset)
+            return lambda x: x * scale + offset
+        case "Normalization" if node.input_mean is not None and not node.invert:
+            mean, variance = map(keras.ops.convert_to_numpy, (node.mean, node.variance))
+            deviation = np.maximum(np.sqrt(variance), keras.config.epsilon())
+            return lambda x: (x - mean) / deviation
+        case "OneHot" if node.axis == -1:
+            categories = np.arange(node.num_classes)
+            return lambda x: (x[..., None] == categories).astype(np.float32)
+        case "Cast" if node.dtype in ("float32", "int32"):
+            return lambda x: x.astype(node.dtype)
+        case "Reshape" | "Flatten" if _keeps_order(node):
+            shape = (-1, *node.output.shape[1:])
+            return lambda x: x.reshape(shape)
+        case "Concatenate":
+            return lambda *parts: np.concatenate(parts, node.axis)
+        case "Mean" if isinstance(node.axis, list | tuple):
+            axes = tuple(node.axis)
+            share = np.float32(1 / np.prod([node.input.shape[axis] or np.nan for axis in axes]))
+            return lambda x: np.add.reduce(x, axes, keepdims=node.keepdims) * share
+        case "Add" | "Subtract" as name if _has_two_alike(node):
+            return np.add if name == "Add" else np.subtract
+    raise Untranslatable
+
+
+def _dense(layer: Any, value_of: ValueOf) -> Operation:
+    kernel, activation = value_of(layer.kernel), _ACTIVATIONS[layer.activation]
+    if not layer.use_bias:
+        return lambda x: activation(x @ kernel)
+    bias = value_of(layer.bias)
+    return lambda x: activation(x @ kernel + bias)
+
+
+def _layer_norm(layer: Any, value_of: ValueOf) -> Operation:
+    gamma, beta, epsilon = value_of(layer.gamma), value_of(layer.beta), layer.epsilon
+    # A product with this column is a mean, at a third of the cost of np.mean.
+    average = np.full((len(gamma), 1), 1 / len(gamma), np.float32)
+
+    def normalise(x: Array) -> Array:
+        centred = x - x @ average
+        return centred / np.sqrt((centred * centred) @ average + epsilon) * gamma + beta
+
+    return normalise
+
+
+def _on_last_axis(layer: Any) -> bool:
+    last = ([-1], [len(layer.input.shape) - 1])
+    return not layer.rms_scaling and np.ravel(layer.axis).tolist() in last
+
+
+def _keeps_order(node: Any) -> bool:
+    return isinstance(node, keras.Layer) and getattr(node, "data_format", "") != "channels_first"
+
+
+def _has_two_alike(node: Any) -> bool:
+    """Two tensors, and so no constant; of one rank, where Keras's layers broadcast otherwise."""
+    tensors = keras.tree.flatten(node.input)
+    return len(tensors) == 2 and len(tensors[0].shape) == len(tensors[1].shape)

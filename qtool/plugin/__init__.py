@@ -1,0 +1,58 @@
+"""Everything that a plugin imports. None of it imports Keras."""
+
+from qtool.errors import InputError, QtoolWarning, RunError, suggest
+from qtool.experience.choices import greedy_actions, random_actions
+from qtool.experience.records import Array, Batch, Observations, Progress, State, Steps, View
+from qtool.experience.ring import Ring
+from qtool.experience.spaces import Actions, Leaf, Spaces
+from qtool.plugin.agent import Agent, Loss, NetworkCall, OutputLayer
+from qtool.plugin.base import QFunction, Setup, Tensor
+from qtool.plugin.environment import Environment, EnvironmentSetup
+from qtool.plugin.exploration import EpsilonGreedy, Exploration
+from qtool.plugin.hooks import hookimpl
+from qtool.plugin.network import Network
+from qtool.plugin.options import Count, Fraction, Options, StepCount
+from qtool.plugin.references import Reference, import_reference
+from qtool.plugin.replay import Replay
+from qtool.plugin.schedule import Schedule
+
+__all__ = [
+    "Actions",
+    "Agent",
+    "Array",
+    "Batch",
+    "Count",
+    "Environment",
+    "EnvironmentSetup",
+    "EpsilonGreedy",
+    "Exploration",
+    "Fraction",
+    "InputError",
+    "Leaf",
+    "Loss",
+    "Network",
+    "NetworkCall",
+    "Observations",
+    "Options",
+    "OutputLayer",
+    "Progress",
+    "QFunction",
+    "QtoolWarning",
+    "Reference",
+    "Replay",
+    "Ring",
+    "RunError",
+    "Schedule",
+    "Setup",
+    "Spaces",
+    "State",
+    "StepCount",
+    "Steps",
+    "Tensor",
+    "View",
+    "greedy_actions",
+    "hookimpl",
+    "import_reference",
+    "random_actions",
+    "suggest",
+]

@@ -1,0 +1,63 @@
+"""What all plugins share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+
+from qtool.experience.records import Array, Observations, Progress, State
+from qtool.experience.spaces import Spaces
+
+Tensor: TypeAlias = Any
+"""A Keras tensor: symbolic while a model is built, the backend's own in a loss."""
+
+QFunction: TypeAlias = Callable[[Observations], Array]
+"""[n] observations to their unmasked Q-values [n, A], in NumPy."""
+
+
+class Plugin:
+    """A part of a run that a recipe picks by `kind`. Its docstring's first line is its help."""
+
+    Options: ClassVar[Any] = None
+    """The subclass of `qtool.plugin.Options` that declares its options, if it has any."""
+
+    @classmethod
+    def risks(cls, options: Any) -> list[str]:
+        """What these options would import, start or press: a stranger's need the user's consent."""
+        return []
+
+    def metrics(self, progress: Progress) -> dict[str, float]:
+        """Current figures to show and log. The names are the same every time."""
+        return {}
+
+    def get_state(self) -> State:
+        """All that changes during a run. Its arrays may be live ones: save or copy them at once."""
+        return {}
+
+    def set_state(self, state: State) -> None:
+        """Continue from what `get_state` gave, in an object that was made in the same way."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What a network, replay, exploration or agent is told about its run."""
+
+    spaces: Spaces
+    rng: np.random.Generator
+    """This plugin's own stream. The core seeds it, saves it and restores it."""
+    masked: bool = False
+    """Observations come with masks of the legal actions."""
+    count: int = 1
+    history: int = 1
+    gamma: float = 0.99
+    capacity: int = 100_000
+    batch_size: int = 64
+
+
+class Part(Plugin):
+    """A plugin that is made once the environment's spaces are known."""
+
+    def __init__(self, options: Any, setup: Setup) -> None:
+        self.options = options
+        self.setup = setup

@@ -1,0 +1,59 @@
+"""The contract of an environment."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from qtool.experience.records import Array, Steps, View
+from qtool.experience.spaces import Spaces
+from qtool.plugin.base import Plugin
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnvironmentSetup:
+    """What an environment is told about its run."""
+
+    count: int = 1
+    """How many copies to make."""
+
+
+class Environment(Plugin, ABC):
+    """Copies of a task, stepped together.
+
+    environment.reset(seeds)
+    while playing:
+        view = environment.observe(copies)
+        steps = environment.step(actions_for(view))
+    environment.close()
+    """
+
+    spaces: Spaces
+    """Set by the constructor."""
+    max_episode_steps: int | None = None
+    """The longest that an episode can be, if that is known. Else evaluation sets a cap."""
+
+    def __init__(self, options: Any, setup: EnvironmentSetup) -> None:
+        self.options = options
+        self.setup = setup
+
+    @abstractmethod
+    def reset(self, seeds: Sequence[int]) -> None:
+        """Drop any open episodes. Each copy's next one begins from its seed."""
+
+    @abstractmethod
+    def observe(self, copies: Array) -> View:
+        """Those of the copies that wait for an action: at least one.
+
+        A copy whose episode is over begins the next one here. Observing twice changes nothing.
+        """
+
+    @abstractmethod
+    def step(self, actions: Array) -> Steps:
+        """Give the copies of the last view their actions; return the steps that are finished.
+
+        A copy that is busy, such as a game that is restarting, is left out until it is ready.
+        """
+
+    def close(self) -> None:
+        """Let go of windows, processes and files."""

@@ -1,0 +1,43 @@
+"""The contract of an exploration."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from qtool.experience.choices import greedy_actions, random_actions
+from qtool.experience.records import Array, Progress, Steps, View
+from qtool.plugin.base import Part, QFunction
+
+
+class Exploration(Part, ABC):
+    """Picks the actions of training, once the warm-up's random play is over."""
+
+    @abstractmethod
+    def act(self, view: View, q: QFunction, progress: Progress) -> Array:
+        """[n]: a legal action for each copy in the view."""
+
+    def observe(self, steps: Steps, progress: Progress) -> Array | None:
+        """See every step, the warm-up's too. May return [n] bonuses, for learning only."""
+        return None
+
+
+class EpsilonGreedy(Exploration):
+    """A random legal action with probability ε, else the greedy one."""
+
+    @abstractmethod
+    def epsilon(self, progress: Progress) -> float:
+        """The probability of a random action."""
+
+    def act(self, view: View, q: QFunction, progress: Progress) -> Array:
+        rng, masks, rows = self.setup.rng, view.observations.masks, len(view.copies)
+        exploring = rng.random(rows) < self.epsilon(progress)
+        explorers = np.count_nonzero(exploring)
+        if not explorers:
+            return greedy_actions(q(view.observations), masks)
+        random = random_actions(rng, rows, self.setup.spaces.actions.count, masks)
+        if explorers == rows:
+            return random
+        return np.where(exploring, random, greedy_actions(q(view.observations), masks))
+
+    def metrics(self, progress: Progress) -> dict[str, float]:
+        return {"epsilon": self.epsilon(progress)}

@@ -1,0 +1,36 @@
+"""The pluggy hooks, one per category. Each gives plugin classes by the `kind` that picks them."""
+
+from collections.abc import Mapping
+
+import pluggy
+
+from qtool.plugin.agent import Agent
+from qtool.plugin.environment import Environment
+from qtool.plugin.exploration import Exploration
+from qtool.plugin.network import Network
+from qtool.plugin.replay import Replay
+
+hookimpl = pluggy.HookimplMarker("qtool")
+_hookspec = pluggy.HookspecMarker("qtool")
+
+
+class Hooks:
+    @_hookspec
+    def qtool_environments(self) -> Mapping[str, type[Environment]] | None:
+        """The kinds of [env]."""
+
+    @_hookspec
+    def qtool_networks(self) -> Mapping[str, type[Network]] | None:
+        """The kinds of [network]."""
+
+    @_hookspec
+    def qtool_replay(self) -> Mapping[str, type[Replay]] | None:
+        """The kinds of [replay]."""
+
+    @_hookspec
+    def qtool_exploration(self) -> Mapping[str, type[Exploration]] | None:
+        """The kinds of [exploration]."""
+
+    @_hookspec
+    def qtool_agents(self) -> Mapping[str, type[Agent]] | None:
+        """The kinds of [agent]."""

@@ -1,0 +1,118 @@
+"""The one declaration of a table's keys, which both validates and documents them."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import NoneType
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
+
+DEFAULT_RUN_STEPS = 100_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Surroundings:
+    """What a value may depend on beyond its own table. Validators get it as their context."""
+
+    run_steps: int = DEFAULT_RUN_STEPS
+    folder_of: Callable[[str], Path] = lambda key: Path.cwd()
+    """The folder of the recipe that wrote a key of this table."""
+
+
+class Options(BaseModel):
+    """The options of a plugin: typed fields, each with a docstring that is its help.
+
+    TOML has no null, so `false` gives None to a field that allows None.
+    """
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        validate_default=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_booleans(cls, value: Any, info: ValidationInfo) -> Any:
+        if not isinstance(value, bool):
+            return value
+        annotation = cls.model_fields[info.field_name or ""].annotation
+        types = (annotation, *get_args(annotation))
+        if not value and NoneType in types and bool not in types:
+            return None
+        return value if bool in types or Any in types else _refuse_boolean(value)
+
+    @classmethod
+    def describe(cls) -> dict[str, dict[str, Any]]:
+        """Each option's help, default and choices, as JSON values."""
+        cls.model_rebuild()
+        return {
+            name: {
+                "help": " ".join((field.description or "").split()),
+                "required": field.is_required(),
+                "default": None if field.is_required() else _default(field),
+                "choices": list(get_args(field.annotation))
+                if get_origin(field.annotation) is Literal
+                else None,
+            }
+            for name, field in cls.model_fields.items()
+        }
+
+    def to_table(self) -> Any:
+        """What a recipe would hold to give exactly these options."""
+        return {
+            name: _to_toml(getattr(self, name))
+            for name, field in type(self).model_fields.items()
+            # Left out and turned off can differ: an environment's own limit, or none at all.
+            if getattr(self, name) is not None
+            or field.default is not None
+            or name in self.model_fields_set
+        }
+
+
+def _default(field: FieldInfo) -> Any:
+    default = field.get_default(call_default_factory=True)
+    return None if default is None else _to_toml(default)
+
+
+def _to_toml(value: Any) -> Any:
+    if isinstance(value, Options):
+        return value.to_table()
+    if isinstance(value, list | tuple):
+        return [_to_toml(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _to_toml(item) for key, item in value.items()}
+    return False if value is None else to_jsonable_python(value)
+
+
+def _refuse_boolean(value: Any) -> Any:
+    """Pydantic would take `true` for 1 and `false` for 0."""
+    if isinstance(value, bool):
+        raise ValueError("needs a value, not true or false")
+    return value
+
+
+def _resolve_share(value: Any, info: ValidationInfo) -> Any:
+    if isinstance(value, str) and (share := re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?%", value)):
+        steps = (info.context or Surroundings()).run_steps * float(share[1]) / 100
+        return max(round(steps), 1) if steps else 0
+    if isinstance(value, float) and 0 < value < 1:
+        raise ValueError(f'counts steps; write a share of the run as "{100 * value:g}%"')
+    return value
+
+
+Count = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(_refuse_boolean)]
+"""A whole number from 1."""
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+"""A number from 0 to 1."""
+
+StepCount = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(_resolve_share)]
+"""A number of steps, or a share of `train.steps` such as "20%"."""

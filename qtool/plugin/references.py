@@ -1,0 +1,67 @@
+"""Options that name a user's code: `file.py:Name` or `package.module:name`."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, ValidationInfo
+
+from qtool.errors import InputError, suggest
+from qtool.plugin.options import Surroundings
+
+
+def _anchor(reference: str, info: ValidationInfo) -> str:
+    if reference.endswith(".py"):
+        raise ValueError(f'must also name what to use from the file, as in "{reference}:MyClass"')
+    file, _, name = reference.rpartition(":")
+    if not file.endswith(".py"):
+        return reference
+    folder = (info.context or Surroundings()).folder_of(info.field_name or "")
+    return f"{(folder / Path(file).expanduser()).resolve()}:{name}"
+
+
+Reference = Annotated[str, AfterValidator(_anchor)]
+"""Text in which the path of a `file.py:Name` is relative to the recipe that wrote it."""
+
+
+def import_reference(reference: str) -> Any:
+    """The object that a reference names."""
+    place, _, name = reference.rpartition(":")
+    module = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+    if not hasattr(module, name):
+        public = [attribute for attribute in vars(module) if not attribute.startswith("_")]
+        raise InputError(f"{place} has no `{name}`. {suggest(name, public)}")
+    return getattr(module, name)
+
+
+def _import_module(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"The module `{name}` cannot be imported ({error}). "
+            'Install it, or name its file, as in "my_file.py:Name".'
+        ) from error
+
+
+def _import_file(path: Path) -> ModuleType:
+    # Named by its whole path, so that a file called `random.py` replaces no other module.
+    name = f"_qtool_user_{hashlib.sha256(bytes(path)).hexdigest()[:16]}"
+    if name in sys.modules:
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, path)
+    if not (path.is_file() and spec and spec.loader):
+        raise InputError(f"There is no file {path}. Give its path relative to the recipe.")
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # so that it can import its neighbours
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module

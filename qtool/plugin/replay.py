@@ -1,0 +1,56 @@
+"""The contract of a replay."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from qtool.experience.records import Array, Batch, Progress, State, Steps
+from qtool.experience.ring import Ring
+from qtool.plugin.base import Part, QFunction, Setup
+
+
+class Replay(Part, ABC):
+    """Chooses which of the ring's steps are learned from.
+
+    replay.add(steps)
+    for ids, batch in replay.batches(sizes, q, progress):
+        replay.feedback(ids, learner.update(batch))
+    """
+
+    gives: ClassVar[str] = "transitions"
+    """What its batches hold: "transitions" or finished "targets"."""
+
+    def __init__(self, options: Any, setup: Setup) -> None:
+        super().__init__(options, setup)
+        self.ring = Ring(
+            setup.spaces,
+            capacity=setup.capacity,
+            count=setup.count,
+            history=setup.history,
+            masked=setup.masked,
+        )
+
+    def add(self, steps: Steps) -> None:
+        self.ring.add(steps)
+
+    @abstractmethod
+    def batches(
+        self, sizes: list[int], q: QFunction, progress: Progress
+    ) -> Iterator[tuple[Any, Batch]]:
+        """For each K of `sizes`, a batch [K, B, ...] and whatever identifies its samples.
+
+        The sizes add up to the updates that are due now. The network has learned from one batch
+        by the time that the next is asked for. All batches of a run fill the same fields.
+        """
+
+    def feedback(self, ids: Any, errors: Array) -> None:
+        """Hear the errors [K, B] of a batch."""
+
+    def metrics(self, progress: Progress) -> dict[str, float]:
+        return {"replay_size": len(self.ring)}
+
+    def get_state(self) -> State:
+        return {"ring": self.ring.get_state()}
+
+    def set_state(self, state: State) -> None:
+        self.ring.set_state(state["ring"])

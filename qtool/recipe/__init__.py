@@ -1,0 +1,1 @@
+"""From TOML to validated, frozen settings, without Keras."""

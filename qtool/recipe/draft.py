@@ -1,0 +1,92 @@
+"""Laying a recipe's sources over one another, while remembering who wrote what."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Any
+
+from qtool.errors import InputError
+from qtool.recipe.kinds import SLOTS, Kind
+from qtool.recipe.sources import Source
+
+Key = tuple[str | int, ...]
+
+
+class Draft:
+    """The merged tables of a recipe, not yet validated."""
+
+    def __init__(self, sources: Sequence[Source], main: Source) -> None:
+        self.tables: dict[str, Any] = {}
+        self.dropped: list[str] = []
+        """The options that a change of `kind` left behind."""
+        self._sources = list(sources)
+        self._main = main
+        for source in sources:
+            self._drop_old_options(source)
+            _merge(self.tables, source.tables)
+
+    def source_of(self, key: Key) -> Source:
+        """The last source that wrote the key, or else the nearest table around it."""
+        for length in range(len(key), 1 if len(key) > 1 else 0, -1):
+            for source in reversed(self._sources):
+                if _has(source.tables, key[:length]):
+                    return source
+        return self._main
+
+    def error(self, key: Key, message: str) -> InputError:
+        """A complaint that begins with the place that wrote the key."""
+        return InputError(f"{self.source_of(key).label}: {message}")
+
+    def table(self, name: str) -> dict[str, Any]:
+        table = self.tables.get(name, {})
+        if not isinstance(table, dict):
+            example = f'kind = "{table}"' if name != "env" else f'id = "{table}"'
+            hint = f", as in `{name}.{example}`" if name in SLOTS and isinstance(table, str) else ""
+            raise self.error((name,), f"{name} must be one table, [{name}], with keys in it{hint}.")
+        return table
+
+    def kind(self, name: str) -> Kind:
+        table = self.table(name)
+        try:
+            return SLOTS[name].pick(table.get("kind"))
+        except InputError as error:
+            raise self.error((name, "kind"), f"{name}.kind: {error}") from error
+
+    def with_env(self, changes: dict[str, Any]) -> "Draft":
+        """This draft with [eval.env] laid over [env]."""
+        origin = self.source_of(("eval", "env"))
+        layer = Source(f"{origin.label}, [eval.env]", origin.folder, {"env": changes})
+        return self.with_sources([layer])
+
+    def with_sources(self, sources: Sequence[Source]) -> "Draft":
+        return Draft([*self._sources, *sources], self._main)
+
+    def _drop_old_options(self, source: Source) -> None:
+        for name, slot in SLOTS.items():
+            old, new = self.tables.get(name), source.tables.get(name)
+            if not (isinstance(old, dict) and isinstance(new, dict) and "kind" in new):
+                continue
+            try:
+                old_kind = slot.pick(old.get("kind"))
+                if old_kind == slot.pick(new["kind"]):
+                    continue
+                kept = slot.core_keys(old_kind)
+            except InputError:  # the old plugin need not be installed; the new is checked later
+                kept = set(slot.core.model_fields)
+            self.dropped += [f"{name}.{key}" for key in old if key not in {*kept, *new}]
+            self.tables[name] = {key: value for key, value in old.items() if key in kept}
+
+
+def _merge(base: dict[str, Any], changes: dict[str, Any]) -> None:
+    for key, value in changes.items():
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            _merge(base[key], value)
+        else:
+            base[key] = deepcopy(value)
+
+
+def _has(tables: Any, key: Key) -> bool:
+    for part in key:
+        if not (isinstance(tables, dict) and part in tables):
+            return False
+        tables = tables[part]
+    return True

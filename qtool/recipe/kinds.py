@@ -1,0 +1,54 @@
+"""Which tables have a `kind`, and what a `kind` picks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from qtool.errors import InputError
+from qtool.plugin import registry
+from qtool.plugin.options import Options
+from qtool.recipe import tables
+from qtool.recipe.optimizers import find_optimizer, optimizer_options
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A plugin, or an optimizer, and the options that it declares."""
+
+    name: str
+    options: type[Options]
+    plugin: Any
+    """The plugin's class; of an optimizer, the name of its class in Keras."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A table of a recipe that picks its `kind`."""
+
+    core: type[Options]
+    default: str
+    category: str | None
+    """Of plugins. None for the optimizer."""
+
+    def pick(self, kind: Any = None) -> Kind:
+        kind = self.default if kind is None else kind
+        if not isinstance(kind, str):
+            raise InputError(f'It must be a name, such as "{self.default.rpartition(":")[2]}".')
+        if self.category is None:
+            name = find_optimizer(kind)
+            return Kind(name.lower(), optimizer_options(name), name)
+        entry = registry.find(self.category, kind)
+        return Kind(entry.kind, entry.options, entry.plugin)
+
+    def core_keys(self, kind: Kind) -> set[str]:
+        """The plugin keeps a key that the core has too, so that a new core key breaks none."""
+        return set(self.core.model_fields) - set(kind.options.model_fields)
+
+
+SLOTS = {
+    "env": Slot(tables.EnvTable, "qtool:gymnasium", "environments"),
+    "network": Slot(tables.NetworkTable, "qtool:mlp", "networks"),
+    "replay": Slot(tables.ReplayTable, "qtool:uniform", "replay"),
+    "exploration": Slot(tables.ExplorationTable, "qtool:linear", "exploration"),
+    "agent": Slot(tables.AgentTable, "qtool:dqn", "agents"),
+    "optimizer": Slot(tables.OptimizerTable, "adam", None),
+}

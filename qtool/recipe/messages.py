@@ -1,0 +1,108 @@
+"""Pydantic's complaints, reworded to give the key and the fix."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, get_args
+
+from pydantic_core import ErrorDetails
+
+from qtool.errors import nearest, suggest
+from qtool.plugin import registry
+from qtool.plugin.options import Options
+from qtool.recipe.draft import Key
+from qtool.recipe.kinds import SLOTS
+from qtool.recipe.tables import EvalTable, TopLevel, TrainTable
+
+_REQUIREMENTS = {
+    "greater_than": "must be above {gt:,}",
+    "greater_than_equal": "must be at least {ge:,}",
+    "less_than": "must be below {lt:,}",
+    "less_than_equal": "must be at most {le:,}",
+    **dict.fromkeys(("int_type", "int_parsing", "int_from_float"), "must be a whole number"),
+    **dict.fromkeys(("float_type", "float_parsing"), "must be a number"),
+    **dict.fromkeys(("bool_type", "bool_parsing"), "must be true or false"),
+    **dict.fromkeys(("list_type", "tuple_type"), "must be a list, in [square brackets]"),
+    "int_parsing_size": "is too large",
+    "dict_type": "must be a table, such as {{ key = 1 }}",
+    "string_type": 'must be text, in "quotes"',
+}
+
+
+def dotted(key: Key) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key)[1:]
+
+
+def as_toml(value: Any) -> str:
+    """A value much as a recipe writes it, cut to fit in a line."""
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    text = re.sub(r'"(\w+)": ', r"\1 = ", text)
+    return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def unknown_key(key: Key, known: Iterable[str]) -> str:
+    name, known = str(key[-1]), list(known)
+    homes = _homes(name, besides=key[0] if len(key) > 1 else "")
+    is_variant = name.lower().replace("-", "_") in known
+    if homes and not is_variant and len(key) <= 2:
+        advice = f"It belongs {' or '.join(homes)}."
+        if match := nearest(name, known):
+            advice += f" Or did you mean `{match}`?"
+    else:
+        advice = suggest(name, known)
+    return f"unknown key `{dotted(key)}`. {advice}"
+
+
+def _homes(name: str, besides: str | int) -> list[str]:
+    """The places where a key of this name would be right."""
+    core = {"train": TrainTable, "eval": EvalTable} | {n: slot.core for n, slot in SLOTS.items()}
+    homes = [
+        f"in [{n}]" for n, model in core.items() if name in model.model_fields and n != besides
+    ]
+    if besides and name in (*TopLevel.model_fields, "extends"):
+        homes.append("at the top of the recipe file, before any table")
+    tables = {slot.category: table for table, slot in SLOTS.items()}
+    return homes + [
+        f'in [{tables[entry.category]}] with kind = "{entry.kind}"'
+        for entry in registry.installed()
+        if name in entry.options.model_fields
+    ]
+
+
+def explain(table: Key, model: type[Options], problem: ErrorDetails) -> str:
+    key, value = (*table, *problem["loc"]), problem["input"]
+    context: Mapping[str, Any] = problem.get("ctx", {})
+    owner = _owner(model, problem["loc"])
+    if problem["type"] == "extra_forbidden":
+        return unknown_key(key, owner.model_fields)
+    if problem["type"] == "missing":
+        field = owner.model_fields.get(str(key[-1]))
+        help_text = " ".join((field.description or "").split()) if field else ""
+        return (
+            f"{dotted(key)} is missing. Add it: {help_text}"
+            if field
+            else f"{dotted(key)} is missing."
+        )
+    if problem["type"] == "literal_error":
+        choices = re.findall(r"'([^']*)'", context["expected"])
+        fault = f"is not known. {suggest(str(value), choices) if choices else problem['msg']}"
+    elif problem["type"] == "value_error":
+        fault = f"{context['error']}."
+    elif problem["type"] in _REQUIREMENTS:
+        whole = {name: int(v) if v == int(v) else v for name, v in context.items()}
+        fault = f"{_REQUIREMENTS[problem['type']].format(**whole)}."
+    else:
+        fault = f"is wrong: {problem['msg'].replace('Input', 'it')}."
+    if not problem["loc"]:
+        return f"[{dotted(key)}] {fault}"
+    return f"{dotted(key)} = {as_toml(value)} {fault}"
+
+
+def _owner(model: type[Options], location: Key) -> type[Options]:
+    """The innermost declaration on the way to a key."""
+    for part in location[:-1]:
+        if field := model.model_fields.get(str(part)):
+            for candidate in (field.annotation, *get_args(field.annotation)):
+                if isinstance(candidate, type) and issubclass(candidate, Options):
+                    model = candidate
+    return model

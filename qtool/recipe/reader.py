@@ -1,0 +1,146 @@
+"""Reading and validating a recipe."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from qtool.errors import InputError, QtoolWarning
+from qtool.plugin.options import DEFAULT_RUN_STEPS, Options, Surroundings
+from qtool.recipe.draft import Draft, Key
+from qtool.recipe.kinds import SLOTS
+from qtool.recipe.messages import explain, unknown_key
+from qtool.recipe.recipe import Choice, Recipe
+from qtool.recipe.sources import Source, locate, read_files
+from qtool.recipe.tables import EnvTable, EvalTable, Limits, TopLevel, TrainTable
+
+Model = TypeVar("Model", bound=Options)
+
+
+def read_recipe(recipe: str | Path, overrides: Sequence[Source] = ()) -> Recipe:
+    """The recipe at a path, or the shipped one of that name, with overrides laid over it."""
+    path = locate(recipe)
+    files = read_files(path)
+    draft = Draft([*files, *overrides], main=files[-1])
+    result = _Reader(draft).recipe(path.stem)
+    if draft.dropped:
+        warnings.warn(
+            f"A new `kind` drops the old one's options: {', '.join(draft.dropped)}. "
+            "Set again any that the new one has too.",
+            QtoolWarning,
+            stacklevel=1,
+        )
+    return result
+
+
+def read_for_evaluation(
+    stored: Source, overrides: Sequence[Source]
+) -> tuple[Choice[EnvTable], EvalTable]:
+    """Only the environment of a stored recipe, so that no other plugin need be installed."""
+    draft = Draft([stored], main=stored)
+    for source in overrides:
+        for name, table in source.tables.items():
+            is_cap = name == "eval" and isinstance(table, dict) and list(table) == ["cap_steps"]
+            if name != "env" and not is_cap:
+                raise InputError(
+                    f"{source.label}: `{name}` has no effect on a trained agent. "
+                    "Only the keys of env, and eval.cap_steps, can be changed."
+                )
+    changes = _Reader(draft).plain("eval", EvalTable).env
+    as_evaluated = draft.with_env(changes) if changes else draft
+    reader = _Reader(as_evaluated.with_sources(overrides))
+    return reader.choice("env"), reader.plain("eval", EvalTable)
+
+
+class _Reader:
+    def __init__(self, draft: Draft, run_steps: int = DEFAULT_RUN_STEPS) -> None:
+        self._draft = draft
+        self._run_steps = run_steps
+
+    def recipe(self, name: str) -> Recipe:
+        draft = self._draft
+        tables = [*SLOTS, "train", "eval", "tune"]
+        self._refuse_unknown((), draft.tables, [*TopLevel.model_fields, "extends", *tables])
+        if "extends" in draft.tables:
+            raise draft.error(("extends",), "`extends` can only be written in a recipe file.")
+        top = self._validate((), TopLevel, _only(draft.tables, set(TopLevel.model_fields)))
+        limits = _only(draft.table("train"), set(Limits.model_fields))
+        self._run_steps = self._validate(("train",), Limits, limits).steps or DEFAULT_RUN_STEPS
+        choices = {table: self.choice(table) for table in SLOTS}
+        evaluation = self.plain("eval", EvalTable)
+        recipe = Recipe(
+            name=name,
+            seed=top.seed,
+            backend=top.backend,
+            train=self.plain("train", TrainTable),
+            eval=evaluation,
+            eval_env=choices["env"],
+            tune=draft.table("tune"),
+            **choices,
+        )
+        if evaluation.env:
+            eval_env = _Reader(draft.with_env(evaluation.env), self._run_steps).choice("env")
+            recipe = replace(recipe, eval_env=eval_env)
+        self._check_across_tables(recipe)
+        return recipe
+
+    def plain(self, name: str, model: type[Model]) -> Model:
+        table = self._draft.table(name)
+        self._refuse_unknown((name,), table, list(model.model_fields))
+        return self._validate((name,), model, table)
+
+    def choice(self, name: str) -> Choice[Any]:
+        slot, table, kind = SLOTS[name], self._draft.table(name), self._draft.kind(name)
+        core_keys, option_keys = slot.core_keys(kind), set(kind.options.model_fields)
+        self._refuse_unknown((name,), table, ["kind", *core_keys, *option_keys])
+        writers = {self._draft.source_of((name, key)).label: None for key in table}
+        return Choice(
+            kind=kind,
+            core=self._validate((name,), slot.core, _only(table, core_keys)),
+            options=self._validate((name,), kind.options, _only(table, option_keys)),
+            origin=" and ".join(writers) or self._draft.source_of((name,)).label,
+        )
+
+    def _check_across_tables(self, recipe: Recipe) -> None:
+        replay, agent = recipe.replay.kind, recipe.agent.kind
+        if replay.plugin.gives not in agent.plugin.accepts:
+            raise self._draft.error(
+                ("replay", "kind"),
+                f"replay.kind = `{replay.name}` gives {replay.plugin.gives}, but agent.kind = "
+                f"`{agent.name}` learns from {' or '.join(agent.plugin.accepts)}. Change either.",
+            )
+        if recipe.replay.core.capacity < recipe.env.core.count:
+            raise self._draft.error(
+                ("replay", "capacity"),
+                f"replay.capacity must hold a step of each copy: at least {recipe.env.core.count}.",
+            )
+        if recipe.eval_env.core.history != recipe.env.core.history:
+            raise self._draft.error(
+                ("eval", "env", "history"),
+                "eval.env.history cannot differ from env.history, which the network is built for.",
+            )
+
+    def _refuse_unknown(self, table: Key, values: dict[str, Any], known: list[str]) -> None:
+        for key in values:
+            if key not in known:
+                raise self._draft.error((*table, key), unknown_key((*table, key), known))
+
+    def _validate(self, table: Key, model: type[Model], values: dict[str, Any]) -> Model:
+        surroundings = Surroundings(
+            run_steps=self._run_steps,
+            folder_of=lambda key: self._draft.source_of((*table, key)).folder,
+        )
+        try:
+            return model.model_validate(values, context=surroundings)
+        except ValidationError as error:
+            # A misspelt key is often why another is missing, so it is the one to name.
+            problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+            key = (*table, *problem["loc"])
+            raise self._draft.error(key, explain(table, model, problem)) from None
+
+
+def _only(table: dict[str, Any], keys: set[str]) -> dict[str, Any]:
+    return {key: value for key, value in table.items() if key in keys}

@@ -1,0 +1,170 @@
+"""The texts that a recipe is made of: its file, the files that it extends, and overrides."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qtool.errors import InputError, nearest
+
+MAX_BYTES = 1_000_000
+MAX_NESTING = 16
+MAX_EXTENDS = 16
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel carries the recipes inside the package. A checkout has them beside it.
+_IN_WHEEL = _PACKAGE / "shipped_recipes"
+SHIPPED = _IN_WHEEL if _IN_WHEEL.is_dir() else _PACKAGE.parent / "recipes"
+
+
+@dataclass(frozen=True)
+class Source:
+    """Tables from one place."""
+
+    label: str
+    """How a message names the place."""
+    folder: Path
+    """What its paths are relative to."""
+    tables: dict[str, Any]
+
+
+def locate(recipe: str | Path, folder: Path = Path()) -> Path:
+    """The file that a path, or the bare name of a shipped recipe, stands for."""
+    path = folder / Path(recipe).expanduser()
+    shipped = {file.stem: file for file in SHIPPED.glob("*.toml")}
+    try:
+        if path.exists() and not path.is_dir():
+            return path
+        if str(recipe) in shipped:
+            return shipped[str(recipe)]
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Name a recipe's .toml file.")
+    except (OSError, ValueError) as error:
+        raise InputError(f"The recipe {str(path)[:200]!r} cannot be read: {error}") from error
+    beside = [str(Path(recipe).parent / file.name) for file in path.parent.glob("*.toml")]
+    if match := nearest(str(recipe), [*beside, *shipped]):
+        raise InputError(f"There is no recipe {path}. Did you mean `{match}`?")
+    raise InputError(
+        f"There is no recipe {path}. "
+        f"Name a .toml file, or a shipped recipe: {', '.join(sorted(shipped))}."
+    )
+
+
+def read_files(path: Path) -> list[Source]:
+    """The file and all that it extends, the most basic first."""
+    sources: list[Source] = []
+    seen = set()
+    while True:
+        seen.add(path.resolve())
+        tables = _read(path)
+        parent = tables.pop("extends", False)
+        sources.insert(0, Source(str(path), path.parent, tables))
+        if parent is False:
+            return sources
+        try:
+            if not isinstance(parent, str):
+                raise InputError('It must be text, such as "cartpole" or "base.toml".')
+            following = locate(parent, path.parent)
+            if following.resolve() in seen or len(sources) > MAX_EXTENDS:
+                raise InputError(
+                    f"Recipes must not extend one another in a circle, or over {MAX_EXTENDS} deep."
+                )
+        except InputError as error:
+            raise InputError(f"{path}: extends: {error}") from error
+        path = following
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise InputError(f"{path} is no recipe: it is over the limit of {MAX_BYTES:,} bytes.")
+        text = content.decode("utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save the recipe as UTF-8.") from error
+    try:
+        return _plain(tomllib.loads(text), str(path))
+    except RecursionError:
+        raise _too_deep(str(path)) from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid TOML: {_explain(error, text)}") from error
+
+
+def _explain(error: ValueError, text: str) -> str:
+    place = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(place[1]) - 1 if place else -1].strip()[:120]
+    if "overwrite" in str(error) or "twice" in str(error):
+        advice = "Write each key and each [table] only once."
+    elif "\\" in line:
+        advice = "Write a path with forward slashes, or in 'single quotes'."
+    else:
+        advice = (
+            'Write `key = value`, with text in "straight quotes" and true or false in lower case.'
+        )
+    return f"{error}\n    {line}\n{advice}"
+
+
+def parse_assignment(assignment: str) -> tuple[str, Any]:
+    """The key and value of `--set KEY=VALUE`. What is not a TOML value is text."""
+    key, equals, text = (part.strip() for part in assignment.partition("="))
+    if not (key and equals and text):
+        raise InputError(f"--set {assignment}: write KEY=VALUE, as in --set train.steps=50000.")
+    try:
+        (value,) = tomllib.loads(f"value = {text}").values()
+    except RecursionError:
+        raise _too_deep(f"--set {key}") from None
+    except ValueError as error:
+        if text[0] in "[{":
+            raise InputError(
+                f"--set {assignment}: this is no TOML list or table. Write it as [64, 64] or "
+                '{ name = "text" }, and put the whole argument in quotes for the shell.'
+            ) from error
+        value = {"True": True, "False": False}.get(text, text)
+    return key, value
+
+
+def from_overrides(overrides: Mapping[str, Any], label: str) -> Source:
+    """Dotted keys and their values, as tables."""
+    tables: dict[str, Any] = {}
+    for key, value in overrides.items():
+        *parents, name = key.split(".")
+        if len(parents) >= MAX_NESTING:
+            raise _too_deep(label)
+        table = tables
+        for parent in parents:
+            if not isinstance(table.get(parent), dict):
+                table[parent] = {}
+            table = table[parent]
+        table[name] = _plain(value, label)
+    return Source(label, Path(), tables)
+
+
+def _plain(value: Any, label: str, depth: int = 0) -> Any:
+    """A copy of a value, of only such types as both TOML and JSON can hold."""
+    if depth > MAX_NESTING:
+        raise _too_deep(label)
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, label, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, label, depth + 1) for item in value]
+    if isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Path):
+        return str(value)
+    raise InputError(
+        f"{label}: a recipe cannot hold {value!r}. Use text in quotes, a number, a list, a table, "
+        "true, or false to turn a setting off."
+    )
+
+
+def _too_deep(label: str) -> InputError:
+    return InputError(f"{label} nests tables or lists deeper than the limit of {MAX_NESTING}.")

@@ -1,0 +1,156 @@
+"""The keys that the core owns in each table of a recipe. All others are a plugin's options."""
+
+from typing import Any, Self
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from qtool.backend import Backend
+from qtool.plugin.options import DEFAULT_RUN_STEPS, Count, Fraction, Options, StepCount
+from qtool.plugin.schedule import Schedule
+
+MAX_SEED = 2**63 - 1
+
+
+class TopLevel(Options):
+    seed: int = Field(default=0, ge=0, le=MAX_SEED)
+    """Decides every random number of the run."""
+    backend: Backend | None = None
+    """Left out: KERAS_BACKEND, else TensorFlow."""
+
+
+class EnvTable(Options):
+    count: Count = Field(default=1, le=4096)
+    """How many copies are stepped together."""
+    history: Count = Field(default=1, le=256)
+    """How many of the latest frames the network sees."""
+    success_return: float | None = None
+    """An episode that returns at least this is a success, unless its `info` has `is_success`.
+    Left out: a return above 0."""
+    reward_scale: float = Field(default=1.0, gt=0)
+    """Multiplies the rewards, for learning only."""
+    reward_clip: bool | float = False
+    """Clips the scaled rewards to ± this (true: 1), for learning only."""
+
+    @field_validator("reward_clip", mode="plain")
+    @classmethod
+    def _is_a_limit(cls, value: Any) -> bool | float:
+        if isinstance(value, bool) or (isinstance(value, int | float) and 0 < value < 1e38):
+            return value
+        raise ValueError("must be a number above 0, true (for 1) or false")
+
+
+class NetworkTable(Options):
+    scale_inputs: bool = True
+    """Map each element of an observation that has finite bounds to ±1; bytes to 0…1."""
+
+
+class ReplayTable(Options):
+    capacity: Count = 100_000
+    """How many steps are kept, summed over the copies."""
+
+
+class ExplorationTable(Options):
+    pass
+
+
+class AgentTable(Options):
+    gamma: Fraction = 0.99
+    """The discount: what a reward one step later is worth."""
+
+
+class OptimizerTable(Options):
+    learning_rate: Schedule = Field(default=1e-3)
+    """A number, or a schedule such as { start = 1e-3, end = 1e-4, shape = "cosine" }."""
+    clip_norm: float | None = Field(default=10.0, gt=0)
+    """Scale the gradient down to this global norm."""
+
+    @field_validator("learning_rate")
+    @classmethod
+    def _is_not_negative(cls, rate: Schedule) -> Schedule:
+        if min(rate.start, rate.end) < 0 or max(rate.start, rate.end) == 0:
+            raise ValueError("must be above 0")
+        return rate
+
+
+class Limits(Options):
+    """The part of [train] that a share of the run depends on, and that is therefore read first."""
+
+    steps: Count | None = DEFAULT_RUN_STEPS
+    """Stop after this many steps, summed over the copies. Left out beside another limit: off."""
+    episodes: Count | None = None
+    """Stop after this many episodes."""
+    max_minutes: float | None = Field(default=None, gt=0)
+    """Stop after this much time."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _another_limit_replaces_the_default(cls, table: dict[str, Any]) -> dict[str, Any]:
+        is_limited = table.get("episodes") or table.get("max_minutes")
+        return {"steps": False, **table} if is_limited else table
+
+
+class TrainTable(Limits):
+    solved_at: float | None = None
+    """Note the step at which the mean return of `window_episodes` first reaches this."""
+    window_episodes: Count = Field(default=100, le=1_000_000)
+    """How many of the latest training episodes the reported means cover."""
+    warmup_steps: StepCount = 1000
+    """Random play before the first update. Left out: at most a tenth of the run."""
+    batch_size: Count = Field(default=64, le=65_536)
+    """The samples in one update."""
+    every_steps: Count = 16
+    """After this many steps..."""
+    updates: Count = Field(default=8, le=1_000_000)
+    """...make this many gradient updates."""
+    target_sync_updates: int | None = Field(default=100, ge=0, lt=2**31)
+    """Copy the network to its target after this many updates. 0: no target network."""
+    report_every_steps: StepCount | None = Field(default="1%")
+    """How often progress.csv gets a row. 0: only at the end."""
+    checkpoint_every_steps: StepCount | None = 50_000
+    """How often last.keras is saved. 0: only at the end."""
+    keep_checkpoints: int | None = Field(default=0, ge=0)
+    """How many of the newest of those saves are also kept, numbered by their step."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_short_run_warms_up_briefly(cls, table: Any, info: ValidationInfo) -> Any:
+        usual = cls.model_fields["warmup_steps"].default
+        if info.context and info.context.run_steps < 10 * usual:
+            return {"warmup_steps": info.context.run_steps // 10, **table}
+        return table
+
+    @field_validator("warmup_steps")
+    @classmethod
+    def _fits_in_the_run(cls, warmup: int, info: ValidationInfo) -> int:
+        steps = info.data.get("steps")
+        if steps and warmup > steps:
+            raise ValueError(
+                f"is longer than the whole run (train.steps = {steps}), so nothing would be "
+                "learned. Lower it, or raise train.steps"
+            )
+        return warmup
+
+    @model_validator(mode="after")
+    def _ends(self) -> Self:
+        if not (self.steps or self.episodes or self.max_minutes):
+            raise ValueError("has no limit. Set steps, episodes or max_minutes")
+        return self
+
+
+class EvalTable(Options):
+    every_steps: StepCount | None = Field(default="5%")
+    """How often the greedy policy is scored. 0: never, and best.keras is then the last one."""
+    episodes: Count = Field(default=20, le=1_000_000)
+    """The episodes of one evaluation."""
+    stop_at: float | None = None
+    """Stop once an evaluation reaches this mean return and a second, fresh one confirms it."""
+    cap_steps: Count = 10_000
+    """Cut an episode off here, if the environment has no time limit."""
+    env: dict[str, Any] = Field(default={})
+    """What differs from [env]."""
+
+    @field_validator("stop_at")
+    @classmethod
+    def _needs_evaluations(cls, stop_at: float | None, info: ValidationInfo) -> float | None:
+        # Turning evaluation off turns off the goal that a recipe brought along, too.
+        return stop_at if info.data.get("every_steps") else None

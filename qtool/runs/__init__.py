@@ -1,0 +1,1 @@
+"""What watches the loop from outside: limits, evaluations, logs, checkpoints and the display."""

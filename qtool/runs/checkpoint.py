@@ -1,0 +1,131 @@
+"""The checkpoint: an ordinary .keras file, with one more member that describes the agent."""
+
+import json
+import platform
+import zipfile
+import zlib
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from qtool.errors import InputError
+from qtool.experience.spaces import Spaces
+from qtool.runs.atomic import replacing
+
+FORMAT = 1
+MEMBER = "qtool.json"
+MAX_DESCRIPTION_BYTES = 64 * 2**20
+MAX_UNPACKED_BYTES = 4 * 2**30
+_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, LookupError, TypeError)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """All that is needed, beside the model, to play and evaluate it."""
+
+    recipe: dict[str, Any]
+    """The resolved recipe's tables."""
+    spaces: Spaces
+    history: int
+    steps: int
+
+
+def versions() -> dict[str, str]:
+    import keras
+
+    packages = ("qtool", "keras", "gymnasium", "numpy")
+    backend = keras.backend.backend()
+    return {
+        "python": platform.python_version(),
+        **{package: version(package) for package in packages},
+        backend: import_module(backend).__version__,
+    }
+
+
+def save(model: Any, description: Description, path: Path) -> None:
+    stored = {
+        "format": FORMAT,
+        "versions": versions(),
+        "steps": description.steps,
+        "history": description.history,
+        "spaces": description.spaces.to_json(),
+        "recipe": description.recipe,
+    }
+    with replacing(path) as partial:
+        model.save(partial)
+        with zipfile.ZipFile(partial, "a") as archive:
+            archive.writestr(MEMBER, json.dumps(stored, indent=1))
+
+
+def locate(checkpoint: str | Path) -> Path:
+    """The file itself, or a run folder's best.keras."""
+    path = Path(checkpoint).expanduser()
+    if path.is_dir():
+        path = path / "best.keras"
+    if not path.is_file():
+        raise InputError(
+            f"There is no checkpoint {path}. Name a .keras file that `qtool train` saved, "
+            "or its run folder."
+        )
+    return path
+
+
+def read_description(path: Path) -> Description:
+    """Needs no Keras."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            stored = _read_member(archive, path)
+        if stored["format"] > FORMAT:
+            raise InputError(
+                f"{path} has checkpoint format {stored['format']}, and this qtool reads formats "
+                f"up to {FORMAT}. Install a newer qtool."
+            )
+        return Description(
+            recipe=dict(stored["recipe"]),
+            spaces=Spaces.from_json(stored["spaces"]),
+            history=int(stored["history"]),
+            steps=int(stored["steps"]),
+        )
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from error
+    except (*_DAMAGE, RecursionError) as error:
+        raise InputError(
+            f"{path} is cut short, damaged or no .keras file ({error}). "
+            "Copy it again, or name a checkpoint that `qtool train` saved."
+        ) from error
+
+
+def _read_member(archive: zipfile.ZipFile, path: Path) -> Any:
+    if MEMBER not in archive.namelist():
+        raise InputError(
+            f"{path} was not saved by qtool: it has no {MEMBER} that says what it plays. "
+            "Name a checkpoint from a run folder."
+        )
+    if (
+        sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES
+        or archive.getinfo(MEMBER).file_size > MAX_DESCRIPTION_BYTES
+    ):
+        raise InputError(
+            f"{path} unpacks to more than the limit of {MAX_UNPACKED_BYTES >> 30} GiB, or of "
+            f"{MAX_DESCRIPTION_BYTES >> 20} MiB for its {MEMBER}."
+        )
+    if damaged := archive.testzip():
+        raise zipfile.BadZipFile(f"{damaged} fails its checksum")
+    return json.loads(archive.read(MEMBER))
+
+
+def load_model(path: Path) -> Any:
+    import keras
+
+    if path.suffix != ".keras":
+        raise InputError(f"Keras opens only files that end in .keras. Rename {path}.")
+    try:
+        return keras.saving.load_model(path.resolve(), compile=False, safe_mode=True)
+    except (*_DAMAGE, OSError) as error:
+        reason = str(error).strip().rpartition("Exception encountered: ")[2].partition("\n")[0]
+        raise InputError(
+            f"Keras cannot open {path}: {reason[:300]} If it has a plugin's own layers, "
+            "install that plugin."
+        ) from error

@@ -1,0 +1,95 @@
+"""What a run writes down about itself."""
+
+from contextlib import ExitStack
+
+from qtool.experience.records import Episode, Progress, State
+from qtool.runs.folder import RunFolder
+from qtool.runs.logs import CsvLog
+from qtool.runs.statistics import RecentEpisodes, RecentMeans
+from qtool.training.evaluation import Score
+from qtool.training.loop import Loop
+
+
+class Journal:
+    """The three logs of a run folder, and the moving figures in them."""
+
+    def __init__(self, folder: RunFolder, *, window_episodes: int) -> None:
+        self.recent = RecentEpisodes(window_episodes)
+        self._means = RecentMeans()
+        self._reported_step = 0
+        self._episodes = CsvLog(
+            folder.episodes, ["step", "episode", "return", "length", "success", "copy"]
+        )
+        self._progress = CsvLog(folder.progress, ["step", "episodes", "updates", "seconds"])
+        self._evaluations = CsvLog(
+            folder.evaluations,
+            ["step", "episodes", "mean", "std", "success_rate", "mean_length", "best"],
+        )
+        self._logs = (self._episodes, self._progress, self._evaluations)
+
+    def episode(self, episode: Episode, *, step: int, number: int) -> None:
+        self.recent.add(episode)
+        self._episodes.write(
+            {
+                "step": step,
+                "episode": number,
+                "return": episode.total_reward,
+                "length": episode.length,
+                "success": int(episode.success),
+                "copy": episode.copy,
+            }
+        )
+
+    def report(self, loop: Loop) -> None:
+        progress = loop.progress
+        if progress.steps == self._reported_step:
+            return
+        self._reported_step = progress.steps
+        self._progress.write(
+            {
+                "step": progress.steps,
+                "episodes": progress.episodes,
+                "updates": progress.updates,
+                "seconds": round(loop.stopwatch.elapsed, 3),
+                **self.metrics(loop, self._means),
+            }
+        )
+
+    def metrics(self, loop: Loop, means: RecentMeans) -> dict[str, float]:
+        """Every figure. The learner's are means since `means` was last read."""
+        learned = means.read(loop.learner.metric_totals, loop.progress.updates)
+        return self.recent.metrics() | loop.metrics() | learned
+
+    def evaluation(self, score: Score, progress: Progress, *, is_best: bool) -> None:
+        self._evaluations.write(
+            {
+                "step": progress.steps,
+                "episodes": score.episodes,
+                "mean": score.mean,
+                "std": score.std,
+                "success_rate": score.success_rate,
+                "mean_length": sum(score.lengths) / score.episodes,
+                "best": int(is_best),
+            }
+        )
+
+    def flush(self) -> None:
+        for log in self._logs:
+            log.flush()
+
+    def close(self) -> None:
+        with ExitStack() as stack:
+            for log in self._logs:
+                stack.callback(log.close)
+
+    def get_state(self) -> State:
+        return {
+            "recent": self.recent.get_state(),
+            "means": self._means.get_state(),
+            "reported_step": self._reported_step,
+        }
+
+    def set_state(self, state: State) -> None:
+        self.recent.set_state(state["recent"])
+        self._means.set_state(state["means"])
+        self._reported_step = state["reported_step"]

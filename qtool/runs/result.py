@@ -1,0 +1,47 @@
+"""What a run tells about itself, while it goes and when it is over."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from qtool.experience.records import Progress
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    """A run as it stands."""
+
+    progress: Progress
+    done: float
+    """The share of the run that is over, by the nearest of its limits."""
+    seconds: float
+    metrics: dict[str, float]
+    evaluation: tuple[int, float, float] | None
+    """The latest one's step, mean return and standard error."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """A finished run."""
+
+    run_dir: Path
+    steps: int
+    episodes: int
+    updates: int
+    seconds: float
+    """From building the network to the last update, compilation included."""
+    stop_reason: str
+    """One of "steps", "episodes", "max_minutes", "stop_at", "interrupted" or "terminated"."""
+    solved_at_step: int | None
+    timings: dict[str, float]
+    """Seconds by phase."""
+    mean_return: float | None
+    """Of the last training episodes."""
+    best_step: int
+    """When best.keras was saved."""
+    best_return: float | None
+    """Its mean in the evaluation that chose it."""
+    backend: str
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"run_dir": str(self.run_dir)}

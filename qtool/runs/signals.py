@@ -1,0 +1,41 @@
+"""Turning Ctrl-C and SIGTERM into a request to stop."""
+
+import signal
+import threading
+from types import FrameType
+from typing import Any, Self
+
+SIGNALS = {"interrupted": signal.SIGINT, "terminated": signal.SIGTERM}
+"""By the `stop_reason` that they give."""
+
+
+def pass_on(stop_reason: str) -> None:
+    """Raise again the signal that stopped a run, so that the program around it stops too."""
+    if stop_reason in SIGNALS:
+        signal.raise_signal(SIGNALS[stop_reason])
+
+
+class StopRequest:
+    """Within its block the first signal only sets `reason`. A second one acts as it would have."""
+
+    def __init__(self) -> None:
+        self.reason: str | None = None
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in SIGNALS.values():
+                self._previous[number] = signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._restore()
+
+    def _handle(self, number: int, _: FrameType | None) -> None:
+        self.reason = next(reason for reason, known in SIGNALS.items() if known == number)
+        self._restore()
+
+    def _restore(self) -> None:
+        while self._previous:
+            number, handler = self._previous.popitem()
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,0 +1,1 @@
+"""The one training loop, its assembly from a recipe, and evaluation."""

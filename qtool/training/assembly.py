@@ -1,0 +1,130 @@
+"""From a recipe to a loop that is ready to run."""
+
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from qtool.backend import choose_backend, start_keras
+from qtool.errors import InputError
+from qtool.experience.history import History
+from qtool.plugin.agent import Agent
+from qtool.plugin.base import Setup
+from qtool.plugin.environment import Environment, EnvironmentSetup
+from qtool.plugin.network import Network
+from qtool.recipe.recipe import Choice, Recipe
+from qtool.recipe.tables import EnvTable, OptimizerTable
+from qtool.training import seeds
+from qtool.training.cadence import Cadence
+from qtool.training.episodes import EpisodeCounter
+from qtool.training.loop import Loop
+from qtool.training.stopwatch import Stopwatch
+
+if TYPE_CHECKING:
+    from qtool.learner.learner import Learner
+
+MAX_FUSED_UPDATES = 256
+MAX_FUSED_BYTES = 32 * 2**20
+
+
+def make_environment(choice: Choice[EnvTable]) -> Environment:
+    try:
+        return choice.create(EnvironmentSetup(count=choice.core.count))
+    except InputError as error:
+        key = "env.id" if "id" in choice.kind.options.model_fields else "[env]"
+        raise InputError(f"{choice.origin}: {key}: {error}") from error
+
+
+def assemble(recipe: Recipe, environment: Environment) -> Loop:
+    """Keras is imported last, so that what can be found wrong without it is found at once."""
+    env, train = recipe.env.core, recipe.train
+    environment.reset(seeds.integers(recipe.seed, "environment", env.count))
+    setup = Setup(
+        spaces=environment.spaces,
+        rng=seeds.generator(recipe.seed, "warmup"),
+        masked=environment.observe(np.arange(env.count)).observations.masks is not None,
+        count=env.count,
+        history=env.history,
+        gamma=recipe.agent.core.gamma,
+        capacity=recipe.replay.core.capacity,
+        batch_size=train.batch_size,
+    )
+
+    def create(table: str) -> Any:
+        own = replace(setup, rng=seeds.generator(recipe.seed, table))
+        return getattr(recipe, table).create(own)
+
+    try:
+        replay = create("replay")
+    except (MemoryError, OverflowError) as error:
+        raise InputError(
+            f"{recipe.replay.origin}: replay.capacity = {setup.capacity:,} needs over "
+            f"{setup.capacity * (_frame_bytes(setup) + 14) / 1e9:,.0f} GB of memory. Lower it."
+        ) from error
+    exploration = create("exploration")
+    cadence = Cadence(
+        warmup_steps=train.warmup_steps, every_steps=train.every_steps, updates=train.updates
+    )
+    start_keras(choose_backend(recipe.backend))
+    stopwatch = Stopwatch()
+    # Not keras.utils.set_random_seed, which imports TensorFlow even on JAX.
+    with seeds.globals_set_aside(*seeds.integers(recipe.seed, "weights", 1)):
+        network, agent = create("network"), create("agent")
+        learner = _make_learner(recipe, setup, network, agent, cadence)
+    stopwatch.lap("building")
+    return Loop(
+        environment=environment,
+        env_settings=env,
+        history=History(setup.spaces.leaves, count=env.count, length=env.history),
+        counter=EpisodeCounter(env.count, env.success_return),
+        exploration=exploration,
+        replay=replay,
+        network=network,
+        agent=agent,
+        learner=learner,
+        cadence=cadence,
+        learning_rate=recipe.optimizer.core.learning_rate,
+        warmup_rng=setup.rng,
+        stopwatch=stopwatch,
+    )
+
+
+def _make_learner(
+    recipe: Recipe, setup: Setup, network: Network, agent: Agent, cadence: Cadence
+) -> "Learner":
+    from qtool.learner.learner import Learner
+    from qtool.learner.model import build_models
+
+    models = build_models(setup, network, agent, scale_inputs=recipe.network.core.scale_inputs)
+    bytes_per_update = 2 * setup.batch_size * setup.history * _frame_bytes(setup)
+    fitting = max(MAX_FUSED_BYTES // bytes_per_update, 1)
+    return Learner(
+        models,
+        agent,
+        _make_optimizer(recipe.optimizer),
+        target_sync_updates=recipe.train.target_sync_updates or 0,
+        fused_updates=min(cadence.most_due(setup.count), fitting, MAX_FUSED_UPDATES),
+    )
+
+
+def _make_optimizer(choice: Choice[OptimizerTable]) -> Any:
+    import keras
+
+    options = choice.options.model_dump()
+    if not (options["weight_decay"] or type(choice.options).model_fields["weight_decay"].default):
+        del options["weight_decay"]  # Keras would multiply every weight by it even so
+    try:
+        return getattr(keras.optimizers, choice.kind.plugin)(
+            learning_rate=choice.core.learning_rate.start,
+            global_clipnorm=choice.core.clip_norm,
+            **options,
+        )
+    except ValueError as error:
+        raise InputError(f"{choice.origin}: [optimizer]: {error}") from error
+
+
+def _frame_bytes(setup: Setup) -> int:
+    return sum(
+        math.prod(leaf.shape) * np.dtype(leaf.dtype).itemsize for leaf in setup.spaces.leaves
+    )

@@ -1,0 +1,32 @@
+"""When updates, and other periodic things, are due."""
+
+from dataclasses import dataclass
+
+from qtool.experience.records import Progress
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cadence:
+    """After the warm-up, `updates` for every `every_steps`. Steps left over carry forward."""
+
+    warmup_steps: int
+    every_steps: int
+    updates: int
+
+    def due(self, progress: Progress) -> int:
+        rounds = max(progress.steps - self.warmup_steps, 0) // self.every_steps
+        return rounds * self.updates - progress.updates
+
+    def most_due(self, count: int) -> int:
+        """The most that one step of `count` copies can make due."""
+        return -(-count // self.every_steps) * self.updates
+
+
+def chunks(total: int, most: int) -> list[int]:
+    whole, rest = divmod(total, most)
+    return [most] * whole + [rest] * (rest > 0)
+
+
+def passes_multiple(interval: int | None, before: int, after: int) -> bool:
+    """Whether a count has come to another multiple of the interval. Never, without an interval."""
+    return after // interval > before // interval if interval else False

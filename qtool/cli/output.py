@@ -20,7 +20,7 @@ from qtool.errors import InputError, QtoolError
 
 _OURS = [
     Path(__file__).resolve().parents[1],
-    *(sysconfig.get_path(p) for p in ("stdlib", "purelib")),
+    *(Path(sysconfig.get_path(p)) for p in ("stdlib", "purelib")),
 ]
 
 

@@ -52,19 +52,34 @@ class Leaf:
         try:
             for key in self.path:
                 observation = observation[key]
-            array = np.array(observation, dtype=self.dtype)
+            if (
+                isinstance(observation, int | np.integer)
+                and int(observation) in self._whole_numbers
+            ):
+                return np.array(observation, np.int32)  # a Discrete, at a tenth of the cost
+            given = np.asarray(observation)
+            array = given.astype(self.dtype)
         except (LookupError, TypeError, ValueError, OverflowError) as error:
             raise self._misfit(f"cannot be read as {self.dtype} ({error!r})") from error
         if array.shape != self.shape:
             raise self._misfit(f"has shape {array.shape}, but its space has shape {self.shape}")
+        if self.dtype not in ("float32", given.dtype) and np.count_nonzero(array != given):
+            raise self._misfit(f"has a value that is no whole number in the range of {self.dtype}")
         if self.categorical and not self._holds(array):
             raise self._misfit(f"is {array}, but its space runs from {self.low} to {self.high}")
         return array
 
+    @cached_property
+    def _whole_numbers(self) -> range:
+        low, high = self.bounds
+        return (
+            range(int(low[0]), int(high[0]) + 1)
+            if self.categorical and not self.shape
+            else range(0)
+        )
+
     def _holds(self, array: Array) -> bool:
         low, high = self.bounds
-        if not self.shape:  # many times as fast as the general test
-            return low[0] <= array.item() <= high[0]
         return bool(np.all((low <= array.ravel()) & (array.ravel() <= high)))
 
     def _misfit(self, fault: str) -> RunError:
@@ -124,7 +139,7 @@ class Spaces:
 
     @classmethod
     def from_gymnasium(cls, observation_space: Any, action_space: Any) -> Self:
-        has_mask = isinstance(observation_space, Mapping) and MASK_KEY in observation_space.spaces
+        has_mask = isinstance(observation_space, Mapping) and MASK_KEY in list(observation_space)
         leaves = tuple(_leaves(observation_space, ()))
         if not leaves or len({leaf.name for leaf in leaves}) < len(leaves):
             raise InputError(

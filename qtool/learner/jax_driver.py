@@ -22,6 +22,8 @@ Values = list[Tensor]
 class JaxDriver(Driver):
     """Between calls the values are one flat vector per dtype: every argument costs time."""
 
+    _state: dict[str, Tensor]
+
     def __init__(self, update: Update, q_model: keras.Model) -> None:
         super().__init__(update, q_model)
         self._variables = update.variables
@@ -37,9 +39,11 @@ class JaxDriver(Driver):
             unpacked = packer.unpack(list(packed))
 
             # Jitted so that asking for its shape and looping over it share one trace.
-            @jax.jit
-            def step(index: Any, values: Values) -> tuple[Values, Tensor]:
-                return self._step(values, packer.batch(unpacked, index), learning_rate)
+            step = jax.jit(
+                lambda index, values: self._step(
+                    values, packer.batch(unpacked, index), learning_rate
+                )
+            )
 
             def collect(index: Any, carry: tuple[Values, Tensor]) -> tuple[Values, Tensor]:
                 values, report = step(index, carry[0])

@@ -4,6 +4,7 @@ For a few observations a call into TensorFlow or JAX costs many times the arithm
 with anything that is not translated here acts through its compiled form instead.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,11 +16,16 @@ from qtool.experience.records import Array
 Operation = Callable[..., Array]
 ValueOf = Callable[[Any], Array]
 
+_erf = np.frompyfunc(math.erf, 1, 1)
 _ACTIVATIONS: dict[Any, Operation] = {
     keras.activations.linear: lambda x: x,
     keras.activations.relu: lambda x: np.maximum(x, 0),
     keras.activations.leaky_relu: lambda x: np.maximum(x, 0.2 * x),
-    keras.activations.elu: lambda x: np.where(x > 0, x, np.expm1(np.minimum(x, 0))),
+    keras.activations.elu: lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
+    keras.activations.selu: lambda x: (
+        1.05070098 * np.maximum(x, 0) + 1.75809934 * np.expm1(np.minimum(x, 0))
+    ),
+    keras.activations.gelu: lambda x: 0.5 * x * (1 + _erf(x / math.sqrt(2)).astype(np.float32)),
     keras.activations.tanh: np.tanh,
     keras.activations.sigmoid: lambda x: 0.5 + 0.5 * np.tanh(0.5 * x),
     keras.activations.silu: lambda x: x * (0.5 + 0.5 * np.tanh(0.5 * x)),

@@ -11,7 +11,7 @@ from qtool.plugin.environment import Environment, EnvironmentSetup
 from qtool.plugin.exploration import EpsilonGreedy, Exploration
 from qtool.plugin.hooks import hookimpl
 from qtool.plugin.network import Network
-from qtool.plugin.options import Count, Fraction, Options, StepCount
+from qtool.plugin.options import Count, Fraction, Options, StepCount, as_written
 from qtool.plugin.references import Reference, import_reference
 from qtool.plugin.replay import Replay
 from qtool.plugin.schedule import Schedule
@@ -50,6 +50,7 @@ __all__ = [
     "Steps",
     "Tensor",
     "View",
+    "as_written",
     "greedy_actions",
     "hookimpl",
     "import_reference",

@@ -77,6 +77,11 @@ class Options(BaseModel):
         }
 
 
+def as_written(default: Any) -> Any:
+    """A default in a recipe's terms, such as "20%", which is validated like a value in one."""
+    return Field(default=default)
+
+
 def _default(field: FieldInfo) -> Any:
     default = field.get_default(call_default_factory=True)
     return None if default is None else _to_toml(default)

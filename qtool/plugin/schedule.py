@@ -3,10 +3,10 @@
 import math
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import model_validator
 
 from qtool.experience.records import Progress
-from qtool.plugin.options import Options, StepCount
+from qtool.plugin.options import Options, StepCount, as_written
 
 
 class Schedule(Options):
@@ -16,7 +16,7 @@ class Schedule(Options):
     """The value at step 0."""
     end: float
     """The value once the decay is over."""
-    decay_steps: StepCount = Field(default="100%")
+    decay_steps: StepCount = as_written("100%")
     """How long the way from start to end takes."""
     delay_steps: StepCount = 0
     """How long the value stays at start before it begins to move."""

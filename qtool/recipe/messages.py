@@ -55,7 +55,8 @@ def unknown_key(key: Key, known: Iterable[str]) -> str:
 
 def _homes(name: str, besides: str | int) -> list[str]:
     """The places where a key of this name would be right."""
-    core = {"train": TrainTable, "eval": EvalTable} | {n: slot.core for n, slot in SLOTS.items()}
+    core: dict[str, type[Options]] = {"train": TrainTable, "eval": EvalTable}
+    core |= {table: slot.core for table, slot in SLOTS.items()}
     homes = [
         f"in [{n}]" for n, model in core.items() if name in model.model_fields and n != besides
     ]

@@ -5,7 +5,7 @@ from typing import Any, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from qtool.backend import Backend
-from qtool.plugin.options import DEFAULT_RUN_STEPS, Count, Fraction, Options, StepCount
+from qtool.plugin.options import DEFAULT_RUN_STEPS, Count, Fraction, Options, StepCount, as_written
 from qtool.plugin.schedule import Schedule
 
 MAX_SEED = 2**63 - 1
@@ -59,7 +59,7 @@ class AgentTable(Options):
 
 
 class OptimizerTable(Options):
-    learning_rate: Schedule = Field(default=1e-3)
+    learning_rate: Schedule = as_written(1e-3)
     """A number, or a schedule such as { start = 1e-3, end = 1e-4, shape = "cosine" }."""
     clip_norm: float | None = Field(default=10.0, gt=0)
     """Scale the gradient down to this global norm."""
@@ -104,7 +104,7 @@ class TrainTable(Limits):
     """...make this many gradient updates."""
     target_sync_updates: int | None = Field(default=100, ge=0, lt=2**31)
     """Copy the network to its target after this many updates. 0: no target network."""
-    report_every_steps: StepCount | None = Field(default="1%")
+    report_every_steps: StepCount | None = as_written("1%")
     """How often progress.csv gets a row. 0: only at the end."""
     checkpoint_every_steps: StepCount | None = 50_000
     """How often last.keras is saved. 0: only at the end."""
@@ -138,7 +138,7 @@ class TrainTable(Limits):
 
 
 class EvalTable(Options):
-    every_steps: StepCount | None = Field(default="5%")
+    every_steps: StepCount | None = as_written("5%")
     """How often the greedy policy is scored. 0: never, and best.keras is then the last one."""
     episodes: Count = Field(default=20, le=1_000_000)
     """The episodes of one evaluation."""

@@ -17,7 +17,7 @@ from qtool.runs.result import Run
 from qtool.runs.session import Session
 from qtool.training.assembly import assemble, make_environment
 from qtool.training.evaluation import Evaluator
-from qtool.training.seeds import globals_set_aside
+from qtool.training.seeds import globals_set_aside, integers
 
 
 def launch(recipe: Recipe, out: Path | None, console: Console | None) -> Run:
@@ -45,7 +45,9 @@ def launch(recipe: Recipe, out: Path | None, console: Console | None) -> Run:
         session = Session(
             recipe, loop, evaluator=evaluator, folder=folder, journal=journal, display=display
         )
-        return session.run()
+        # Seeded anew, because an import may or may not have drawn from them since.
+        with globals_set_aside(*integers(recipe.seed, "training", 1)):
+            return session.run()
 
 
 def _make_evaluator(recipe: Recipe, trained_on: Environment, stack: ExitStack) -> Evaluator | None:

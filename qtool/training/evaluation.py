@@ -61,7 +61,7 @@ def epsilon_greedy(
         greedy = greedy_actions(q_values, masks)
         if rng is None or not epsilon:
             return greedy
-        random = random_actions(rng, *q_values.shape, masks)
+        random = random_actions(rng, len(q_values), q_values.shape[1], masks)
         return np.where(rng.random(len(greedy)) < epsilon, random, greedy)
 
     return act

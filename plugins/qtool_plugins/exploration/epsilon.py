@@ -1,8 +1,6 @@
 """ε-greedy explorations whose ε depends on the step alone."""
 
-from pydantic import Field
-
-from qtool.plugin import EpsilonGreedy, Fraction, Options, Progress, Schedule, StepCount
+from qtool.plugin import EpsilonGreedy, Fraction, Options, Progress, Schedule, StepCount, as_written
 
 
 class Greedy(EpsilonGreedy):
@@ -31,7 +29,7 @@ class LinearOptions(Schedule):
     """The probability of a random action at step 0."""
     end: Fraction = 0.05
     """The probability once the decay is over."""
-    decay_steps: StepCount = Field(default="20%")
+    decay_steps: StepCount = as_written("20%")
     """How long the way from start to end takes."""
 
 

@@ -1,0 +1,123 @@
+"""The ring, against plain lists of everything that happened."""
+
+from dataclasses import dataclass
+from itertools import count
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from qtool.plugin import Observations, Ring, Spaces, Steps
+
+SPACES = Spaces.from_gymnasium(spaces.Box(0, np.inf, ()), spaces.Discrete(3))
+GAMMA = 0.9
+
+
+@dataclass
+class Step:
+    frames: list  # of its episode, up to its own. Each frame is a number that no other has.
+    next_frame: int
+    action: int
+    reward: float
+    terminal: bool
+    over: bool
+    following: "Step | None" = None
+
+
+def observations(frames):
+    frames = np.float32(frames)
+    return Observations(frames={"observation": frames}, masks=mask_of(frames))
+
+
+def mask_of(frames):
+    return np.asarray(frames)[..., None] % 3 != np.arange(3)
+
+
+def random_play(rng, copies):
+    """Steps with terminations, time limits, lost lives, dropped episodes and copies that skip."""
+    frames, last = count(1), [None] * copies
+    while True:
+        playing = np.flatnonzero(rng.random(copies) < np.linspace(0.9, 0.4, copies))
+        steps = []
+        for copy in playing:
+            before = last[copy]
+            goes_on = before and not before.over and rng.random() > 0.03
+            seen = [*before.frames, before.next_frame] if goes_on else [next(frames)]
+            terminal, over = rng.random(2) < (0.15, 0.1)
+            over |= terminal and rng.random() < 0.6
+            last[copy] = Step(seen, next(frames), rng.integers(3), rng.normal(), terminal, over)
+            if goes_on:
+                before.following = last[copy]
+            steps.append(last[copy])
+        if steps:
+            yield steps, to_steps(playing, steps)
+
+
+def to_steps(copies, steps):
+    return Steps(
+        copies=copies,
+        first=np.array([len(step.frames) == 1 for step in steps]),
+        observations=observations([step.frames[-1] for step in steps]),
+        actions=np.array([step.action for step in steps]),
+        rewards=np.full(len(steps), np.nan),
+        learning_rewards=np.array([step.reward for step in steps]),
+        next_observations=observations([step.next_frame for step in steps]),
+        terminal=np.array([step.terminal for step in steps]),
+        episode_over=np.array([step.over for step in steps]),
+        infos=[{}] * len(steps),
+    )
+
+
+def seen_through(frames, history):
+    return ([frames[0]] * history + frames)[-history:]
+
+
+def check_transition(step, batch, row, history, n_step):
+    reward, last, taken = step.reward, step, 1
+    while taken < n_step and last.following and not last.terminal:
+        last = last.following
+        reward += GAMMA**taken * last.reward
+        taken += 1
+    frames = batch.observations.frames["observation"][row]
+    assert np.ravel(frames).tolist() == seen_through(step.frames, history)
+    assert (batch.observations.masks[row] == mask_of(step.frames[-1])).all()
+    assert batch.actions[row] == step.action
+    assert abs(batch.rewards[row] - reward) < 1e-5
+    assert abs(batch.discounts[row] - (0 if last.terminal else GAMMA**taken)) < 1e-6
+    if not last.terminal:
+        successor = np.ravel(batch.successors.frames["observation"][row]).tolist()
+        assert successor == seen_through([*last.frames, last.next_frame], history)
+        assert (batch.successors.masks[row] == mask_of(last.next_frame)).all()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_stored_step_gives_its_true_transition(seed):
+    rng = np.random.default_rng(seed)
+    copies, history, n_step = rng.integers(1, 5, 3).tolist()
+    per_copy = int(rng.integers(1, 12))
+    ring = Ring(SPACES, capacity=per_copy * copies, count=copies, history=history, masked=True)
+    by_frame, of_copy = {}, [[] for _ in range(copies)]
+    for _, (records, steps) in zip(range(80), random_play(rng, copies), strict=False):
+        ring.add(steps)
+        for copy, step in zip(steps.copies, records, strict=True):
+            by_frame[step.frames[-1]] = step
+            of_copy[copy].append(step.frames[-1])
+        slots = np.flatnonzero(ring.is_step)
+        stored = ring.frames["observation"][slots]
+        batch = ring.transitions(slots, gamma=GAMMA, n_step=n_step)
+        for row, frame in enumerate(stored):
+            check_transition(by_frame[frame], batch, row, history, n_step)
+        assert slots.max() < ring.used
+        for copy, played in enumerate(of_copy):
+            kept = sorted(stored[slots % copies == copy])
+            assert kept == played[len(played) - len(kept) :], "the newest steps, with no gap"
+            assert min(len(played), (per_copy + 1) // 2) <= len(kept) <= per_copy
+
+
+@pytest.mark.parametrize("history", [1, 4])
+def test_holds_its_whole_capacity_where_episodes_terminate(history):
+    ring = Ring(SPACES, capacity=10, count=1, history=history, masked=False)
+    for frame in range(25):
+        ring.add(to_steps(np.array([0]), [Step([frame], -1, 0, 0.0, True, True)]))
+    assert sorted(ring.frames["observation"][ring.is_step]) == list(range(15, 25))
+    assert len(ring) == 10

@@ -1,0 +1,62 @@
+import csv
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from qtool.backend import choose_backend
+from qtool.recipe.reader import read_recipe
+from qtool.recipe.sources import from_overrides
+from qtool.training.assembly import assemble, make_environment
+
+ENVS = Path(__file__).with_name("envs.py")
+QUICK = Path(__file__).with_name("quick.toml")
+
+
+def env(name):
+    return f"{ENVS}:{name}"
+
+
+def quick_recipe(overrides):
+    return read_recipe(QUICK, [from_overrides(overrides, "overrides")])
+
+
+def make_loop(overrides):
+    recipe = replace(quick_recipe(overrides), backend=choose_backend(None))
+    return assemble(recipe, make_environment(recipe.env))
+
+
+def advance(loop, steps):
+    """Run up to a step, and give the episodes on the way."""
+    finished = []
+    for episodes in loop.run():
+        finished += episodes
+        if loop.progress.steps >= steps:
+            return finished
+    raise AssertionError
+
+
+def rows(path):
+    with Path(path).open(encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def weights(checkpoint):
+    import keras
+
+    return np.concatenate([w.ravel() for w in keras.saving.load_model(checkpoint).get_weights()])
+
+
+def python(*arguments, **environment):
+    """A new process, that has not inherited this one's settings for TensorFlow."""
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith("TF")}
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        encoding="utf-8",
+        env={**inherited, "PYTHONUTF8": "1", **environment},
+        timeout=300,
+    )

@@ -1,0 +1,34 @@
+import keras
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from qtool.plugin import Setup, Spaces
+from qtool_plugins.networks.dense import Linear, LinearOptions, Mlp, MlpOptions
+
+SETUP = Setup(spaces=Spaces.from_gymnasium(spaces.Discrete(1), spaces.Discrete(3)), rng=None)
+
+
+def model_of(network, features=1):
+    inputs = keras.Input((features,))
+    return keras.Model(inputs, network.output(network.body(inputs), 1))
+
+
+def test_dueling_adds_the_value_to_the_centred_advantages():
+    model = model_of(Linear(LinearOptions(dueling=True, bias=False), SETUP))
+    model.set_weights(
+        [np.array([[10]] if w.shape == (1, 1) else [[1, 2, 6]]) for w in model.weights]
+    )
+    np.testing.assert_allclose(model(np.ones((1, 1))), [[8, 9, 13]])
+
+
+def test_the_uniform_initializer_fills_its_range():
+    options = LinearOptions(initializer="uniform", initial_range=(2, 3), bias=False)
+    (kernel,) = model_of(Linear(options, SETUP), features=300).get_weights()
+    assert (kernel.min(), kernel.max()) == pytest.approx((2, 3), abs=0.05)
+
+
+def test_the_layers_are_those_asked_for():
+    model = model_of(Mlp(MlpOptions(hidden=[5, 4], layer_norm=True, bias=False), SETUP))
+    shapes = [tuple(weight.shape) for weight in model.weights]
+    assert shapes == [(1, 5), (5,), (5,), (5, 4), (4,), (4,), (4, 3)]

@@ -1,0 +1,133 @@
+import json
+
+import numpy as np
+import pytest
+
+from qtool import QtoolWarning
+from qtool.training.cadence import chunks, passes_multiple
+from tests.helpers import advance, env, make_loop
+
+SMALL = {"network.hidden": [8]}
+
+
+def through_json(state):
+    """A copy of a state by way of text, which proves that it needs no pickle."""
+
+    def store(array):
+        return {"array": array.tolist(), "dtype": array.dtype.name}
+
+    def revive(found):
+        return np.array(found["array"], found["dtype"]) if "array" in found else found
+
+    return json.loads(json.dumps(state, default=store), object_hook=revive)
+
+
+def returns(episodes):
+    return [episode.total_reward for episode in episodes]
+
+
+def as_text(state):
+    return json.dumps(state, default=lambda array: array.tolist())
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"env.count": 3, "env.history": 2, "replay.n_step": 3, "replay.capacity": 90},
+        {"env.id": "Taxi-v4", "env.max_episode_steps": 25},
+        {"env.id": env("Composed"), "env.count": 2},
+    ],
+)
+def test_a_loop_continues_exactly_from_its_state(overrides):
+    unbroken = make_loop(SMALL | overrides)
+    resumed = make_loop(SMALL | overrides | {"seed": 99})
+    for steps in (30, 400):  # within the warm-up, and well after it
+        advance(unbroken, steps)
+        resumed.set_state(through_json(unbroken.get_state()))
+        assert returns(advance(resumed, steps + 200)) == returns(advance(unbroken, steps + 200))
+        assert as_text(resumed.get_state()) == as_text(unbroken.get_state())
+        advance(resumed, steps + 250)
+
+
+def test_an_environment_that_cannot_be_played_again_begins_anew_and_says_so():
+    loop = make_loop(SMALL | {"env.id": env("Unseeded")})
+    advance(loop, 10)
+    state = through_json(loop.get_state())
+    with pytest.warns(QtoolWarning, match="begin a new episode"):
+        loop.set_state(state)
+    assert loop.environment.observe(np.arange(1)).first.all()
+
+
+@pytest.mark.parametrize(
+    ("count", "every", "updates"), [(1, 4, 1), (5, 2, 3), (3, 16, 8), (2, 100, 300)]
+)
+def test_updates_follow_the_cadence_with_any_number_of_copies(count, every, updates):
+    cadence = {"env.count": count, "train.every_steps": every, "train.updates": updates}
+    loop = make_loop({"network.kind": "linear"} | cadence)
+    for _, _ in zip(range(160), loop.run(), strict=False):
+        assert loop.progress.updates == max(loop.progress.steps - 50, 0) // every * updates
+    optimizer_steps = [v for v in loop.learner.get_state()["variables"] if v.dtype.kind == "i"]
+    assert optimizer_steps == [loop.progress.updates]
+
+
+def test_the_warm_up_is_random_even_for_a_greedy_exploration():
+    loop = make_loop(
+        {"network.kind": "linear", "exploration.kind": "greedy", "train.every_steps": 999}
+    )
+    advance(loop, 100)
+    actions = loop.replay.ring.actions[loop.replay.ring.is_step]
+    assert (set(actions[:50]), set(actions[50:])) == ({0, 1}, {0})
+
+
+def test_copies_play_different_episodes():
+    view = make_loop(SMALL | {"env.count": 4}).environment.observe(np.arange(4))
+    assert len(np.unique(view.observations.frames["observation"], axis=0)) == 4
+
+
+def test_copies_may_skip_steps_and_an_exploration_may_add_a_bonus(install):
+    install(
+        "stranger",
+        """
+        import numpy as np
+        from qtool.plugin import hookimpl
+        from qtool_plugins.environments.gymnasium import Gymnasium
+        from qtool_plugins.exploration.epsilon import Linear
+
+        class Busy(Gymnasium):
+            rng = np.random.default_rng(0)
+            def observe(self, copies):
+                ready = self.rng.permutation(copies)[: self.rng.integers(len(copies)) + 1]
+                return super().observe(ready)
+
+        class Generous(Linear):
+            def observe(self, steps, progress):
+                return np.ones(len(steps.copies))
+
+        @hookimpl
+        def qtool_environments():
+            return {"busy": Busy}
+
+        @hookimpl
+        def qtool_exploration():
+            return {"generous": Generous}
+        """,
+    )
+    loop = make_loop(
+        {
+            "env": {"kind": "busy", "id": env("Alternating"), "count": 3, "history": 2},
+            "network": {"kind": "linear", "bias": False},
+            "exploration.kind": "generous",
+            "optimizer": {"kind": "sgd", "learning_rate": 0.5},
+            "train": {"updates": 32, "target_sync_updates": 10},
+        }
+    )
+    episodes = advance(loop, 2000)
+    assert {(episode.total_reward, episode.length) for episode in episodes} == {(0, 2), (2, 2)}
+    table = loop.learner.q_model()(np.array([[0, 0], [1, 1]]))
+    np.testing.assert_allclose(table, [[20, 20], [10, 10]], atol=0.05)
+
+
+def test_chunks_and_multiples():
+    assert (chunks(10, 4), chunks(8, 4), chunks(3, 4)) == ([4, 4, 2], [4, 4], [3])
+    assert [s for s in range(3, 31, 3) if passes_multiple(10, s - 3, s)] == [12, 21, 30]
+    assert not passes_multiple(0, 0, 10)

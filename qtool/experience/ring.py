@@ -1,5 +1,7 @@
 """The ring of steps that every replay draws from."""
 
+from typing import Any
+
 import numpy as np
 
 from qtool.experience.records import Array, Batch, Observations, State, Steps
@@ -41,16 +43,19 @@ class Ring:
     def add(self, steps: Steps) -> None:
         if np.count_nonzero(steps.first):
             self._begin_episodes(steps)
-        cursors = self.cursors[steps.copies]
+        # With one row all that follows is done on scalars, at a third of the cost of arrays.
+        rows: Any = 0 if len(steps.copies) == 1 else ...
+        copies, terminal = steps.copies[rows], steps.terminal[rows]
+        cursors = self.cursors[copies]
         slots = cursors % self.size
-        self.actions[slots] = steps.actions
-        self.rewards[slots] = steps.learning_rewards
-        self.terminal[slots] = steps.terminal
+        self.actions[slots] = steps.actions[rows]
+        self.rewards[slots] = steps.learning_rewards[rows]
+        self.terminal[slots] = terminal
         self.is_step[slots] = True
-        following = self._advance(steps.copies, cursors)
-        self._write(following, steps.next_observations)
+        following = self._advance(copies, cursors)
+        self._write(following, steps.next_observations, rows)
         self.depth[following] = self.depth[slots] + 1
-        self._newest_is_needed[steps.copies] = ~steps.terminal
+        self._newest_is_needed[copies] = ~terminal
 
     def _begin_episodes(self, steps: Steps) -> None:
         copies = steps.copies[steps.first]
@@ -58,7 +63,7 @@ class Ring:
         if cut_short.size:
             self._advance(cut_short, self.cursors[cut_short])
         slots = self.cursors[copies] % self.size
-        self._write(slots, steps.observations.take(steps.first))
+        self._write(slots, steps.observations, steps.first)
         self.depth[slots] = 0
 
     def _advance(self, copies: Array, cursors: Array) -> Array:
@@ -67,11 +72,11 @@ class Ring:
         self.cursors[copies] = cursors = cursors + self.count
         return cursors % self.size
 
-    def _write(self, slots: Array, observations: Observations) -> None:
+    def _write(self, slots: Array, observations: Observations, rows: Any) -> None:
         for name, frames in self.frames.items():
-            frames[slots] = observations.frames[name]
-        if self.masks is not None:
-            self.masks[slots] = observations.masks
+            frames[slots] = observations.frames[name][rows]
+        if self.masks is not None and observations.masks is not None:
+            self.masks[slots] = observations.masks[rows]
 
     def __len__(self) -> int:
         """The number of steps stored."""

@@ -1,26 +1,65 @@
-"""What differs between the backends."""
+"""The update as a pure function of the variables' values, and what each backend adds to run it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
-from qtool.experience.records import Array
+from qtool.experience.records import Array, Batch
 from qtool.learner.packing import Packer
 from qtool.learner.update import Update
 from qtool.plugin.base import Tensor
 
+Values = list[Tensor]
+"""One for each of the update's variables."""
+Vectors = list[Tensor]
+"""The same values, joined into one flat vector per dtype."""
+Step = Callable[[Tensor, Values], tuple[Values, Tensor]]
+"""An update's index and the values before it, to the values after it and its report."""
+
 
 class Driver(ABC):
-    """Compiles an update into a loop, and holds the variables' current values."""
+    """Holds the current values as a few vectors, since each argument of a call costs time.
+
+    The Keras variables are stale until `write_back`.
+    """
+
+    _vectors: Vectors
 
     def __init__(self, update: Update, q_model: keras.Model) -> None:
-        self.update = update
-        self.q_model = q_model
+        self._update, self._q_model = update, q_model
+        self._variables = update.variables
+        self._index = {id(variable): index for index, variable in enumerate(self._variables)}
+        self._dtypes = sorted({variable.dtype for variable in self._variables})
+        self._forward = self._jit(self._pure_forward)
+        self.read_in()
 
     @abstractmethod
+    def _jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Compile for each shape of arguments that comes."""
+
+    @abstractmethod
+    def _compile(
+        self, function: Callable[..., list[Tensor]], examples: Sequence[Tensor]
+    ) -> Callable[..., Sequence[Tensor]]:
+        """Compile for arguments like these, into the call of least overhead."""
+
+    @abstractmethod
+    def _gradients(
+        self, function: Callable[[Values], tuple[Tensor, Any]], at: Values
+    ) -> tuple[Values, Any]:
+        """The gradients of a function's first result, and its second."""
+
+    @abstractmethod
+    def _repeat(
+        self, step: Step, values: Values, times: Tensor, most: int
+    ) -> tuple[Values, Tensor]:
+        """A compiled loop. It gives the last values and the reports, [most, ...]."""
+
     def compile(
         self, packer: Packer, *, fused_updates: int, published: Sequence[Any]
     ) -> Callable[[], Array]:
@@ -29,20 +68,89 @@ class Driver(ABC):
         It returns one flat vector: the `published` variables, then K reports.
         """
 
-    @abstractmethod
+        def learn(*arguments: Tensor) -> list[Tensor]:
+            held = len(self._dtypes)
+            values, packed = self._split(list(arguments[:held])), list(arguments[held:])
+            updates, learning_rate = packer.header(packed)
+            unpacked = packer.unpack(packed)
+
+            def step(index: Tensor, values: Values) -> tuple[Values, Tensor]:
+                return self._step(values, packer.batch(unpacked, index), learning_rate)
+
+            if fused_updates == 1:
+                values, reports = step(0, values)
+            else:
+                values, reports = self._repeat(step, values, updates, fused_updates)
+            shown = [values[self._index[id(variable)]] for variable in published]
+            return [*self._join(values, ops), _flat([*shown, reports], ops)]
+
+        compiled = self._compile(learn, [*self._vectors, *packer.buffers])
+
+        def call() -> Array:
+            *self._vectors, result = compiled(*self._vectors, *packer.buffers)
+            return np.asarray(result)
+
+        return call
+
     def forward(self, frames: Mapping[str, Array]) -> Array:
         """Q-values from the compiled model. Each new number of rows compiles again."""
+        return np.asarray(self._forward(self._vectors, frames))
 
-    def write_back(self) -> None:  # noqa: B027
+    def write_back(self) -> None:
         """Make the Keras variables current."""
+        values = self._split([np.array(vector) for vector in self._vectors], np)
+        for variable, value in zip(self._variables, values, strict=True):
+            variable.assign(self._to_device(value))
 
-    def read_in(self) -> None:  # noqa: B027
+    def read_in(self) -> None:
         """Go on from the Keras variables, after they were assigned."""
+        vectors = self._join([variable.numpy() for variable in self._variables], np)
+        self._vectors = [self._to_device(vector) for vector in vectors]
 
-    def call_q(self, frames: Mapping[str, Tensor]) -> Tensor:
-        inputs = self.q_model.input
-        return self.q_model(dict(frames) if isinstance(inputs, dict) else frames[inputs.name])
+    def _to_device(self, array: Array) -> Tensor:
+        return ops.convert_to_tensor(array)
+
+    def _step(self, values: Values, batch: Batch, learning_rate: Tensor) -> tuple[Values, Tensor]:
+        positions = [self._index[id(variable)] for variable in self._update.trainable]
+
+        def loss_of(trainable: Values) -> tuple[Tensor, tuple[Values, Tensor]]:
+            replaced = dict(enumerate(values)) | dict(zip(positions, trainable, strict=True))
+            with self._scope(list(replaced.values())) as scope:
+                loss, report = self._update.loss(batch)
+            return loss, (self._values_in(scope), report)
+
+        gradients, (moved, report) = self._gradients(loss_of, [values[i] for i in positions])
+        with self._scope(moved) as scope:
+            self._update.apply(gradients, learning_rate)
+        return self._values_in(scope), report
+
+    def _pure_forward(self, vectors: Vectors, frames: Mapping[str, Tensor]) -> Tensor:
+        inputs = self._q_model.input
+        with self._scope(self._split(vectors)):
+            return self._q_model(dict(frames) if isinstance(inputs, dict) else frames[inputs.name])
+
+    def _scope(self, values: Values) -> Any:
+        return keras.StatelessScope(list(zip(self._variables, values, strict=True)))
+
+    def _values_in(self, scope: Any) -> Values:
+        return [scope.get_current_value(variable) for variable in self._variables]
+
+    def _join(self, values: Values, library: Any) -> Vectors:
+        pairs = list(zip(self._variables, values, strict=True))
+        return [
+            _flat([value for variable, value in pairs if variable.dtype == dtype], library)
+            for dtype in self._dtypes
+        ]
+
+    def _split(self, vectors: Vectors, library: Any = ops) -> Values:
+        by_dtype = dict(zip(self._dtypes, vectors, strict=True))
+        values, starts = [], dict.fromkeys(by_dtype, 0)
+        for variable in self._variables:
+            start = starts[variable.dtype]
+            starts[variable.dtype] = end = start + math.prod(variable.shape)
+            values.append(library.reshape(by_dtype[variable.dtype][start:end], variable.shape))
+        return values
 
 
-def flat(tensors: Sequence[Tensor]) -> Tensor:
-    return ops.concatenate([ops.reshape(tensor, (-1,)) for tensor in tensors])
+def _flat(tensors: Sequence[Tensor], library: Any) -> Tensor:
+    return library.concatenate([library.reshape(tensor, (-1,)) for tensor in tensors])

@@ -1,66 +1,54 @@
-"""The update on TensorFlow, whose variables change in place."""
+"""Compiling, differentiating and looping on TensorFlow."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from qtool.experience.records import Array, Batch
-from qtool.learner.driver import Driver, flat
-from qtool.learner.packing import Packer
+from qtool.learner.driver import Driver, Step, Values
 from qtool.plugin.base import Tensor
 
 
 class TensorFlowDriver(Driver):
-    def compile(
-        self, packer: Packer, *, fused_updates: int, published: Sequence[Any]
-    ) -> Callable[[], Array]:
-        def learn(*packed: Tensor) -> Tensor:
-            updates, learning_rate = packer.header(list(packed))
-            unpacked = packer.unpack(list(packed))
+    def _jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return tf.function(function, jit_compile=True, autograph=False)
 
-            def step(index: Any) -> Tensor:
-                return self._step(packer.batch(unpacked, index), learning_rate)
-
-            if fused_updates == 1:
-                reports = step(0)
-            else:
-                _, collected = tf.while_loop(
-                    lambda index, _: index < updates,
-                    lambda index, reports: (index + 1, reports.write(index, step(index))),
-                    (0, tf.TensorArray(tf.float32, size=fused_updates)),
-                    maximum_iterations=fused_updates,
-                )
-                reports = collected.stack()
-            return flat([*published, reports])
-
-        signature = [tf.TensorSpec(buffer.shape, buffer.dtype) for buffer in packer.buffers]
-        function = tf.function(learn, jit_compile=True, autograph=False)
-        compiled = function.get_concrete_function(*signature)
+    def _compile(
+        self, function: Callable[..., list[Tensor]], examples: Sequence[Tensor]
+    ) -> Callable[..., Sequence[Tensor]]:
+        signature = [tf.TensorSpec(example.shape, example.dtype) for example in examples]
+        jitted: Any = self._jit(function)
+        compiled = jitted.get_concrete_function(*signature)
         captured = compiled.captured_inputs
 
-        def call() -> Array:
+        def call(*arguments: Tensor) -> Sequence[Tensor]:
             # The public call checks its arguments for longer than a small update takes.
-            tensors = [tf.constant(buffer) for buffer in packer.buffers]
-            return compiled._call_flat(tensors, captured).numpy()
+            tensors = [tf.constant(a) if isinstance(a, np.ndarray) else a for a in arguments]
+            return compiled._call_flat(tensors, captured)
 
         return call
 
-    def _step(self, batch: Batch, learning_rate: Tensor) -> Tensor:
+    def _gradients(
+        self, function: Callable[[Values], tuple[Tensor, Any]], at: Values
+    ) -> tuple[Values, Any]:
         with tf.GradientTape() as tape:
-            loss, report = self.update.loss(batch)
-        gradients = tape.gradient(
-            loss,
-            [variable.value for variable in self.update.trainable],
-            unconnected_gradients=tf.UnconnectedGradients.ZERO,
+            tape.watch(at)
+            result, other = function(at)
+        gradients = tape.gradient(result, at, unconnected_gradients=tf.UnconnectedGradients.ZERO)
+        return [tf.convert_to_tensor(gradient) for gradient in gradients], other
+
+    def _repeat(
+        self, step: Step, values: Values, times: Tensor, most: int
+    ) -> tuple[Values, Tensor]:
+        def collect(index: Tensor, values: Values, reports: Any) -> tuple[Tensor, Values, Any]:
+            values, report = step(index, values)
+            return index + 1, values, reports.write(index, report)
+
+        _, values, reports = tf.while_loop(
+            lambda index, *_: index < times,
+            collect,
+            (0, values, tf.TensorArray(tf.float32, size=most)),
+            maximum_iterations=most,
         )
-        self.update.apply([tf.convert_to_tensor(g) for g in gradients], learning_rate)
-        return report
-
-    @cached_property
-    def _forward(self) -> Any:
-        return tf.function(self.call_q, jit_compile=True, autograph=False)
-
-    def forward(self, frames: Mapping[str, Array]) -> Array:
-        return self._forward(frames).numpy()
+        return values, reports.stack()

@@ -109,13 +109,14 @@ def _make_learner(
 
 
 def _make_optimizer(choice: Choice[OptimizerTable]) -> Any:
-    import keras
+    from qtool.learner.optimizer import make_optimizer
 
     options = choice.options.model_dump()
     if not (options["weight_decay"] or type(choice.options).model_fields["weight_decay"].default):
         del options["weight_decay"]  # Keras would multiply every weight by it even so
     try:
-        return getattr(keras.optimizers, choice.kind.plugin)(
+        return make_optimizer(
+            choice.kind.plugin,
             learning_rate=choice.core.learning_rate.start,
             global_clipnorm=choice.core.clip_norm,
             **options,

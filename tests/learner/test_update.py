@@ -7,6 +7,7 @@ from gymnasium import spaces
 
 from qtool.learner.learner import Learner
 from qtool.learner.model import build_models
+from qtool.learner.optimizer import make_optimizer
 from qtool.plugin import Batch, Loss, Network, Observations, RunError, Setup, Spaces
 from qtool.recipe.optimizers import OPTIMIZERS
 from qtool_plugins.agents.dqn import Dqn, DqnOptions
@@ -22,7 +23,7 @@ def make_learner(*, network=None, agent=None, sync=3, fused=4, clip_norm=None, *
     network = network or Linear(LinearOptions(bias=False, initializer="he_normal"), SETUP)
     agent = agent or Dqn(DqnOptions(**options), SETUP)
     models = build_models(SETUP, network, agent, scale_inputs=True)
-    optimizer = keras.optimizers.SGD(1.0, global_clipnorm=clip_norm)
+    optimizer = make_optimizer("SGD", learning_rate=1.0, global_clipnorm=clip_norm)
     return Learner(models, agent, optimizer, target_sync_updates=sync, fused_updates=fused)
 
 

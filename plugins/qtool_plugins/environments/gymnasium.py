@@ -58,12 +58,19 @@ class Gymnasium(Environment):
         envs = [env, *(make(options.id, options.kwargs, limit) for _ in range(setup.count - 1))]
         self._copies = [Copy(env, self.spaces) for env in envs]
         self._masked: bool | None = None
+        self._next_view: View | None = None
+        """What the copies of the last step show now, unless one of them needs a reset."""
 
     def reset(self, seeds: Sequence[int]) -> None:
+        self._next_view = None
         for copy, seed in zip(self._copies, seeds, strict=True):
             copy.end_episode(next_seed=seed)
 
     def observe(self, copies: Array) -> View:
+        if self._next_view is not None and self._next_view.copies is copies:
+            self._view = self._next_view
+            return self._view
+        self._next_view = None
         self._observed = [self._copies[index] for index in copies.tolist()]
         for copy in self._observed:
             if copy.is_over:
@@ -75,7 +82,13 @@ class Gymnasium(Environment):
     def step(self, actions: Array) -> Steps:
         pairs = zip(self._observed, actions.tolist(), strict=True)
         rewards, terminal, over, infos = zip(*[copy.step(a) for copy, a in pairs], strict=True)
-        true_rewards = np.array(rewards)
+        true_rewards, episode_over = np.array(rewards), np.array(over)
+        following = self._observations()
+        self._next_view = None
+        if not any(over):
+            self._next_view = View(
+                copies=self._view.copies, observations=following, first=episode_over
+            )
         return Steps(
             copies=self._view.copies,
             first=self._view.first,
@@ -83,9 +96,9 @@ class Gymnasium(Environment):
             actions=actions,
             rewards=true_rewards,
             learning_rewards=true_rewards,
-            next_observations=self._observations(),
+            next_observations=following,
             terminal=np.array(terminal),
-            episode_over=np.array(over),
+            episode_over=episode_over,
             infos=list(infos),
         )
 
@@ -105,6 +118,7 @@ class Gymnasium(Environment):
         return {"copies": [copy.get_state() for copy in self._copies]}
 
     def set_state(self, state: State) -> None:
+        self._next_view = None
         pairs = zip(self._copies, state["copies"], strict=True)
         if failures := sum(not copy.restore(saved) for copy, saved in pairs):
             warnings.warn(

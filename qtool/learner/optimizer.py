@@ -1,0 +1,21 @@
+"""Keras's optimizers, in a form that runs inside a pure function on either backend."""
+
+from typing import Any
+
+import keras
+from keras.src.optimizers.base_optimizer import BaseOptimizer
+
+
+class _BackendNeutral(keras.optimizers.Optimizer):  # type: ignore[misc]
+    """On TensorFlow these methods write straight to the variables, past a `StatelessScope`."""
+
+    assign = BaseOptimizer.assign
+    assign_add = BaseOptimizer.assign_add
+    assign_sub = BaseOptimizer.assign_sub
+    _var_key = BaseOptimizer._var_key
+    _apply_weight_decay = BaseOptimizer._apply_weight_decay
+    _backend_update_step = BaseOptimizer._backend_update_step
+
+
+def make_optimizer(name: str, **options: Any) -> Any:
+    return type(name, (getattr(keras.optimizers, name), _BackendNeutral), {})(**options)

@@ -31,11 +31,18 @@ def print_summary(console: Console, recipe: Recipe, run: Run) -> None:
             f"mean return {number(run.best_return)} over {recipe.eval.episodes} greedy episodes, "
             f"at step {run.best_step:,}"
         )
+    if run.final_return is not None and (recipe.eval.final_episodes or run.best_step < run.steps):
+        played = recipe.eval.final_episodes or recipe.eval.episodes
+        rows["Final"] = f"mean return {number(run.final_return)} over {played} greedy episodes"
     if run.mean_return is not None:
         window = min(run.episodes, recipe.train.window_episodes)
         rows["Training"] = f"mean return {number(run.mean_return)} over the last {window} episodes"
+    if run.random_return is not None:
+        rows["Random"] = f"mean return {number(run.random_return)}, for comparison"
     if run.solved_at_step is not None:
-        rows["Solved"] = f"at step {run.solved_at_step:,}"
+        rows["Solved"] = f"at step {run.solved_at_step:,}, after {run.solved_at_episode:,} episodes"
+    if run.learning_stopped_at_step is not None:
+        rows["Learning"] = f"stopped at step {run.learning_stopped_at_step:,}; play went on"
     phases = sorted(run.timings.items(), key=lambda phase: -phase[1])
     times = [f"{phase} {duration(seconds)}" for phase, seconds in phases]
     rows["Time"] = f",\n{'':10}".join(", ".join(times[i : i + 3]) for i in range(0, len(times), 3))

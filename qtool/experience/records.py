@@ -65,6 +65,8 @@ class Steps:
     episode_over: Array
     """[n] bool: the episode has ended, for whatever reason."""
     infos: list[dict[str, Any]]
+    successes: Array | None = None
+    """[n] bool: the step ends a successful episode. The loop fills it in; None if none does."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -94,6 +96,9 @@ class Progress:
     steps: int = 0
     episodes: int = 0
     successes: int = 0
+    """Successful episodes."""
+    failures: int = 0
+    """Terminal steps other than those that end a successful episode."""
     updates: int = 0
 
 

@@ -1,11 +1,14 @@
 """The ring of steps that every replay draws from."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from qtool.experience.records import Array, Batch, Observations, State, Steps
 from qtool.experience.spaces import Spaces
+
+FAILURE, SUCCESS = 1, 2
 
 
 class Ring:
@@ -15,6 +18,8 @@ class Ring:
     copy s % N, and that copy's next frame is in `shift(s, 1)`. Each copy has its own cursor, so
     one may skip steps. An episode that is cut short leaves its final frame in a slot that is no
     step; after a terminal step nothing is needed, and the next episode follows at once.
+
+    A position is a slot's number as it counts on past `size`, so positions are in order of time.
     """
 
     def __init__(
@@ -32,12 +37,14 @@ class Ring:
         self.rewards = np.zeros(self.size, np.float32)
         """For learning."""
         self.terminal = np.zeros(self.size, bool)
+        self.outcomes = np.zeros(self.size, np.uint8)
+        """SUCCESS where a successful episode ends, FAILURE at any other terminal step, else 0."""
         self.is_step = np.zeros(self.size, bool)
         """The slot holds a step whose history and next frame are all still stored."""
         self.depth = np.zeros(self.size, np.int32)
         """How many frames of its episode came before the slot's."""
         self.cursors = np.arange(count)
-        """[N]: each copy's newest frame. They count on past `size`: the slot is the remainder."""
+        """[N]: the position of each copy's newest frame."""
         self._newest_is_needed = np.zeros(count, bool)
 
     def add(self, steps: Steps) -> None:
@@ -51,6 +58,9 @@ class Ring:
         self.actions[slots] = steps.actions[rows]
         self.rewards[slots] = steps.learning_rewards[rows]
         self.terminal[slots] = terminal
+        self.outcomes[slots] = terminal
+        if steps.successes is not None:
+            self.outcomes[self.cursors[steps.copies[steps.successes]] % self.size] = SUCCESS
         self.is_step[slots] = True
         following = self._advance(copies, cursors)
         self._write(following, steps.next_observations, rows)
@@ -86,6 +96,27 @@ class Ring:
     def used(self) -> int:
         """No slot from this one on has held a step."""
         return min(int(self.cursors.max()), self.size)
+
+    @property
+    def oldest(self) -> Array:
+        """[N]: the position before which each copy has forgotten all."""
+        first = np.arange(self.count)
+        return np.maximum(self.cursors + self.history * self.count - self.size, first)
+
+    def between(self, starts: Array, ends: Array) -> Array:
+        """The slots from each position up to, not including, another of the same copy."""
+        positions = starts[:, None] + np.arange(0, (ends - starts).max(), self.count)
+        return positions[positions < ends[:, None]] % self.size
+
+    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
+        """Slots of stored steps, each as likely as any other, with replacement."""
+        wanted, used = math.prod(shape), self.used
+        drawn = (rng.random(wanted + wanted // 8 + 8) * used).astype(np.int64)
+        slots = drawn[self.is_step[drawn]]
+        while len(slots) < wanted:
+            more = rng.integers(used, size=len(drawn))
+            slots = np.concatenate([slots, more[self.is_step[more]]])
+        return slots[:wanted].reshape(shape)
 
     def shift(self, slots: Array, steps: int | Array) -> Array:
         """The slots that many steps later in the same copies."""
@@ -136,6 +167,7 @@ class Ring:
             "actions": self.actions,
             "rewards": self.rewards,
             "terminal": self.terminal,
+            "outcomes": self.outcomes,
             "is_step": self.is_step,
             "depth": self.depth,
             "cursors": self.cursors,

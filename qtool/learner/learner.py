@@ -13,7 +13,7 @@ from qtool.learner.driver import Driver
 from qtool.learner.model import Models
 from qtool.learner.numpy_forward import Untranslatable, translate
 from qtool.learner.packing import Packer
-from qtool.learner.update import Update
+from qtool.learner.update import Update, UpdateRules
 from qtool.plugin.agent import Agent
 
 
@@ -25,8 +25,8 @@ class Learner:
         models: Models,
         agent: Agent,
         optimizer: Any,
+        rules: UpdateRules,
         *,
-        target_sync_updates: int,
         fused_updates: int,
     ) -> None:
         # On a CPU, XLA runs a convolution that is inside a loop about ten times as slowly.
@@ -36,9 +36,7 @@ class Learner:
         self.metric_totals: dict[str, float] = {}
         """Each metric, summed over all updates so far."""
         self._q_model = models.q
-        self._update = Update(
-            models.whole, agent, optimizer, target_sync_updates=target_sync_updates
-        )
+        self._update = Update(models.whole, agent, optimizer, rules)
         self._driver = _driver_class()(self._update, models.q)
         self._learn: Callable[[], Array] | None = None
         self._published = list(models.q.weights)

@@ -1,5 +1,6 @@
 """One gradient update, written once for both backends. A driver differentiates and repeats it."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -10,21 +11,30 @@ from qtool.plugin.agent import Agent
 from qtool.plugin.base import Tensor
 
 
+@dataclass(frozen=True, kw_only=True)
+class UpdateRules:
+    """What an update does beside the optimizer's step."""
+
+    target_sync_updates: int
+    target_tau: float = 1.0
+    clip_value: float | None = None
+
+
 class Update:
     """The loss, the optimizer's step and the target's sync, and every variable that they touch."""
 
     def __init__(
-        self, model: keras.Model, agent: Agent, optimizer: Any, *, target_sync_updates: int
+        self, model: keras.Model, agent: Agent, optimizer: Any, rules: UpdateRules
     ) -> None:
         self._model, self._agent, self._optimizer = model, agent, optimizer
-        self._sync_updates = target_sync_updates
+        self._rules = rules
         learned = {id(v): v for layer in (model, *agent.extra_layers()) for v in layer.variables}
         self.trainable = [variable for variable in learned.values() if variable.trainable]
         optimizer.build(self.trainable)
         # The target is the same layers with other values: moving statistics too, but not seeds.
         self.target = [
             keras.Variable(variable.numpy(), dtype=variable.dtype, trainable=False)
-            for variable in (model.weights if target_sync_updates else ())
+            for variable in (model.weights if rules.target_sync_updates else ())
         ]
         self.variables = [*learned.values(), *self.target, *optimizer.variables]
         self.metric_names: list[str] = []
@@ -43,12 +53,21 @@ class Update:
         return loss, ops.concatenate([verdict.errors, ops.stack([loss, *means])])
 
     def apply(self, gradients: list[Tensor], learning_rate: Tensor) -> None:
+        if limit := self._rules.clip_value:  # Keras would not clip by both value and norm
+            gradients = [ops.clip(gradient, -limit, limit) for gradient in gradients]
         self._optimizer.learning_rate = learning_rate
         self._optimizer.apply(gradients, self.trainable)
-        if self._sync_updates:
-            is_due = ops.equal(ops.mod(self._optimizer.iterations, self._sync_updates), 0)
-            for target, online in zip(self.target, self._model.weights, strict=True):
-                target.assign(ops.where(is_due, online.value, target.value))
+        if self._rules.target_sync_updates:
+            self._sync_target()
+
+    def _sync_target(self) -> None:
+        interval, tau = self._rules.target_sync_updates, self._rules.target_tau
+        is_due = ops.equal(ops.mod(self._optimizer.iterations, interval), 0)
+        for target, online in zip(self.target, self._model.weights, strict=True):
+            moved = online.value
+            if tau < 1 and keras.backend.is_float_dtype(target.dtype):
+                moved = target.value + tau * (online.value - target.value)
+            target.assign(ops.where(is_due, moved, target.value))
 
     def _online(self, observations: Observations, training: bool = False) -> dict[str, Tensor]:
         return self._model(observations.frames, training=training)

@@ -6,7 +6,7 @@ from qtool.experience.records import Array, Batch, Observations, Progress, State
 from qtool.experience.ring import Ring
 from qtool.experience.spaces import Actions, Leaf, Spaces
 from qtool.plugin.agent import Agent, Loss, NetworkCall, OutputLayer
-from qtool.plugin.base import QFunction, Setup, Tensor
+from qtool.plugin.base import Plan, QFunction, Setup, Tensor
 from qtool.plugin.environment import Environment, EnvironmentSetup
 from qtool.plugin.exploration import EpsilonGreedy, Exploration
 from qtool.plugin.hooks import hookimpl
@@ -14,7 +14,7 @@ from qtool.plugin.network import Network
 from qtool.plugin.options import Count, Fraction, Options, StepCount, as_written
 from qtool.plugin.references import Reference, import_reference
 from qtool.plugin.replay import Replay
-from qtool.plugin.schedule import Schedule
+from qtool.plugin.schedule import FractionSchedule, Schedule
 
 __all__ = [
     "Actions",
@@ -27,6 +27,7 @@ __all__ = [
     "EpsilonGreedy",
     "Exploration",
     "Fraction",
+    "FractionSchedule",
     "InputError",
     "Leaf",
     "Loss",
@@ -35,6 +36,7 @@ __all__ = [
     "Observations",
     "Options",
     "OutputLayer",
+    "Plan",
     "Progress",
     "QFunction",
     "QtoolWarning",

@@ -1,6 +1,6 @@
 """What all plugins share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
@@ -16,6 +16,22 @@ QFunction: TypeAlias = Callable[[Observations], Array]
 """[n] observations to their unmasked Q-values [n, A], in NumPy."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What the recipe alone says of a run."""
+
+    count: int = 1
+    history: int = 1
+    gamma: float = 0.99
+    capacity: int = 100_000
+    batch_size: int = 64
+    warmup_steps: int = 1000
+    every_steps: int = 16
+    updates: int = 8
+    batches_hold: str = "transitions"
+    """What the replay gives: "transitions" or finished "targets"."""
+
+
 class Plugin:
     """A part of a run that a recipe picks by `kind`. Its docstring's first line is its help."""
 
@@ -26,6 +42,11 @@ class Plugin:
     def risks(cls, options: Any) -> list[str]:
         """What these options would import, start or press: a stranger's need the user's consent."""
         return []
+
+    @classmethod
+    def conflicts(cls, options: Any, plan: Plan) -> Iterable[str]:
+        """Why these options have no meaning in such a run, and the fix. The recipe is refused."""
+        return ()
 
     def metrics(self, progress: Progress) -> dict[str, float]:
         """Current figures to show and log. The names are the same every time."""
@@ -40,7 +61,7 @@ class Plugin:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Setup:
+class Setup(Plan):
     """What a network, replay, exploration or agent is told about its run."""
 
     spaces: Spaces
@@ -48,11 +69,6 @@ class Setup:
     """This plugin's own stream. The core seeds it, saves it and restores it."""
     masked: bool = False
     """Observations come with masks of the legal actions."""
-    count: int = 1
-    history: int = 1
-    gamma: float = 0.99
-    capacity: int = 100_000
-    batch_size: int = 64
 
 
 class Part(Plugin):

@@ -65,7 +65,7 @@ class Options(BaseModel):
             for name, field in cls.model_fields.items()
         }
 
-    def to_table(self) -> Any:
+    def to_table(self) -> dict[str, Any]:
         """What a recipe would hold to give exactly these options."""
         return {
             name: _to_toml(getattr(self, name))
@@ -75,6 +75,10 @@ class Options(BaseModel):
             or field.default is not None
             or name in self.model_fields_set
         }
+
+    def _as_value(self) -> Any:
+        """How a recipe writes these options as the value of a key, where that can be shorter."""
+        return self.to_table()
 
 
 def as_written(default: Any) -> Any:
@@ -89,7 +93,7 @@ def _default(field: FieldInfo) -> Any:
 
 def _to_toml(value: Any) -> Any:
     if isinstance(value, Options):
-        return value.to_table()
+        return value._as_value()
     if isinstance(value, list | tuple):
         return [_to_toml(item) for item in value]
     if isinstance(value, dict):

@@ -4,8 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
+import numpy as np
+
 from qtool.experience.records import Array, Batch, Progress, State, Steps
-from qtool.experience.ring import Ring
+from qtool.experience.ring import FAILURE, SUCCESS, Ring
 from qtool.plugin.base import Part, QFunction, Setup
 
 
@@ -29,6 +31,7 @@ class Replay(Part, ABC):
             history=setup.history,
             masked=setup.masked,
         )
+        self._sampled = np.zeros(3, np.int64)
 
     def add(self, steps: Steps) -> None:
         self.ring.add(steps)
@@ -46,11 +49,21 @@ class Replay(Part, ABC):
     def feedback(self, ids: Any, errors: Array) -> None:
         """Hear the errors [K, B] of a batch."""
 
+    def count_sampled(self, slots: Array) -> None:
+        """Call this with a batch's slots, to have its successes and failures reported."""
+        self._sampled += np.bincount(self.ring.outcomes[slots.ravel()], minlength=3)
+
     def metrics(self, progress: Progress) -> dict[str, float]:
-        return {"replay_size": len(self.ring)}
+        return {
+            "replay_size": len(self.ring),
+            "sampled_steps": int(self._sampled.sum()),
+            "sampled_successes": int(self._sampled[SUCCESS]),
+            "sampled_failures": int(self._sampled[FAILURE]),
+        }
 
     def get_state(self) -> State:
-        return {"ring": self.ring.get_state()}
+        return {"ring": self.ring.get_state(), "sampled": self._sampled}
 
     def set_state(self, state: State) -> None:
         self.ring.set_state(state["ring"])
+        self._sampled[...] = state["sampled"]

@@ -1,16 +1,28 @@
 """A number that changes as a run goes on."""
 
 import math
+import warnings
+from bisect import bisect_right
+from itertools import pairwise
 from typing import Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import field_validator, model_validator
 
+from qtool.errors import QtoolWarning
 from qtool.experience.records import Progress
-from qtool.plugin.options import Options, StepCount, as_written
+from qtool.plugin.options import Count, Fraction, Options, StepCount, as_written
+
+_REPLACES = {
+    "points": ("start", "end", "decay_steps", "delay_steps", "decay_episodes", "shape"),
+    "decay_episodes": ("decay_steps", "delay_steps"),
+}
 
 
 class Schedule(Options):
-    """Goes from `start` to `end` and stays there. A recipe may give a plain number instead."""
+    """Goes from `start` to `end` and stays there, or follows `points`.
+
+    A recipe may give a plain number instead, or a plain list of points.
+    """
 
     start: float
     """The value at step 0."""
@@ -20,40 +32,116 @@ class Schedule(Options):
     """How long the way from start to end takes."""
     delay_steps: StepCount = 0
     """How long the value stays at start before it begins to move."""
+    decay_episodes: Count | None = None
+    """How long the way takes in episodes, instead of in steps."""
     shape: Literal["linear", "exponential", "cosine", "constant"] = "linear"
     """The curve from start to end."""
+    points: list[tuple[StepCount, float]] | None = None
+    """Straight lines through [[step, value], ...], instead of all the above."""
 
     @model_validator(mode="before")
     @classmethod
-    def _read_a_number(cls, value: Any) -> Any:
+    def _read_short_forms(cls, value: Any) -> Any:
         if isinstance(value, int | float):
             return {"start": value, "end": value, "shape": "constant", "decay_steps": 0}
-        if isinstance(value, dict) and value.get("shape") == "constant" and "start" in value:
+        if isinstance(value, list):
+            value = {"points": value}
+        if isinstance(value, Schedule):
+            return value
+        if not isinstance(value, dict):
+            raise ValueError(
+                "must be a number, a table such as { start = 1e-3, end = 1e-4 }, "
+                "or points such as [[0, 1e-3], [50_000, 1e-4]]"
+            )
+        value = _without_replaced(value)
+        if _is_on(value.get("points")):
+            return {"start": 0, "end": 0, **value}
+        if value.get("shape") == "constant" and "start" in value:
             return {"end": value["start"], **value}
-        if not isinstance(value, dict | Schedule):
-            raise ValueError("must be a number, or a table such as { start = 1e-3, end = 1e-4 }")
         return value
 
+    @field_validator("points", mode="before")
+    @classmethod
+    def _points_are_pairs(cls, points: Any) -> Any:
+        if isinstance(points, list) and not (
+            points and all(isinstance(p, list | tuple) and len(p) == 2 for p in points)
+        ):
+            raise ValueError("must be pairs of a step and a value, as in [[0, 1.0], [5000, 0.1]]")
+        return points
+
     @model_validator(mode="after")
-    def _exponential_is_positive(self) -> Self:
+    def _is_a_curve(self) -> Self:
         if self.shape == "exponential" and min(self.start, self.end) <= 0:
             raise ValueError("needs a start and an end above 0 to be exponential")
+        if any(a[0] > b[0] for a, b in pairwise(self.points or ())):
+            raise ValueError("needs its `points` in the order of their steps")
         return self
 
+    @property
+    def extremes(self) -> tuple[float, float]:
+        """The lowest and the highest value."""
+        values = [value for _, value in self.points] if self.points else [self.start, self.end]
+        return min(values), max(values)
+
     def at(self, progress: Progress) -> float:
-        elapsed = progress.steps - self.delay_steps
+        if self.points:
+            return _on_lines(self.points, progress.steps)
+        elapsed, length = progress.steps - self.delay_steps, self.decay_steps
+        if self.decay_episodes:
+            elapsed, length = progress.episodes, self.decay_episodes
         if elapsed < 0 or self.shape == "constant":
             return self.start
-        if elapsed >= self.decay_steps:
+        if elapsed >= length:
             return self.end
-        share = elapsed / self.decay_steps
+        share = elapsed / length
         if self.shape == "exponential":
             return self.start * (self.end / self.start) ** share
         if self.shape == "cosine":
             share = (1 - math.cos(math.pi * share)) / 2
         return self.start + (self.end - self.start) * share
 
-    def to_table(self) -> Any:
-        if type(self) is Schedule and self.shape == "constant":
-            return self.start
-        return super().to_table()
+    def to_table(self) -> dict[str, Any]:
+        table = super().to_table()
+        unused = {name for key, names in _REPLACES.items() if table.get(key) for name in names}
+        return {name: value for name, value in table.items() if name not in unused}
+
+    def _as_value(self) -> Any:
+        table = self.to_table()
+        return self.start if self.shape == "constant" else table.get("points") or table
+
+
+class FractionSchedule(Schedule):
+    """A schedule that stays from 0 to 1."""
+
+    start: Fraction
+    """The value at step 0."""
+    end: Fraction
+    """The value once the decay is over."""
+    points: list[tuple[StepCount, Fraction]] | None = None
+    """Straight lines through [[step, value], ...], instead of all the above."""
+
+
+def _is_on(value: Any) -> bool:
+    return value is not None and value is not False
+
+
+def _without_replaced(table: dict[str, Any]) -> dict[str, Any]:
+    """Not an error, because a recipe cannot take back the keys of one that it extends."""
+    for key, names in _REPLACES.items():
+        if _is_on(table.get(key)) and (unused := [n for n in names if _is_on(table.get(n))]):
+            warnings.warn(
+                f"A schedule with `{key}` does not use {', '.join(unused)}. "
+                f"Leave those out, or set `{key}` to false.",
+                QtoolWarning,
+                stacklevel=1,
+            )
+            table = {name: value for name, value in table.items() if name not in unused}
+    return table
+
+
+def _on_lines(points: list[tuple[int, float]], step: int) -> float:
+    passed = bisect_right(points, step, key=lambda point: point[0])
+    if passed in (0, len(points)):
+        return points[-1 if passed else 0][1]
+    (left, start), (right, end) = points[passed - 1 : passed + 1]
+    return start + (end - start) * (step - left) / (right - left)

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from qtool.errors import InputError, QtoolWarning
 from qtool.plugin.options import DEFAULT_RUN_STEPS, Options, Surroundings
+from qtool.recipe.combinations import reconcile
 from qtool.recipe.draft import Draft, Key
 from qtool.recipe.kinds import SLOTS
 from qtool.recipe.messages import explain, unknown_key
@@ -84,8 +85,7 @@ class _Reader:
         if evaluation.env:
             eval_env = _Reader(draft.with_env(evaluation.env), self._run_steps).choice("env")
             recipe = replace(recipe, eval_env=eval_env)
-        self._check_across_tables(recipe)
-        return recipe
+        return reconcile(recipe, draft)
 
     def plain(self, name: str, model: type[Model]) -> Model:
         table = self._draft.table(name)
@@ -103,25 +103,6 @@ class _Reader:
             options=self._validate((name,), kind.options, _only(table, option_keys)),
             origin=" and ".join(writers) or self._draft.source_of((name,)).label,
         )
-
-    def _check_across_tables(self, recipe: Recipe) -> None:
-        replay, agent = recipe.replay.kind, recipe.agent.kind
-        if replay.plugin.gives not in agent.plugin.accepts:
-            raise self._draft.error(
-                ("replay", "kind"),
-                f"replay.kind = `{replay.name}` gives {replay.plugin.gives}, but agent.kind = "
-                f"`{agent.name}` learns from {' or '.join(agent.plugin.accepts)}. Change either.",
-            )
-        if recipe.replay.core.capacity < recipe.env.core.count:
-            raise self._draft.error(
-                ("replay", "capacity"),
-                f"replay.capacity must hold a step of each copy: at least {recipe.env.core.count}.",
-            )
-        if recipe.eval_env.core.history != recipe.env.core.history:
-            raise self._draft.error(
-                ("eval", "env", "history"),
-                "eval.env.history cannot differ from env.history, which the network is built for.",
-            )
 
     def _refuse_unknown(self, table: Key, values: dict[str, Any], known: list[str]) -> None:
         for key in values:

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 import tomli_w
 
 from qtool.backend import Backend
+from qtool.plugin.base import Plan
 from qtool.plugin.options import Options
 from qtool.recipe import tables
 from qtool.recipe.kinds import SLOTS, Kind
@@ -51,6 +52,20 @@ class Recipe:
     eval_env: Choice[tables.EnvTable]
     """[env] with [eval.env] laid over it."""
     tune: dict[str, Any]
+
+    @property
+    def plan(self) -> Plan:
+        return Plan(
+            count=self.env.core.count,
+            history=self.env.core.history,
+            gamma=self.agent.core.gamma,
+            capacity=self.replay.core.capacity,
+            batch_size=self.train.batch_size,
+            warmup_steps=self.train.warmup_steps,
+            every_steps=self.train.every_steps,
+            updates=self.train.updates,
+            batches_hold=self.replay.kind.plugin.gives,
+        )
 
     def to_tables(self) -> dict[str, Any]:
         """Every setting, with shares as steps and paths made absolute."""

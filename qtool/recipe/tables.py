@@ -63,11 +63,14 @@ class OptimizerTable(Options):
     """A number, or a schedule such as { start = 1e-3, end = 1e-4, shape = "cosine" }."""
     clip_norm: float | None = Field(default=10.0, gt=0)
     """Scale the gradient down to this global norm."""
+    clip_value: float | None = Field(default=None, gt=0)
+    """Clip each element of the gradient to ± this, before `clip_norm`."""
 
     @field_validator("learning_rate")
     @classmethod
     def _is_not_negative(cls, rate: Schedule) -> Schedule:
-        if min(rate.start, rate.end) < 0 or max(rate.start, rate.end) == 0:
+        lowest, highest = rate.extremes
+        if lowest < 0 or highest == 0:
             raise ValueError("must be above 0")
         return rate
 
@@ -92,6 +95,8 @@ class Limits(Options):
 class TrainTable(Limits):
     solved_at: float | None = None
     """Note the step at which the mean return of `window_episodes` first reaches this."""
+    stop_learning_at: float | None = None
+    """Make no more updates, but play on, once that mean has reached this."""
     window_episodes: Count = Field(default=100, le=1_000_000)
     """How many of the latest training episodes the reported means cover."""
     warmup_steps: StepCount = 1000
@@ -104,10 +109,17 @@ class TrainTable(Limits):
     """...make this many gradient updates."""
     target_sync_updates: int | None = Field(default=100, ge=0, lt=2**31)
     """Copy the network to its target after this many updates. 0: no target network."""
+    target_tau: float = Field(default=1.0, gt=0, le=1)
+    """Move the target only this share of the way (Polyak's update). Below 1, it is moved after
+    every update unless target_sync_updates is written."""
     report_every_steps: StepCount | None = as_written("1%")
     """How often progress.csv gets a row. 0: only at the end."""
+    report_every_episodes: Count | None = None
+    """The same in episodes. It turns off a report_every_steps that is not written."""
     checkpoint_every_steps: StepCount | None = 50_000
     """How often last.keras is saved. 0: only at the end."""
+    checkpoint_every_episodes: Count | None = None
+    """The same in episodes. It turns off a checkpoint_every_steps that is not written."""
     keep_checkpoints: int | None = Field(default=0, ge=0)
     """How many of the newest of those saves are also kept, numbered by their step."""
 
@@ -118,6 +130,25 @@ class TrainTable(Limits):
         if info.context and info.context.run_steps < 10 * usual:
             return {"warmup_steps": info.context.run_steps // 10, **table}
         return table
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_give_way(cls, table: Any) -> Any:
+        defaults = {
+            f"{event}_every_steps": 0
+            for event in ("report", "checkpoint")
+            if table.get(f"{event}_every_episodes")
+        }
+        if table.get("target_tau", 1) != 1:
+            defaults["target_sync_updates"] = 1
+        return defaults | table
+
+    @field_validator("target_tau")
+    @classmethod
+    def _has_a_target(cls, tau: float, info: ValidationInfo) -> float:
+        if tau < 1 and not info.data.get("target_sync_updates", 1):
+            raise ValueError("has no target network to move. Set train.target_sync_updates = 1")
+        return tau
 
     @field_validator("warmup_steps")
     @classmethod
@@ -144,13 +175,17 @@ class EvalTable(Options):
     """The episodes of one evaluation."""
     stop_at: float | None = None
     """Stop once an evaluation reaches this mean return and a second, fresh one confirms it."""
+    baseline: bool = True
+    """Score a random policy before training, to compare with."""
+    final_episodes: Count | None = Field(default=None, le=1_000_000)
+    """When training ends, play this many fresh, greedy episodes with the last weights."""
     cap_steps: Count = 10_000
     """Cut an episode off here, if the environment has no time limit."""
     env: dict[str, Any] = Field(default={})
     """What differs from [env]."""
 
-    @field_validator("stop_at")
+    @field_validator("stop_at", "final_episodes")
     @classmethod
-    def _needs_evaluations(cls, stop_at: float | None, info: ValidationInfo) -> float | None:
-        # Turning evaluation off turns off the goal that a recipe brought along, too.
-        return stop_at if info.data.get("every_steps") else None
+    def _needs_evaluations(cls, value: float | None, info: ValidationInfo) -> float | None:
+        # Turning evaluation off turns off all of it that a recipe brought along.
+        return value if info.data.get("every_steps") else None

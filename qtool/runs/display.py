@@ -17,8 +17,24 @@ from qtool.runs.result import Status
 LINE_SECONDS = 5.0
 _WIDTH = 76
 _SPARKS = 32
-_LABELS = {"epsilon": "ε", "mean_q": "mean Q"}
-_ALWAYS_SHOWN = ("mean_return", "success_rate", "loss", "mean_q")
+_LABELS = {
+    "epsilon": "ε",
+    "beta": "β",
+    "mean_q": "mean Q",
+    "best_mean_return": "best mean",
+    "learning_stopped_at_step": "learned until",
+}
+_ALWAYS_SHOWN = ("mean_return", "best_mean_return", "mean_length", "success_rate", "loss", "mean_q")
+# Figures that stand beside another, in its row, and how they read there.
+_BESIDE = {
+    "best_mean_return": {"random_return": "random play {}"},
+    "mean_length": {"std_return": "returns deviate by {}"},
+    "success_rate": {"successes": "{} successes", "failures": "{} failures"},
+    "sampled_steps": {"sampled_successes": "{} successes", "sampled_failures": "{} failures"},
+    "solved_at_step": {"solved_at_episode": "after {} episodes"},
+    "beta": {"highest_priority": "highest priority {}"},
+}
+_ALSO_IN_LINES = ("epsilon", "temperature", "beta", "priority")
 
 
 class Display:
@@ -78,10 +94,10 @@ class PlainLines(Display):
         parts = [f"step {status.progress.steps:,} ({status.done:.0%})", f"{rate} steps/s"]
         if not is_last:
             parts.append(f"{left} left")
-        names = ("mean_return", "success_rate", "epsilon", "loss", "mean_q")
+        names = ("mean_return", "success_rate", *_ALSO_IN_LINES, "loss", "mean_q")
         parts += [f"{name} {self._value(name)}" for name in names if name in self._metrics]
         if status.evaluation:
-            parts.append(f"eval {number(status.evaluation[1])}")
+            parts.append(f"eval {number(status.evaluation.mean)}")
         self._console.out(" | ".join(parts), highlight=False)
 
 
@@ -132,22 +148,30 @@ class LiveTable(Display):
 
     def _table(self, status: Status) -> RenderableType:
         table = Table.grid(padding=(0, 2))
-        table.add_column(style="dim", min_width=13)
+        table.add_column(style="dim", min_width=14)
         table.add_column(justify="right", style="bold", min_width=10)
         table.add_column()
         progress = status.progress
-        notes = {"mean_return": Text(sparkline(self._returns, _SPARKS), style="green")}
         table.add_row("steps", f"{progress.steps:,}", f"{self._pace()[0]} steps/s")
         table.add_row("episodes", f"{progress.episodes:,}", f"{progress.updates:,} updates")
         for name in dict.fromkeys([*_ALWAYS_SHOWN, *self._metrics]):
-            label = _LABELS.get(name, name.replace("_", " "))
-            table.add_row(Text(label), self._value(name), notes.get(name, ""))
-        if status.evaluation:
-            step, mean, error = status.evaluation
-            table.add_row("evaluation", number(mean), f"± {number(error)} at step {step:,}")
+            if not any(name in beside for beside in _BESIDE.values()):
+                label = _LABELS.get(name, name.replace("_", " "))
+                table.add_row(Text(label), self._value(name), self._note(name))
+        if latest := status.evaluation:
+            note = f"± {number(latest.standard_error)} at step {latest.step:,}"
+            table.add_row("evaluation", number(latest.mean), note)
         else:
             table.add_row("evaluation", "-")
         return table
+
+    def _note(self, name: str) -> Text:
+        if name == "mean_return":
+            return Text(sparkline(self._returns, _SPARKS), style="green")
+        beside = _BESIDE.get(name, {}).items()
+        return Text(
+            ", ".join(form.format(self._value(n)) for n, form in beside if n in self._metrics)
+        )
 
 
 def make_display(console: Console | None, title: str) -> Display:

@@ -40,7 +40,7 @@ class Journal:
             }
         )
 
-    def report(self, loop: Loop) -> None:
+    def report(self, loop: Loop, landmarks: dict[str, float]) -> None:
         progress = loop.progress
         if progress.steps == self._reported_step:
             return
@@ -52,13 +52,15 @@ class Journal:
                 "updates": progress.updates,
                 "seconds": round(loop.stopwatch.elapsed, 3),
                 **self.metrics(loop, self._means),
+                **landmarks,
             }
         )
 
     def metrics(self, loop: Loop, means: RecentMeans) -> dict[str, float]:
         """Every figure. The learner's are means since `means` was last read."""
         learned = means.read(loop.learner.metric_totals, loop.progress.updates)
-        return self.recent.metrics() | loop.metrics() | learned
+        outcomes = {"successes": loop.progress.successes, "failures": loop.progress.failures}
+        return {**self.recent.metrics(), **outcomes, **loop.metrics(), **learned}
 
     def evaluation(self, score: Score, progress: Progress, *, is_best: bool) -> None:
         self._evaluations.write(

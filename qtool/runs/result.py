@@ -7,6 +7,13 @@ from typing import Any
 from qtool.experience.records import Progress
 
 
+@dataclass(frozen=True)
+class Evaluation:
+    step: int
+    mean: float
+    standard_error: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class Status:
     """A run as it stands."""
@@ -16,8 +23,8 @@ class Status:
     """The share of the run that is over, by the nearest of its limits."""
     seconds: float
     metrics: dict[str, float]
-    evaluation: tuple[int, float, float] | None
-    """The latest one's step, mean return and standard error."""
+    evaluation: Evaluation | None
+    """The latest."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +39,10 @@ class Run:
     """From building the network to the last update, compilation included."""
     stop_reason: str
     """One of "steps", "episodes", "max_minutes", "stop_at", "interrupted" or "terminated"."""
-    solved_at_step: int | None
+    solved_at_step: int | None = None
+    solved_at_episode: int | None = None
+    learning_stopped_at_step: int | None = None
+    """When the training mean reached train.stop_learning_at."""
     timings: dict[str, float]
     """Seconds by phase."""
     mean_return: float | None
@@ -41,6 +51,10 @@ class Run:
     """When best.keras was saved."""
     best_return: float | None
     """Its mean in the evaluation that chose it."""
+    final_return: float | None
+    """The mean of the last weights' greedy play."""
+    random_return: float | None
+    """The mean of a random policy."""
     backend: str
 
     def to_json(self) -> dict[str, Any]:

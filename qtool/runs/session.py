@@ -10,16 +10,15 @@ from qtool.experience.records import Episode, State
 from qtool.recipe.recipe import Recipe
 from qtool.runs import checkpoint
 from qtool.runs.display import Display
+from qtool.runs.examiner import Examiner
 from qtool.runs.folder import RunFolder
 from qtool.runs.journal import Journal
 from qtool.runs.result import Run, Status
 from qtool.runs.signals import StopRequest
 from qtool.runs.statistics import RecentMeans
-from qtool.training import seeds
 from qtool.training.cadence import passes_multiple
-from qtool.training.evaluation import Evaluator, Score, epsilon_greedy
+from qtool.training.evaluation import Evaluator
 from qtool.training.loop import Loop
-from qtool.training.selection import BestPolicy
 
 TICK_SECONDS = 0.25
 
@@ -42,41 +41,59 @@ class Session:
         display: Display,
     ) -> None:
         self._recipe, self._loop, self._progress = recipe, loop, loop.progress
-        self._evaluator, self._folder = evaluator, folder
-        self._journal, self._display = journal, display
-        self._best = BestPolicy()
-        self._solved_at_step: int | None = None
-        self._evaluation: tuple[int, float, float] | None = None
+        self._folder, self._journal, self._display = folder, journal, display
+        self._examiner = Examiner(
+            recipe,
+            loop,
+            evaluator=evaluator,
+            journal=journal,
+            after_step=self._between_evaluation_steps,
+            save_best=lambda: self._save(folder.best),
+        )
+        self._milestones: dict[str, int] = {}
+        """When the run was solved and when it stopped learning, once that has happened."""
         self._shown_means = RecentMeans()
         self._next_tick = 0.0
         self._stop = StopRequest()
 
     def run(self) -> Run:
         self._folder.write_manifest({"versions": checkpoint.versions()})
+        reason, seconds = "", None
         with self._stop:
             try:
+                self._examiner.score_baseline()
                 reason = self._train()
                 seconds = self._loop.stopwatch.elapsed
-                if not self._stop.reason and self._evaluate():
-                    reason = "stop_at"
+                if not self._stop.reason:
+                    reason = "stop_at" if self._meets_its_goal() else reason
+                    self._examiner.play_at_the_end()
+            except _Stopped:
+                pass
             except Exception as error:
                 self._save_what_is_left(error)
                 raise
-            return self._finish(self._stop.reason or reason, seconds)
+            return self._finish(
+                self._stop.reason or reason, seconds or self._loop.stopwatch.elapsed
+            )
 
     def _train(self) -> str:
         train, progress, before = self._recipe.train, self._progress, self._progress.steps
         for episodes in self._loop.run():
+            must_report = passes_multiple(train.report_every_steps, before, progress.steps)
+            must_save = passes_multiple(train.checkpoint_every_steps, before, progress.steps)
             if episodes:
                 self._record(episodes)
-            if passes_multiple(train.report_every_steps, before, progress.steps):
-                self._journal.report(self._loop)
-            if passes_multiple(train.checkpoint_every_steps, before, progress.steps):
+                counts = progress.episodes - len(episodes), progress.episodes
+                must_report |= passes_multiple(train.report_every_episodes, *counts)
+                must_save |= passes_multiple(train.checkpoint_every_episodes, *counts)
+            if must_report:
+                self._journal.report(self._loop, self._landmarks())
+            if must_save:
                 self._save_last(keep=train.keep_checkpoints or 0)
             if reason := self._stop.reason or self._limit_reached():
                 return reason
             is_due = passes_multiple(self._recipe.eval.every_steps, before, progress.steps)
-            if is_due and progress.updates and self._evaluate():
+            if is_due and progress.updates and self._meets_its_goal():
                 return "stop_at"
             before = progress.steps
             self._tick()
@@ -101,48 +118,33 @@ class Session:
         return None
 
     def _record(self, episodes: list[Episode]) -> None:
-        first_number = self._progress.episodes - len(episodes) + 1
-        for number, episode in enumerate(episodes, first_number):
-            self._journal.episode(episode, step=self._progress.steps, number=number)
-            if not self._solved_at_step and self._journal.recent.averages(
-                self._recipe.train.solved_at
-            ):
-                self._solved_at_step = self._progress.steps
+        train, step, recent = self._recipe.train, self._progress.steps, self._journal.recent
+        for number, episode in enumerate(episodes, self._progress.episodes - len(episodes) + 1):
+            self._journal.episode(episode, step=step, number=number)
+            if recent.has_reached(train.solved_at):
+                self._note_solved(number)
+            if recent.has_reached(train.stop_learning_at):
+                self._milestones.setdefault("learning_stopped_at_step", step)
+                self._loop.is_learning = False
 
-    def _evaluate(self) -> bool:
-        """Score the policy, keep it if it is the best, and tell whether the goal is met."""
-        step, goal = self._progress.steps, self._recipe.eval.stop_at
-        if self._evaluator is None or (self._evaluation and self._evaluation[0] == step):
-            return False
-        try:
-            score, is_confirmed = self._score(self._evaluator, "evaluation"), False
-            if goal is not None and score.mean >= goal:
-                # The first was picked for being high, so only the second is a fair measure.
-                self._journal.evaluation(score, self._progress, is_best=False)
-                score = self._score(self._evaluator, "confirmation")
-                is_confirmed = score.mean >= goal
-        except _Stopped:
-            return False
-        finally:
-            self._loop.stopwatch.lap("evaluation")
-        self._evaluation = step, score.mean, score.standard_error
-        if is_best := self._best.consider(score, step, is_confirmed=is_confirmed):
-            self._save(self._folder.best)
-        self._journal.evaluation(score, self._progress, is_best=is_best)
-        if is_confirmed:
-            self._solved_at_step = self._solved_at_step or step
-        return is_confirmed
+    def _meets_its_goal(self) -> bool:
+        if is_met := self._examiner.evaluate():
+            self._note_solved(self._progress.episodes)
+        return is_met
 
-    def _score(self, evaluator: Evaluator, purpose: str) -> Score:
-        def after_step() -> None:
-            if self._stop.reason:
-                raise _Stopped
-            self._tick()
+    def _note_solved(self, episode: int) -> None:
+        self._milestones.setdefault("solved_at_step", self._progress.steps)
+        self._milestones.setdefault("solved_at_episode", episode)
 
-        recipe = self._recipe
-        fresh = seeds.integers(recipe.seed, purpose, recipe.eval.episodes, self._progress.steps)
-        with seeds.globals_set_aside(fresh[0]):
-            return evaluator.score(epsilon_greedy(self._loop.learner.q), fresh, after_step)
+    def _landmarks(self) -> dict[str, float]:
+        """The figures that are found once and then stay."""
+        baseline = self._examiner.random_return
+        return {**({} if baseline is None else {"random_return": baseline}), **self._milestones}
+
+    def _between_evaluation_steps(self) -> None:
+        if self._stop.reason:
+            raise _Stopped
+        self._tick()
 
     def _save(self, path: Path) -> None:
         description = checkpoint.Description(
@@ -158,7 +160,7 @@ class Session:
         self._save(self._folder.last)
         if keep:
             self._folder.keep_last(self._progress.steps, keep=keep)
-        if self._best.step is None:
+        if self._examiner.best.step is None:
             self._folder.make_last_the_best()
 
     def _save_what_is_left(self, error: Exception) -> None:
@@ -181,27 +183,31 @@ class Session:
             progress=copy(self._progress),
             done=min(max(self._shares_done().values()), 1.0),
             seconds=self._loop.stopwatch.elapsed,
-            metrics=self._journal.metrics(self._loop, self._shown_means),
-            evaluation=self._evaluation,
+            metrics=self._journal.metrics(self._loop, self._shown_means) | self._landmarks(),
+            evaluation=self._examiner.latest,
         )
 
     def _finish(self, reason: str, seconds: float) -> Run:
-        self._journal.report(self._loop)
+        self._journal.report(self._loop, self._landmarks())
         self._save_last()
         self._display.show(self._status(), is_last=True)
+        examiner, steps = self._examiner, self._progress.steps
+        latest = examiner.latest
         run = Run(
             run_dir=self._folder.path,
-            steps=self._progress.steps,
+            steps=steps,
             episodes=self._progress.episodes,
             updates=self._progress.updates,
             seconds=seconds,
             stop_reason=reason,
-            solved_at_step=self._solved_at_step,
             timings=dict(self._loop.stopwatch.seconds),
             mean_return=self._journal.recent.metrics().get("mean_return"),
-            best_step=self._best.step or self._progress.steps,
-            best_return=self._best.mean,
+            best_step=examiner.best.step or steps,
+            best_return=examiner.best.mean,
+            final_return=latest.mean if latest and latest.step == steps else None,
+            random_return=examiner.random_return,
             backend=str(self._recipe.backend),
+            **self._milestones,
         )
         result = run.to_json()
         del result["run_dir"]  # the folder may be moved
@@ -212,14 +218,12 @@ class Session:
         return {
             "loop": self._loop.get_state(),
             "journal": self._journal.get_state(),
-            "best": self._best.get_state(),
-            "solved_at_step": self._solved_at_step,
-            "evaluation": self._evaluation and list(self._evaluation),
+            "examiner": self._examiner.get_state(),
+            "milestones": dict(self._milestones),
         }
 
     def set_state(self, state: State) -> None:
         self._loop.set_state(state["loop"])
         self._journal.set_state(state["journal"])
-        self._best.set_state(state["best"])
-        self._solved_at_step = state["solved_at_step"]
-        self._evaluation = state["evaluation"] and tuple(state["evaluation"])
+        self._examiner.set_state(state["examiner"])
+        self._milestones = dict(state["milestones"])

@@ -1,8 +1,8 @@
 """Moving figures of a run."""
 
-from collections import deque
-from collections.abc import Iterable, Mapping
-from statistics import fmean
+from collections.abc import Mapping
+
+import numpy as np
 
 from qtool.experience.records import Episode, State
 
@@ -11,35 +11,46 @@ class RecentEpisodes:
     """The latest training episodes."""
 
     def __init__(self, window: int) -> None:
-        self._returns: deque[float] = deque(maxlen=window)
-        self._lengths: deque[int] = deque(maxlen=window)
-        self._successes: deque[bool] = deque(maxlen=window)
+        self._window = np.zeros((3, window))
+        """Returns, lengths and successes. Episode n is in column n % window."""
+        self._episodes = 0
+        self._best_mean: float | None = None
+        """Of whole windows only: the first few episodes would be the luckiest."""
 
     def add(self, episode: Episode) -> None:
-        self._returns.append(episode.total_reward)
-        self._lengths.append(episode.length)
-        self._successes.append(episode.success)
+        size = self._window.shape[1]
+        self._window[:, self._episodes % size] = (
+            episode.total_reward,
+            episode.length,
+            episode.success,
+        )
+        self._episodes += 1
+        if self._episodes >= size:
+            mean = float(self._window[0].sum()) / size
+            self._best_mean = mean if self._best_mean is None else max(mean, self._best_mean)
 
-    def averages(self, goal: float | None) -> bool:
-        """Whether a whole window's mean return reaches the goal."""
-        is_whole = len(self._returns) == self._returns.maxlen
-        return goal is not None and is_whole and fmean(self._returns) >= goal
+    def has_reached(self, goal: float | None) -> bool:
+        """Whether a whole window's mean return has ever been at least the goal."""
+        return goal is not None and self._best_mean is not None and self._best_mean >= goal
 
     def metrics(self) -> dict[str, float]:
-        columns: dict[str, Iterable[float]] = {
-            "mean_return": self._returns,
-            "mean_length": self._lengths,
-            "success_rate": self._successes,
+        if not self._episodes:
+            return {}
+        returns, lengths, successes = self._window[:, : self._episodes]
+        return {
+            "mean_return": float(returns.mean()),
+            "std_return": float(returns.std()),
+            **({} if self._best_mean is None else {"best_mean_return": self._best_mean}),
+            "mean_length": float(lengths.mean()),
+            "success_rate": float(successes.mean()),
         }
-        return {name: fmean(values) for name, values in columns.items() if self._returns}
 
     def get_state(self) -> State:
-        return {name: list(values) for name, values in vars(self).items()}
+        return {"window": self._window, "episodes": self._episodes, "best_mean": self._best_mean}
 
     def set_state(self, state: State) -> None:
-        for name, values in vars(self).items():
-            values.clear()
-            values.extend(state[name])
+        self._window[...] = state["window"]
+        self._episodes, self._best_mean = state["episodes"], state["best_mean"]
 
 
 class RecentMeans:

@@ -1,7 +1,7 @@
 """From a recipe to a loop that is ready to run."""
 
 import math
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -44,11 +44,7 @@ def assemble(recipe: Recipe, environment: Environment) -> Loop:
         spaces=environment.spaces,
         rng=seeds.generator(recipe.seed, "warmup"),
         masked=environment.observe(np.arange(env.count)).observations.masks is not None,
-        count=env.count,
-        history=env.history,
-        gamma=recipe.agent.core.gamma,
-        capacity=recipe.replay.core.capacity,
-        batch_size=train.batch_size,
+        **asdict(recipe.plan),
     )
 
     def create(table: str) -> Any:
@@ -95,6 +91,7 @@ def _make_learner(
 ) -> "Learner":
     from qtool.learner.learner import Learner
     from qtool.learner.model import build_models
+    from qtool.learner.update import UpdateRules
 
     models = build_models(setup, network, agent, scale_inputs=recipe.network.core.scale_inputs)
     bytes_per_update = 2 * setup.batch_size * setup.history * _frame_bytes(setup)
@@ -103,7 +100,11 @@ def _make_learner(
         models,
         agent,
         _make_optimizer(recipe.optimizer),
-        target_sync_updates=recipe.train.target_sync_updates or 0,
+        UpdateRules(
+            target_sync_updates=recipe.train.target_sync_updates or 0,
+            target_tau=recipe.train.target_tau,
+            clip_value=recipe.optimizer.core.clip_value,
+        ),
         fused_updates=min(cadence.most_due(setup.count), fitting, MAX_FUSED_UPDATES),
     )
 
@@ -117,7 +118,7 @@ def _make_optimizer(choice: Choice[OptimizerTable]) -> Any:
     try:
         return make_optimizer(
             choice.kind.plugin,
-            learning_rate=choice.core.learning_rate.start,
+            learning_rate=choice.core.learning_rate.extremes[1],
             global_clipnorm=choice.core.clip_norm,
             **options,
         )

@@ -44,6 +44,8 @@ class Loop:
     warmup_rng: np.random.Generator
     stopwatch: Stopwatch
     progress: Progress = field(default_factory=Progress)
+    is_learning: bool = True
+    """Once this is False, the loop only plays."""
 
     def run(self) -> Iterator[list[Episode]]:
         """Step and learn without end, yielding after each step the episodes that it finished."""
@@ -60,11 +62,12 @@ class Loop:
             lap("acting")
             steps = self.environment.step(actions)
             check_steps(steps)
-            episodes = self._count(steps)
+            episodes = self.counter.add(steps)
+            steps = self._count(steps, episodes)
             lap("environment")
             self.replay.add(self._for_learning(steps))
             lap("replay")
-            if due := self.cadence.due(progress):
+            if self.is_learning and (due := self.cadence.due(progress)):
                 self._learn(due)
             yield episodes
 
@@ -74,13 +77,17 @@ class Loop:
         actions = self.environment.spaces.actions.count
         return random_actions(self.warmup_rng, len(view.copies), actions, view.observations.masks)
 
-    def _count(self, steps: Steps) -> list[Episode]:
-        episodes = self.counter.add(steps)
-        self.progress.steps += len(steps.copies)
-        for episode in episodes:
-            self.progress.episodes += 1
-            self.progress.successes += episode.success
-        return episodes
+    def _count(self, steps: Steps, episodes: list[Episode]) -> Steps:
+        """Advance the progress, and mark the steps that end a successful episode."""
+        progress, failures = self.progress, steps.terminal
+        if episodes and (winners := {episode.copy for episode in episodes if episode.success}):
+            successes = np.array([copy in winners for copy in steps.copies.tolist()])
+            steps, failures = replace(steps, successes=successes), failures & ~successes
+            progress.successes += len(winners)
+        progress.steps += len(steps.copies)
+        progress.episodes += len(episodes)
+        progress.failures += int(np.count_nonzero(failures))
+        return steps
 
     def _for_learning(self, steps: Steps) -> Steps:
         rewards, settings = steps.learning_rewards, self.env_settings
@@ -115,6 +122,7 @@ class Loop:
     def get_state(self) -> State:
         return {
             "progress": asdict(self.progress),
+            "is_learning": self.is_learning,
             "generators": {name: rng.bit_generator.state for name, rng in self._rngs().items()},
             **{name: part.get_state() for name, part in self._parts().items()},
         }
@@ -122,6 +130,7 @@ class Loop:
     def set_state(self, state: State) -> None:
         for name, value in state["progress"].items():
             setattr(self.progress, name, value)
+        self.is_learning = state["is_learning"]
         for name, rng in self._rngs().items():
             rng.bit_generator.state = state["generators"][name]
         for name, part in self._parts().items():

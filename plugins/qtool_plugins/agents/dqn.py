@@ -1,8 +1,9 @@
 """Q-learning with a target network (Mnih et al. 2015)."""
 
+from collections.abc import Iterator
 from typing import Literal
 
-from qtool.plugin import Agent, Batch, Loss, NetworkCall, Options, Tensor
+from qtool.plugin import Agent, Batch, Loss, NetworkCall, Options, Plan, Tensor
 
 
 class DqnOptions(Options):
@@ -17,6 +18,14 @@ class Dqn(Agent):
 
     Options = DqnOptions
     accepts = ("transitions", "targets")
+
+    @classmethod
+    def conflicts(cls, options: DqnOptions, plan: Plan) -> Iterator[str]:
+        if options.double and plan.batches_hold == "targets":
+            yield (
+                "agent.double has no meaning with this replay, which computes the targets itself, "
+                "from one network. Set agent.double = false, or choose another replay.kind."
+            )
 
     def loss(self, batch: Batch, online: NetworkCall, target: NetworkCall) -> Loss:
         from keras import ops

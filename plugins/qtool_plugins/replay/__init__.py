@@ -1,7 +1,17 @@
 from qtool.plugin import Replay, hookimpl
+from qtool_plugins.replay.episodes import Episodes
+from qtool_plugins.replay.lambda_cache import LambdaCache
+from qtool_plugins.replay.prioritized import Prioritized
+from qtool_plugins.replay.sweep import Sweep
 from qtool_plugins.replay.uniform import Uniform
 
 
 @hookimpl
 def qtool_replay() -> dict[str, type[Replay]]:
-    return {"uniform": Uniform}
+    return {
+        "uniform": Uniform,
+        "prioritized": Prioritized,
+        "episodes": Episodes,
+        "sweep": Sweep,
+        "lambda_cache": LambdaCache,
+    }

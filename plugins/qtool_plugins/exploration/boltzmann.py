@@ -1,0 +1,42 @@
+"""Exploring the actions that look nearly as good as the best."""
+
+from pydantic import field_validator
+
+from qtool.plugin import (
+    Array,
+    Exploration,
+    Options,
+    Progress,
+    QFunction,
+    Schedule,
+    View,
+    as_written,
+    greedy_actions,
+)
+
+
+class BoltzmannOptions(Options):
+    temperature: Schedule = as_written({"start": 1.0, "end": 0.05, "decay_steps": "20%"})
+    """In the units of Q: an action worth this much less is e times rarer. A schedule."""
+
+    @field_validator("temperature")
+    @classmethod
+    def _is_not_negative(cls, temperature: Schedule) -> Schedule:
+        if temperature.extremes[0] < 0:
+            raise ValueError("must be at least 0")
+        return temperature
+
+
+class Boltzmann(Exploration):
+    """Picks a legal action with a probability in proportion to exp(Q / temperature)."""
+
+    Options = BoltzmannOptions
+
+    def act(self, view: View, q: QFunction, progress: Progress) -> Array:
+        # The largest of Q + Gumbel noise has just that law, and nothing can overflow.
+        q_values, temperature = q(view.observations), self.options.temperature.at(progress)
+        noise = self.setup.rng.gumbel(size=q_values.shape)
+        return greedy_actions(q_values + temperature * noise, view.observations.masks)
+
+    def metrics(self, progress: Progress) -> dict[str, float]:
+        return {"temperature": self.options.temperature.at(progress)}

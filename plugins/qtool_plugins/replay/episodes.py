@@ -1,0 +1,126 @@
+"""Learning from each fresh step, and from windows of recent episodes."""
+
+from collections import deque
+from collections.abc import Iterator
+
+import numpy as np
+from pydantic import Field
+
+from qtool.plugin import (
+    Array,
+    Batch,
+    Count,
+    Plan,
+    Progress,
+    QFunction,
+    Replay,
+    Setup,
+    State,
+    StepCount,
+    Steps,
+)
+from qtool_plugins.replay.episode_index import EpisodeIndex
+from qtool_plugins.replay.uniform import UniformOptions
+
+
+class EpisodesOptions(UniformOptions):
+    recent_episodes: Count = Field(default=1000, le=100_000)
+    """Windows come from this many of the latest episodes, as far as the capacity holds them."""
+    window_steps: Count = Field(default=4, le=65_536)
+    """The length of a window. As many are drawn as fill train.batch_size."""
+    windows_every_steps: Count | None = None
+    """Add the windows to one update after every so many steps. Left out: to every update."""
+    windows_delay_steps: StepCount = 0
+    """Learn from fresh steps alone up to this step."""
+    summed_loss: bool = False
+    """Descend the sum of the samples' losses, not their mean."""
+
+
+class Episodes(Replay):
+    """Each fresh step once, beside windows of consecutive steps from recent episodes.
+
+    An update has rows for its share of the fresh steps, and then train.batch_size for windows.
+    """
+
+    Options = EpisodesOptions
+
+    @classmethod
+    def conflicts(cls, options: EpisodesOptions, plan: Plan) -> Iterator[str]:
+        every = options.windows_every_steps
+        if every and every * plan.updates < plan.every_steps:
+            yield (
+                f"replay.windows_every_steps = {every} asks for windows more often than there are "
+                f"updates to hold them ({plan.updates} every {plan.every_steps} steps). Raise it, "
+                "or train.updates."
+            )
+
+    def __init__(self, options: EpisodesOptions, setup: Setup) -> None:
+        super().__init__(options, setup)
+        self._index = EpisodeIndex(self.ring, options.recent_episodes)
+        self._fresh: deque[int] = deque(maxlen=setup.every_steps + setup.count)
+        self._fresh_rows = -(-setup.every_steps // setup.updates)
+        self._steps = 0
+        self._window_updates = 0
+
+    def add(self, steps: Steps) -> None:
+        earlier = self.ring.cursors[steps.copies]
+        super().add(steps)
+        positions = self.ring.cursors[steps.copies] - self.ring.count
+        if np.count_nonzero(steps.first):
+            self._index.begin(positions[steps.first], earlier[steps.first])
+        warming_up = max(self.setup.warmup_steps - self._steps, 0)
+        self._fresh.extend(positions.tolist()[warming_up:])
+        self._steps += len(positions)
+
+    def batches(
+        self, sizes: list[int], q: QFunction, progress: Progress
+    ) -> Iterator[tuple[Array, Batch]]:
+        ring, fresh_rows = self.ring, self._fresh_rows
+        rows = fresh_rows + self.setup.batch_size
+        for size in sizes:
+            positions = np.full((size, rows), -1)
+            taken = min(size * fresh_rows, len(self._fresh))
+            positions[:, :fresh_rows].flat[:taken] = [self._fresh.popleft() for _ in range(taken)]
+            if due := min(self._windows_due(progress), size):
+                positions[:due, fresh_rows:] = self._draw_windows(due)
+                self._window_updates += due
+            used = positions >= ring.oldest[positions % ring.count]
+            slots = np.where(used, positions, ring.cursors.max() - ring.count) % ring.size
+            batch = ring.transitions(slots, gamma=self.setup.gamma, n_step=self.options.n_step)
+            # The learner takes the mean over all rows, the unused ones too.
+            samples = 1 if self.options.summed_loss else np.maximum(used.sum(1, keepdims=True), 1)
+            batch.weights = used * (rows / samples)
+            self.count_sampled(slots[used])
+            yield slots, batch
+
+    def _windows_due(self, progress: Progress) -> int:
+        """How many of the coming updates have windows."""
+        elapsed = progress.steps - max(self.options.windows_delay_steps, self.setup.warmup_steps)
+        if elapsed <= 0:
+            return 0
+        if not self.options.windows_every_steps:
+            return self.setup.updates * self.setup.count
+        return elapsed // self.options.windows_every_steps - self._window_updates
+
+    def _draw_windows(self, updates: int) -> Array:
+        """[updates, B]: positions, or −1 past the end of an episode that is shorter than one."""
+        rng, count, rows = self.setup.rng, self.ring.count, self.setup.batch_size
+        length = min(self.options.window_steps, rows)
+        starts, ends = self._index.draw(rng, (updates, -(-rows // length), 1))
+        room = np.maximum((ends - starts) // count - length, 0)
+        windows = starts + (rng.integers(room + 1) + np.arange(length)) * count
+        return np.where(windows < ends, windows, -1).reshape(updates, -1)[:, :rows]
+
+    def get_state(self) -> State:
+        return super().get_state() | {
+            "index": self._index.get_state(),
+            "fresh": list(self._fresh),
+            "steps": self._steps,
+            "window_updates": self._window_updates,
+        }
+
+    def set_state(self, state: State) -> None:
+        super().set_state(state)
+        self._index.set_state(state["index"])
+        self._fresh = deque(state["fresh"], self._fresh.maxlen)
+        self._steps, self._window_updates = state["steps"], state["window_updates"]

@@ -1,0 +1,139 @@
+"""DQN(λ) (Daley and Amato 2019): a cache of returns in place of a target network."""
+
+from collections.abc import Iterator
+from typing import Any, Literal, Self
+
+import numpy as np
+from pydantic import Field, field_validator, model_validator
+
+from qtool.plugin import (
+    Array,
+    Batch,
+    Count,
+    FractionSchedule,
+    Options,
+    Progress,
+    QFunction,
+    Replay,
+    as_written,
+)
+from qtool_plugins.replay import returns
+from qtool_plugins.replay.values import evaluate
+
+
+class LambdaCacheOptions(Options):
+    trace: Literal["peng", "watkins"] = "peng"
+    """Watkins's return is cut before an action that is not greedy now. Peng's goes on."""
+    trace_lambda: float | str = "median"
+    """λ, from 0 to 1. Or "median": at each step the median return of 21 values of λ.
+    Or "max_td": in each block the largest λ that stays within `max_td`."""
+    max_td: float = Field(default=0.01, gt=0)
+    """The most that the mean of (return − V)² may be, with trace_lambda = "max_td"."""
+    n_step: Count | None = Field(default=None, le=1000)
+    """Use n-step returns instead of λ-returns."""
+    block_steps: Count = Field(default=100, le=100_000)
+    """The length of a block of consecutive steps. No return reaches past its block."""
+    priority: FractionSchedule = as_written(0.0)
+    """Draw a sample 1 + this as often if its error is above the median, 1 − this if below:
+    a schedule, such as { start = 0.1, end = 0 }."""
+
+    @field_validator("trace_lambda", mode="plain")
+    @classmethod
+    def _is_a_lambda(cls, value: Any) -> float | str:
+        if value in ("median", "max_td"):
+            return value
+        if type(value) in (int, float) and 0 <= value <= 1:
+            return float(value)
+        raise ValueError('must be a number from 0 to 1, "median" or "max_td"')
+
+    @model_validator(mode="after")
+    def _all_is_used(self) -> Self:
+        fields = type(self).model_fields
+        changed = {name for name in fields if getattr(self, name) != fields[name].default}
+        if self.n_step and (unused := sorted(changed & {"trace", "trace_lambda"})):
+            raise ValueError(
+                f"has `n_step`, which replaces the λ-returns that `{unused[0]}` is for. "
+                "Keep one of the two"
+            )
+        if "max_td" in changed and self.trace_lambda != "max_td":
+            raise ValueError('has a `max_td`, which needs trace_lambda = "max_td"')
+        return self
+
+
+class LambdaCache(Replay):
+    """Computes λ-returns over blocks of consecutive steps, then spends them as minibatches.
+
+    Each round of updates has a new cache, of as many samples as the round takes.
+    """
+
+    Options = LambdaCacheOptions
+    gives = "targets"
+
+    def batches(
+        self, sizes: list[int], q: QFunction, progress: Progress
+    ) -> Iterator[tuple[Array, Batch]]:
+        ring, samples = self.ring, sum(sizes) * self.setup.batch_size
+        length = min(self.options.block_steps, samples)
+        cached = self._draw_blocks(-(-samples // length), length)
+        targets, errors = self._targets(cached, q)
+        order = self._order(errors.ravel(), samples, self.options.priority.at(progress))
+        for rows in np.split(order.reshape(sum(sizes), -1), np.cumsum(sizes)[:-1]):
+            slots = cached.ravel()[rows]
+            batch = Batch(
+                observations=ring.observations(slots),
+                actions=ring.actions[slots],
+                targets=targets.ravel()[rows],
+            )
+            self.count_sampled(slots)
+            yield slots, batch
+
+    def _draw_blocks(self, blocks: int, length: int) -> Array:
+        """[T, M] slots. A block that comes to its copy's newest step goes on at the oldest, so
+        that every step is as likely as any other and a short memory needs no case of its own."""
+        ring = self.ring
+        firsts = ring.draw(self.setup.rng, (blocks, 1))
+        oldest = ring.oldest[firsts % ring.count]
+        stored = ring.cursors[firsts % ring.count] - oldest
+        # Twice the length is enough, as a slot that holds no step is always followed by one.
+        offsets = (firsts - oldest) % ring.size + np.arange(2 * length) * ring.count
+        slots = (oldest + offsets % stored) % ring.size
+        is_step = ring.is_step[slots]
+        return slots[is_step & (is_step.cumsum(axis=1) <= length)].reshape(blocks, length).T.copy()
+
+    def _targets(self, slots: Array, q: QFunction) -> tuple[Array, Array]:
+        """[T, M] twice: the returns, and how far Q is from them."""
+        ring, options = self.ring, self.options
+        states, rows = np.unique([slots, ring.shift(slots, 1)], return_inverse=True)
+        q_values = evaluate(ring, states, q).astype(np.float64)
+        values, next_values = q_values.max(axis=1)[rows]
+        chosen, terminal = q_values[rows[0], ring.actions[slots]], ring.terminal[slots]
+        linked = ring.continues(slots)
+        linked[-1] = False
+        if options.trace == "watkins":
+            linked[:-1] &= chosen[1:] == values[1:]
+        blocks = returns.Blocks(
+            rewards=ring.rewards[slots],
+            discounts=self.setup.gamma * ~terminal,
+            values=values,
+            next_values=np.where(terminal, 0, next_values),
+            linked=linked,
+        )
+        if options.n_step:
+            targets = returns.n_step_returns(blocks, options.n_step)
+        elif options.trace_lambda == "median":
+            targets = returns.median_returns(blocks)
+        elif options.trace_lambda == "max_td":
+            targets = returns.max_td_returns(blocks, options.max_td)
+        else:
+            targets = returns.lambda_returns(blocks, options.trace_lambda)
+        return targets, np.abs(targets - chosen)
+
+    def _order(self, errors: Array, samples: int, priority: float) -> Array:
+        """Which samples to learn from, shuffled. Evenly spaced draws take each of equals once."""
+        rng = self.setup.rng
+        running = np.cumsum(1 + priority * np.sign(errors - np.median(errors)))
+        draws = (np.arange(samples) + rng.random()) * (running[-1] / samples)
+        return rng.permutation(running[:-1].searchsorted(draws, side="right"))
+
+    def metrics(self, progress: Progress) -> dict[str, float]:
+        return super().metrics(progress) | {"priority": self.options.priority.at(progress)}

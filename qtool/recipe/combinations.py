@@ -1,0 +1,57 @@
+"""Whether tables that are each right also fit together."""
+
+import warnings
+from dataclasses import replace
+
+from qtool.errors import InputError, QtoolWarning
+from qtool.recipe.draft import Draft
+from qtool.recipe.kinds import SLOTS
+from qtool.recipe.recipe import Recipe
+
+
+def reconcile(recipe: Recipe, draft: Draft) -> Recipe:
+    """Refuse a combination that has no meaning, and settle what one table implies for another."""
+    _check_the_core(recipe, draft)
+    for name, slot in SLOTS.items():
+        choice = getattr(recipe, name)
+        if slot.category:
+            for reason in choice.kind.plugin.conflicts(choice.options, recipe.plan):
+                raise InputError(f"{choice.origin}: {reason}")
+    return _without_a_target(recipe, draft) if recipe.plan.batches_hold == "targets" else recipe
+
+
+def _check_the_core(recipe: Recipe, draft: Draft) -> None:
+    replay, agent = recipe.replay.kind, recipe.agent.kind
+    if replay.plugin.gives not in agent.plugin.accepts:
+        raise draft.error(
+            ("replay", "kind"),
+            f"replay.kind = `{replay.name}` gives {replay.plugin.gives}, but agent.kind = "
+            f"`{agent.name}` learns from {' or '.join(agent.plugin.accepts)}. Change either.",
+        )
+    if recipe.replay.core.capacity < recipe.env.core.count:
+        raise draft.error(
+            ("replay", "capacity"),
+            f"replay.capacity must hold a step of each copy: at least {recipe.env.core.count}.",
+        )
+    if recipe.eval_env.core.history != recipe.env.core.history:
+        raise draft.error(
+            ("eval", "env", "history"),
+            "eval.env.history cannot differ from env.history, which the network is built for.",
+        )
+
+
+def _without_a_target(recipe: Recipe, draft: Draft) -> Recipe:
+    train = recipe.train
+    reason = f"replay.kind = `{recipe.replay.kind.name}` computes its targets itself"
+    if train.target_tau < 1:
+        raise draft.error(
+            ("train", "target_tau"),
+            f"train.target_tau has no target network to move, as {reason}. Set it to 1.",
+        )
+    if train.target_sync_updates and "target_sync_updates" in draft.table("train"):
+        warnings.warn(
+            f"There is no target network, as {reason}. Set train.target_sync_updates = 0.",
+            QtoolWarning,
+            stacklevel=1,
+        )
+    return replace(recipe, train=train.model_copy(update={"target_sync_updates": 0}))

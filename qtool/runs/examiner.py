@@ -1,0 +1,96 @@
+"""The evaluations of a run: its baseline, the periodic ones, and the final play."""
+
+from collections.abc import Callable
+from dataclasses import astuple
+
+from qtool.experience.choices import random_actions
+from qtool.experience.records import Array, State, View
+from qtool.recipe.recipe import Recipe
+from qtool.runs.journal import Journal
+from qtool.runs.result import Evaluation
+from qtool.training import seeds
+from qtool.training.evaluation import Evaluator, Policy, Score, epsilon_greedy
+from qtool.training.loop import Loop
+from qtool.training.selection import BestPolicy
+
+
+class Examiner:
+    """Scores a loop's policy, on episodes that no earlier evaluation has played."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        loop: Loop,
+        *,
+        evaluator: Evaluator | None,
+        journal: Journal,
+        after_step: Callable[[], None],
+        save_best: Callable[[], None],
+    ) -> None:
+        self._settings, self._seed, self._loop = recipe.eval, recipe.seed, loop
+        self._evaluator, self._journal = evaluator, journal
+        self._after_step, self._save_best = after_step, save_best
+        self._greedy = epsilon_greedy(loop.learner.q)
+        self.best = BestPolicy()
+        self.latest: Evaluation | None = None
+        self.random_return: float | None = None
+
+    def score_baseline(self) -> None:
+        if not (self._evaluator and self._settings.baseline):
+            return
+        rng, actions = (
+            seeds.generator(self._seed, "baseline"),
+            self._loop.environment.spaces.actions,
+        )
+
+        def act(view: View) -> Array:
+            return random_actions(rng, len(view.copies), actions.count, view.observations.masks)
+
+        self.random_return = self._score(act, "baseline", self._settings.episodes).mean
+
+    def evaluate(self) -> bool:
+        """Score the policy, keep it if it is the best, and tell whether the goal is met."""
+        step = self._loop.progress.steps
+        goal, episodes = self._settings.stop_at, self._settings.episodes
+        if not self._evaluator or (self.latest and self.latest.step == step):
+            return False
+        score, is_confirmed = self._score(self._greedy, "evaluation", episodes), False
+        if goal is not None and score.mean >= goal:
+            # The first was picked for being high, so only the second is a fair measure.
+            self._record(score, is_best=False)
+            score = self._score(self._greedy, "confirmation", episodes)
+            is_confirmed = score.mean >= goal
+        if is_best := self.best.consider(score, step, is_confirmed=is_confirmed):
+            self._save_best()
+        self._record(score, is_best=is_best)
+        return is_confirmed
+
+    def play_at_the_end(self) -> None:
+        if episodes := self._settings.final_episodes:
+            self._record(self._score(self._greedy, "final", episodes), is_best=False)
+
+    def _score(self, policy: Policy, purpose: str, episodes: int) -> Score:
+        assert self._evaluator is not None
+        fresh = seeds.integers(self._seed, purpose, episodes, self._loop.progress.steps)
+        try:
+            with seeds.globals_set_aside(fresh[0]):
+                return self._evaluator.score(policy, fresh, self._after_step)
+        finally:
+            self._loop.stopwatch.lap("evaluation")
+
+    def _record(self, score: Score, *, is_best: bool) -> None:
+        progress = self._loop.progress
+        self.latest = Evaluation(progress.steps, score.mean, score.standard_error)
+        self._journal.evaluation(score, progress, is_best=is_best)
+
+    def get_state(self) -> State:
+        return {
+            "best": self.best.get_state(),
+            "latest": self.latest and list(astuple(self.latest)),
+            "random_return": self.random_return,
+        }
+
+    def set_state(self, state: State) -> None:
+        self.best.set_state(state["best"])
+        self.latest = state["latest"] and Evaluation(*state["latest"])
+        self.random_return = state["random_return"]

@@ -121,6 +121,20 @@ class TenThrice(Scripted):
         return {"score": 7 * self.t, "name": "text", "is_success": False}
 
 
+class WinLoseDraw(Scripted):
+    """In turn: a win in one step, a loss in two, and a time limit after three."""
+
+    def outcome(self, action):
+        length = (self.episodes - 1) % 3 + 1
+        is_last = self.t == length
+        return is_last * [1, -1, 0][length - 1], is_last and length < 3, is_last and length == 3
+
+
+class PaysTheAction(Scripted):
+    def outcome(self, action):
+        return action, True, False
+
+
 class ShortOrLong(Scripted):
     def observe(self):
         if self.t == 0:

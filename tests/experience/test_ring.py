@@ -1,75 +1,10 @@
 """The ring, against plain lists of everything that happened."""
 
-from dataclasses import dataclass
-from itertools import count
-
 import numpy as np
 import pytest
-from gymnasium import spaces
 
-from qtool.plugin import Observations, Ring, Spaces, Steps
-
-SPACES = Spaces.from_gymnasium(spaces.Box(0, np.inf, ()), spaces.Discrete(3))
-GAMMA = 0.9
-
-
-@dataclass
-class Step:
-    frames: list  # of its episode, up to its own. Each frame is a number that no other has.
-    next_frame: int
-    action: int
-    reward: float
-    terminal: bool
-    over: bool
-    following: "Step | None" = None
-
-
-def observations(frames):
-    frames = np.float32(frames)
-    return Observations(frames={"observation": frames}, masks=mask_of(frames))
-
-
-def mask_of(frames):
-    return np.asarray(frames)[..., None] % 3 != np.arange(3)
-
-
-def random_play(rng, copies):
-    """Steps with terminations, time limits, lost lives, dropped episodes and copies that skip."""
-    frames, last = count(1), [None] * copies
-    while True:
-        playing = np.flatnonzero(rng.random(copies) < np.linspace(0.9, 0.4, copies))
-        steps = []
-        for copy in playing:
-            before = last[copy]
-            goes_on = before and not before.over and rng.random() > 0.03
-            seen = [*before.frames, before.next_frame] if goes_on else [next(frames)]
-            terminal, over = rng.random(2) < (0.15, 0.1)
-            over |= terminal and rng.random() < 0.6
-            last[copy] = Step(seen, next(frames), rng.integers(3), rng.normal(), terminal, over)
-            if goes_on:
-                before.following = last[copy]
-            steps.append(last[copy])
-        if steps:
-            yield steps, to_steps(playing, steps)
-
-
-def to_steps(copies, steps):
-    return Steps(
-        copies=copies,
-        first=np.array([len(step.frames) == 1 for step in steps]),
-        observations=observations([step.frames[-1] for step in steps]),
-        actions=np.array([step.action for step in steps]),
-        rewards=np.full(len(steps), np.nan),
-        learning_rewards=np.array([step.reward for step in steps]),
-        next_observations=observations([step.next_frame for step in steps]),
-        terminal=np.array([step.terminal for step in steps]),
-        episode_over=np.array([step.over for step in steps]),
-        infos=[{}] * len(steps),
-    )
-
-
-def seen_through(frames, history):
-    return ([frames[0]] * history + frames)[-history:]
+from qtool.plugin import Ring
+from tests.play import GAMMA, SPACES, Step, mask_of, random_play, seen_through, to_steps
 
 
 def check_transition(step, batch, row, history, n_step):
@@ -108,6 +43,8 @@ def test_every_stored_step_gives_its_true_transition(seed):
         for row, frame in enumerate(stored):
             check_transition(by_frame[frame], batch, row, history, n_step)
         assert slots.max() < ring.used
+        spanned = ring.between(ring.oldest, ring.cursors)
+        assert sorted(spanned[ring.is_step[spanned]]) == slots.tolist()
         for copy, played in enumerate(of_copy):
             kept = sorted(stored[slots % copies == copy])
             assert kept == played[len(played) - len(kept) :], "the newest steps, with no gap"

@@ -8,6 +8,7 @@ from gymnasium import spaces
 from qtool.learner.learner import Learner
 from qtool.learner.model import build_models
 from qtool.learner.optimizer import make_optimizer
+from qtool.learner.update import UpdateRules
 from qtool.plugin import Batch, Loss, Network, Observations, RunError, Setup, Spaces
 from qtool.recipe.optimizers import OPTIMIZERS
 from qtool_plugins.agents.dqn import Dqn, DqnOptions
@@ -19,12 +20,20 @@ SPACES = Spaces.from_gymnasium(spaces.Box(-np.inf, np.inf, (FEATURES,)), spaces.
 SETUP = Setup(spaces=SPACES, rng=np.random.default_rng(0))
 
 
-def make_learner(*, network=None, agent=None, sync=3, fused=4, clip_norm=None, **options):
+def make_learner(
+    *, network=None, agent=None, sync=3, fused=4, clip_norm=None, rules=None, **options
+):
     network = network or Linear(LinearOptions(bias=False, initializer="he_normal"), SETUP)
     agent = agent or Dqn(DqnOptions(**options), SETUP)
     models = build_models(SETUP, network, agent, scale_inputs=True)
     optimizer = make_optimizer("SGD", learning_rate=1.0, global_clipnorm=clip_norm)
-    return Learner(models, agent, optimizer, target_sync_updates=sync, fused_updates=fused)
+    return Learner(
+        models,
+        agent,
+        optimizer,
+        UpdateRules(target_sync_updates=sync, **rules or {}),
+        fused_updates=fused,
+    )
 
 
 def random_batch(rng, updates):
@@ -61,16 +70,19 @@ def slow_update(kernel, target, batch, k, *, double, loss):
 
 
 @pytest.mark.parametrize(
-    ("double", "loss", "sync", "fused", "clip_norm"),
+    ("double", "loss", "sync", "fused", "clip_norm", "rules"),
     [
-        (False, "mse", 3, 4, None),
-        (True, "huber", 3, 4, None),
-        (True, "mse", 5, 1, 0.5),
-        (False, "huber", 0, 4, None),
+        (False, "mse", 3, 4, None, {}),
+        (True, "huber", 1, 4, None, {"target_tau": 0.1, "clip_value": 0.1}),
+        (True, "mse", 5, 1, 0.5, {}),
+        (False, "mse", 3, 4, 0.5, {"target_tau": 0.6, "clip_value": 0.4}),
+        (False, "huber", 0, 4, None, {}),
     ],
 )
-def test_fused_updates_match_the_definition(double, loss, sync, fused, clip_norm):
-    learner = make_learner(double=double, loss=loss, sync=sync, fused=fused, clip_norm=clip_norm)
+def test_fused_updates_match_the_definition(double, loss, sync, fused, clip_norm, rules):
+    learner = make_learner(
+        double=double, loss=loss, sync=sync, fused=fused, clip_norm=clip_norm, rules=rules
+    )
     rng, done = np.random.default_rng(1), 0
     kernel = target = learner.q_model().get_weights()[0]
     for updates in np.minimum([4, 1, 3, 4, 2, 4], fused):
@@ -80,10 +92,13 @@ def test_fused_updates_match_the_definition(double, loss, sync, fused, clip_norm
         for k in range(updates):
             expected, gradient = slow_update(kernel, target, batch, k, double=double, loss=loss)
             np.testing.assert_allclose(errors[k], expected, atol=1e-4)
+            if limit := rules.get("clip_value"):
+                gradient = gradient.clip(-limit, limit)
             if clip_norm:
                 gradient *= min(1, clip_norm / np.linalg.norm(gradient))
             kernel, done = kernel - rate * gradient, done + 1
-            target = kernel if not sync or done % sync == 0 else target
+            if not sync or done % sync == 0:
+                target = target + rules.get("target_tau", 1) * (kernel - target)
         identity = Observations(frames={"observation": np.eye(FEATURES, dtype=np.float32)})
         np.testing.assert_allclose(learner.q(identity), kernel, atol=1e-4)
     np.testing.assert_allclose(learner.q_model().get_weights()[0], kernel, atol=1e-4)

@@ -6,7 +6,7 @@ from rich.text import Text
 from qtool.plugin import Progress
 from qtool.runs.display import make_display
 from qtool.runs.formatting import duration, number, sparkline
-from qtool.runs.result import Status
+from qtool.runs.result import Evaluation, Status
 
 
 def shown(**console_settings):
@@ -21,7 +21,7 @@ def shown(**console_settings):
                 done=second / 20,
                 seconds=second,
                 metrics=metrics,
-                evaluation=(4000, 33.0, 1.5),
+                evaluation=Evaluation(4000, 33.0, 1.5),
             )
             display.show(status)
     return console.file.getvalue()

@@ -12,23 +12,46 @@ TABULAR = {
     "exploration": {"kind": "constant", "epsilon": 0.5},
     "optimizer": {"kind": "sgd", "learning_rate": 0.3, "clip_norm": False},
     "replay.capacity": 101,
-    "train": {"steps": 1500, "updates": 32, "target_sync_updates": 10, "warmup_steps": 50},
+    "train": {"steps": 1500, "updates": 32, "warmup_steps": 50},
 }
 SLOW = pytest.mark.slow
+REPLAYS = {
+    "uniform": {"kind": "uniform"},
+    "prioritized": {"kind": "prioritized"},
+    "episodes": {"kind": "episodes"},
+    "sweep": {"kind": "sweep", "capacity": 24},  # its old values go stale
+    "median": {"kind": "lambda_cache", "priority": 0.1},
+    "peng": {"kind": "lambda_cache", "trace_lambda": 0.7, "block_steps": 7},
+    "watkins": {"kind": "lambda_cache", "trace": "watkins", "trace_lambda": 1},
+    "max_td": {"kind": "lambda_cache", "trace_lambda": "max_td"},
+    "n_step": {"kind": "lambda_cache", "n_step": 1},
+}
 
 
-def train(name, **overrides):
+@pytest.fixture(
+    params=[pytest.param(n, marks=SLOW if i > 4 else ()) for i, n in enumerate(REPLAYS)]
+)
+def replay(request):
+    return REPLAYS[request.param]
+
+
+def train(name, replay=REPLAYS["uniform"], n_step=1, **overrides):
     overrides = {key.replace("__", "."): value for key, value in overrides.items()}
+    overrides |= {f"replay.{key}": value for key, value in replay.items()}
+    has_a_target = replay["kind"] not in ("sweep", "lambda_cache")
+    if has_a_target or "n_step" in replay:
+        overrides["replay.n_step"] = n_step
+    overrides["train.target_sync_updates"] = 10 * has_a_target
     run = qtool.train(QUICK, overrides={**TABULAR, "env.id": env(name), **overrides}, quiet=True)
     return run, qtool.load(run.run_dir / "last.keras")
 
 
 @pytest.mark.parametrize(
     ("count", "n_step"),
-    [(1, 1), (4, 3), *(pytest.param(c, n, marks=SLOW) for c in (1, 4) for n in (2, 5, 9))],
+    [(4, 3), *(pytest.param(*case, marks=SLOW) for case in [(1, 1), (1, 9), (4, 5)])],
 )
-def test_a_time_limit_is_no_end(count, n_step):
-    _, agent = train("Truncated", env__count=count, replay__n_step=n_step)
+def test_a_time_limit_is_no_end(replay, count, n_step):
+    _, agent = train("Truncated", replay, n_step, env__count=count, train__steps=3000)
     assert agent.q_values(0) == pytest.approx([10, 10], abs=0.01)
 
 
@@ -38,34 +61,39 @@ def test_the_recipes_own_time_limit_is_no_end():
     assert run.episodes == run.steps // 4
 
 
-def test_terminated_and_truncated_together_is_an_end():
-    _, agent = train("TerminatedAndTruncated", replay__n_step=2)
+def test_terminated_and_truncated_together_is_an_end(replay):
+    _, agent = train("TerminatedAndTruncated", replay, 2, train__steps=300)
     assert agent.q_values(0) == pytest.approx([1, 1], abs=0.01)
 
 
-def test_an_environment_may_reuse_its_array():
-    _, agent = train("MutatingChain")
+def test_an_environment_may_reuse_its_array(replay):
+    _, agent = train("MutatingChain", replay)
     values = [agent.q_values(np.eye(4)[state]).max() for state in range(3)]
     assert values == pytest.approx([0.81, 0.9, 1], abs=0.01)
 
 
-@pytest.mark.parametrize(("count", "history"), [(1, 1), (3, 2)])
-def test_returns_and_frames_never_cross_into_the_next_episode(count, history):
-    _, agent = train("Alternating", replay__n_step=3, env__count=count, env__history=history)
+@pytest.mark.parametrize(("count", "history"), [pytest.param(1, 1, marks=SLOW), (3, 2)])
+def test_returns_and_frames_never_cross_into_the_next_episode(replay, count, history):
+    sizes = {"env.count": count, "env.history": history, "train.steps": 3000}
+    _, agent = train("Alternating", replay, 3, **sizes)
     assert agent.q_values(0) == pytest.approx([10, 10], abs=0.01)
     assert agent.q_values(1) == pytest.approx([0, 0], abs=0.01)
 
 
-@pytest.mark.parametrize(("name", "start"), [("Masked", 0), ("MaskedInDict", {"t": 0})])
-def test_a_masked_action_is_never_taken_nor_bootstrapped_from(name, start):
-    run, agent = train(name, env__count=2, agent__double=name == "Masked")
+@pytest.mark.parametrize(
+    ("name", "start"), [("Masked", 0), pytest.param("MaskedInDict", {"t": 0}, marks=SLOW)]
+)
+def test_a_masked_action_is_never_taken_nor_bootstrapped_from(replay, name, start):
+    double = replay["kind"] == "uniform" and name == "Masked"
+    run, agent = train(name, replay, env__count=2, agent__double=double, train__steps=500)
     assert agent.q_values(start) == pytest.approx([0, -1.9, 0], abs=0.01)
     assert agent.act(start, mask=[0, 1, 0]) == 0
     assert run.best_return == -2
 
 
-def test_rewards_are_scaled_and_clipped_for_learning_only():
-    run, agent = train("TenThrice", agent__gamma=0, env__reward_scale=0.5, env__reward_clip=2)
+def test_rewards_are_scaled_and_clipped_for_learning_only(replay):
+    shaping = {"env.reward_scale": 0.5, "env.reward_clip": 2, "train.steps": 300}
+    run, agent = train("TenThrice", replay, agent__gamma=0, **shaping)
     assert agent.q_values(0) == pytest.approx([2, 2], abs=0.01)
     episodes = rows(run.run_dir / "episodes.csv")
     assert {(row["return"], row["length"], row["success"]) for row in episodes} == {

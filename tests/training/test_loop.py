@@ -36,6 +36,15 @@ def as_text(state):
         {"env.count": 3, "env.history": 2, "replay.n_step": 3, "replay.capacity": 90},
         {"env.id": "Taxi-v4", "env.max_episode_steps": 25},
         {"env.id": env("Composed"), "env.count": 2},
+        *(
+            {"env.count": 3, "replay": {"kind": kind, "capacity": 150}, "exploration.kind": other}
+            for kind, other in [
+                ("prioritized", "ez_greedy"),
+                ("episodes", "on_success"),
+                ("sweep", "boltzmann"),
+                ("lambda_cache", "per_episode"),
+            ]
+        ),
     ],
 )
 def test_a_loop_continues_exactly_from_its_state(overrides):

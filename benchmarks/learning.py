@@ -1,12 +1,16 @@
 """How well a recipe learns over several seeds: python -m benchmarks.learning RECIPE
 
-Each seed is a whole `qtool train` command, and its best.keras is then scored afresh.
+Each seed is a whole `qtool train` command, and its best.keras is then scored afresh. Beside
+that score stand the greedy mean of the last weights, the mean of the last training episodes, and
+the episode at which the run was solved.
 """
 
 import argparse
+import math
 import statistics
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from benchmarks.commands import machine, qtool, run
@@ -14,6 +18,9 @@ from benchmarks.frozenlake_value import exact_value
 from qtool import load
 from qtool.backend import BACKENDS
 from qtool.recipe.reader import read_recipe
+from qtool.runs.formatting import number
+
+COLUMNS = ("score", "final", "training", "solved", "steps", "seconds")
 
 
 def score(recipe: str, folder: Path) -> float:
@@ -37,19 +44,24 @@ def main() -> None:
     print(
         f"{arguments.recipe} on {arguments.backend}, {machine()}; import keras: {importing:.1f} s"
     )
-    print(f"{'seed':>8}{'score':>10}{'steps':>10}{'seconds':>10}")
+    print("".join(f"{heading:>12}" for heading in ("seed", *COLUMNS)))
     rows = []
     for seed in range(arguments.first_seed, arguments.first_seed + arguments.seeds):
         with tempfile.TemporaryDirectory() as out:
             flags = ("--seed", seed, "--backend", arguments.backend, "--out", out)
             result, seconds = qtool("train", arguments.recipe, *flags)
-            rows.append((score(arguments.recipe, Path(out)), result["steps"], seconds))
-        print_row(seed, *rows[-1])
-    print_row("median", *map(statistics.median, zip(*rows, strict=True)))
+            found = score(arguments.recipe, Path(out))
+        solved = result["solved_at_episode"] or math.inf
+        rows.append(
+            (found, result["final_return"], result["mean_return"], solved, result["steps"], seconds)
+        )
+        print_row(seed, rows[-1])
+    print_row("median", map(statistics.median, zip(*rows, strict=True)))
 
 
-def print_row(label: object, value: float, steps: float, seconds: float) -> None:
-    print(f"{label!s:>8}{value:10.4g}{steps:10,.0f}{seconds:10.1f}", flush=True)
+def print_row(label: object, values: Iterable[float]) -> None:
+    cells = ("-" if math.isinf(value) else number(value) for value in values)
+    print("".join(f"{cell!s:>12}" for cell in (label, *cells)), flush=True)
 
 
 if __name__ == "__main__":

@@ -32,12 +32,17 @@ def choose_backend(requested: str | None) -> Backend:
     return name
 
 
-def start_keras(backend: Backend) -> None:
-    """Import Keras, quietly, on a backend that `choose_backend` gave. It takes seconds."""
+def prepare_for_keras(backend: Backend) -> None:
+    """Whoever imports Keras from now on gets it, quietly, on a backend from `choose_backend`."""
     if "keras" in sys.modules:
         return
     os.environ["KERAS_BACKEND"] = backend
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # Each update's result is needed at once, so handing it to another thread only adds delay.
     os.environ.setdefault("JAX_CPU_ENABLE_ASYNC_DISPATCH", "false")
+
+
+def start_keras(backend: Backend) -> None:
+    """It takes seconds."""
+    prepare_for_keras(backend)
     import keras  # noqa: F401

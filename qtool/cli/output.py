@@ -3,25 +3,18 @@
 import json
 import os
 import sys
-import sysconfig
-import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TextIO
 
 import typer
 from rich.console import Console
 from rich.text import Text
 
-from qtool.errors import InputError, QtoolError
-
-_OURS = [
-    Path(__file__).resolve().parents[1],
-    *(Path(sysconfig.get_path(p)) for p in ("stdlib", "purelib")),
-]
+from qtool.blame import describe
+from qtool.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -31,13 +24,15 @@ class Output:
     _stdout: TextIO
 
     def json(self, document: Any) -> None:
-        print(json.dumps(document, allow_nan=False), file=self._stdout)
+        print(json.dumps(document, allow_nan=False), file=self._stdout, flush=True)
 
 
 @contextmanager
 def command(*, as_json: bool) -> Iterator[Output]:
     """Turn warnings into lines, and any failure into one message and an exit status."""
-    output = Output(Console(stderr=as_json, highlight=False), sys.stdout)
+    output = Output(
+        Console(stderr=as_json, highlight=False), _reserve_stdout() if as_json else sys.stdout
+    )
     with warnings.catch_warnings(), redirect_stdout(sys.stderr if as_json else sys.stdout):
         warnings.showwarning = lambda message, *_, **__: _say("warning", "yellow", str(message))
         try:
@@ -49,30 +44,19 @@ def command(*, as_json: bool) -> Iterator[Output]:
         except Exception as error:
             if os.environ.get("QTOOL_TRACEBACK"):
                 raise
-            _say("error", "red", "\n".join([_describe(error), *getattr(error, "__notes__", ())]))
+            _say("error", "red", "\n".join([describe(error), *getattr(error, "__notes__", ())]))
             raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+
+
+def _reserve_stdout() -> TextIO:
+    """Send to stderr, from now on, even what compiled code and child processes print."""
+    if sys.stdout is not sys.__stdout__:
+        return sys.stdout
+    reserved = os.fdopen(os.dup(1), "w", encoding="ascii")
+    os.dup2(2, 1)
+    return reserved
 
 
 def _say(label: str, colour: str, message: str) -> None:
     text = Text.assemble((f"{label}: ", f"bold {colour}"), message)
     Console(stderr=True).print(text, soft_wrap=True)
-
-
-def _describe(error: Exception) -> str:
-    if isinstance(error, QtoolError):
-        return str(error)
-    lines = [f"{type(error).__name__}: {error}"]
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if _is_the_users(frame.filename)]
-    if isinstance(error, OSError) and not theirs:
-        return f"{lines[0]}. Check that the disk has room and that the folder can be written."
-    if not isinstance(error, SyntaxError):  # its own text has the place
-        frame = (theirs or frames)[-1]
-        lines += [f"  in {frame.filename}, line {frame.lineno}", f"    {frame.line}"]
-    return "\n".join([*lines, "Set QTOOL_TRACEBACK=1 to see the whole traceback."])
-
-
-def _is_the_users(filename: str) -> bool:
-    path = Path(filename)
-    is_library = any(path.is_relative_to(folder) for folder in _OURS)
-    return path.is_file() and not is_library and "qtool_plugins" not in path.parts

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -15,6 +16,7 @@ MASK_KEY = "action_mask"
 MAX_ACTIONS = 4096
 MAX_CATEGORIES = 2**20
 LARGEST_FINITE_BOUND = 1e6
+SMALLEST_PICTURE_SIDE = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +48,23 @@ class Leaf:
         low[low < -LARGEST_FINITE_BOUND] = -np.inf
         high[high > LARGEST_FINITE_BOUND] = np.inf
         return low, high
+
+    @cached_property
+    def picture_axis(self) -> int | None:
+        """If this is a picture, the axis of its height. Its width is the next.
+
+        Those are the two neighbouring axes that are both longest, so channels may be anywhere.
+        A plain matrix is a picture only if all of it has one finite range.
+        """
+        sides = list(pairwise(self.shape))
+        if self.categorical or not 1 <= len(sides) <= 3:
+            return None
+        if len(sides) == 1 and not all(
+            np.isfinite(b[0]) and (b == b[0]).all() for b in self.bounds
+        ):
+            return None
+        longest = max(sides, key=lambda pair: (min(pair), pair[0] == pair[1]))
+        return sides.index(longest) if min(longest) >= SMALLEST_PICTURE_SIDE else None
 
     def read(self, observation: Any) -> Array:
         """A copy of this leaf, so that an environment may reuse its own array."""

@@ -36,7 +36,7 @@ class Learner:
         self.metric_totals: dict[str, float] = {}
         """Each metric, summed over all updates so far."""
         self._q_model = models.q
-        self._update = Update(models.whole, agent, optimizer, rules)
+        self._update = Update(models, agent, optimizer, rules)
         self._driver = _driver_class()(self._update, models.q)
         self._learn: Callable[[], Array] | None = None
         self._published = list(models.q.weights)

@@ -73,6 +73,13 @@ def _operation(node: Any, value_of: ValueOf) -> Operation:
             return _ACTIVATIONS[node.activation]
         case "LayerNormalization" if node.center and node.scale and _on_last_axis(node):
             return _layer_norm(node, value_of)
+        case "BatchNormalization" if not (node.center or node.scale) and node.axis == -1:
+            centre, spread = value_of(node.moving_mean), value_of(node.moving_variance)
+            return lambda x: (x - centre) / np.sqrt(spread + node.epsilon)
+        case "Clip":
+            return lambda x: np.minimum(np.maximum(x, node.x_min), node.x_max)
+        case "Permute":
+            return lambda x: x.transpose(0, *node.dims)
         case "Rescaling":
             scale, offset = np.float32(node.scale), np.float32(node.offset)
             return lambda x: x * scale + offset

@@ -17,5 +17,7 @@ class _BackendNeutral(keras.optimizers.Optimizer):  # type: ignore[misc]
     _backend_update_step = BaseOptimizer._backend_update_step
 
 
-def make_optimizer(name: str, **options: Any) -> Any:
-    return type(name, (getattr(keras.optimizers, name), _BackendNeutral), {})(**options)
+def make_optimizer(kind: str | type, **options: Any) -> Any:
+    """From a class, or the name of one of Keras's."""
+    base = getattr(keras.optimizers, kind) if isinstance(kind, str) else kind
+    return type(base.__name__, (base, _BackendNeutral), {})(**options)

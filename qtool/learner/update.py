@@ -7,6 +7,7 @@ import keras
 from keras import ops
 
 from qtool.experience.records import Batch, Observations
+from qtool.learner.model import Models
 from qtool.plugin.agent import Agent
 from qtool.plugin.base import Tensor
 
@@ -18,23 +19,28 @@ class UpdateRules:
     target_sync_updates: int
     target_tau: float = 1.0
     clip_value: float | None = None
+    batches_normalised: int = 0
+    """How many batches the normalisers' starting statistics are worth."""
 
 
 class Update:
     """The loss, the optimizer's step and the target's sync, and every variable that they touch."""
 
-    def __init__(
-        self, model: keras.Model, agent: Agent, optimizer: Any, rules: UpdateRules
-    ) -> None:
+    def __init__(self, models: Models, agent: Agent, optimizer: Any, rules: UpdateRules) -> None:
+        model, self._normalisers = models.whole, models.normalisers
         self._model, self._agent, self._optimizer = model, agent, optimizer
         self._rules = rules
         learned = {id(v): v for layer in (model, *agent.extra_layers()) for v in layer.variables}
         self.trainable = [variable for variable in learned.values() if variable.trainable]
         optimizer.build(self.trainable)
         # The target is the same layers with other values: moving statistics too, but not seeds.
+        # Only the statistics of the observations are shared, so that both see the same numbers.
+        shared = {id(v) for normaliser in self._normalisers for v in normaliser.layer.weights}
+        self._followed = [
+            v for v in model.weights if rules.target_sync_updates and id(v) not in shared
+        ]
         self.target = [
-            keras.Variable(variable.numpy(), dtype=variable.dtype, trainable=False)
-            for variable in (model.weights if rules.target_sync_updates else ())
+            keras.Variable(v.numpy(), dtype=v.dtype, trainable=False) for v in self._followed
         ]
         self.variables = [*learned.values(), *self.target, *optimizer.variables]
         self.metric_names: list[str] = []
@@ -42,6 +48,7 @@ class Update:
 
     def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """What to descend, and a report [B + M]: each sample's error, then each metric's mean."""
+        self._track_observations(batch.observations)
         verdict = self._agent.loss(batch, self._online, self._target)
         weights = ops.ones_like(verdict.losses) if batch.weights is None else batch.weights
         loss = ops.mean(weights * verdict.losses)
@@ -63,19 +70,30 @@ class Update:
     def _sync_target(self) -> None:
         interval, tau = self._rules.target_sync_updates, self._rules.target_tau
         is_due = ops.equal(ops.mod(self._optimizer.iterations, interval), 0)
-        for target, online in zip(self.target, self._model.weights, strict=True):
+        for target, online in zip(self.target, self._followed, strict=True):
             moved = online.value
             if tau < 1 and keras.backend.is_float_dtype(target.dtype):
                 moved = target.value + tau * (online.value - target.value)
             target.assign(ops.where(is_due, moved, target.value))
 
+    def _track_observations(self, observations: Observations) -> None:
+        """Keep the mean and the variance of all that has been sampled so far."""
+        for normaliser in self._normalisers:
+            earlier = (
+                ops.cast(self._optimizer.iterations, "float32") + self._rules.batches_normalised
+            )
+            numbers, share = normaliser.its_input(observations.frames), 1 / (earlier + 1)
+            mean, variance = normaliser.layer.moving_mean, normaliser.layer.moving_variance
+            shift = ops.mean(numbers, axis=0) - mean
+            within = (1 - share) * variance.value + share * ops.var(numbers, axis=0)
+            variance.assign(within + share * (1 - share) * ops.square(shift))
+            mean.assign(mean.value + share * shift)
+
     def _online(self, observations: Observations, training: bool = False) -> dict[str, Tensor]:
         return self._model(observations.frames, training=training)
 
     def _target(self, observations: Observations, training: bool = False) -> dict[str, Tensor]:
-        values = {
-            id(v): target for v, target in zip(self._model.weights, self.target, strict=False)
-        }
+        values = {id(v): target for v, target in zip(self._followed, self.target, strict=True)}
         with keras.StatelessScope([(v, values.get(id(v), v)) for v in self._model.variables]):
             outputs = self._online(observations, training)
         return {name: ops.stop_gradient(output) for name, output in outputs.items()}

@@ -16,6 +16,8 @@ class EnvironmentSetup:
 
     count: int = 1
     """How many copies to make."""
+    render_mode: str | None = None
+    """For the first copy. "human": show it as it plays. "rgb_array": `render` will be called."""
 
 
 class Environment(Plugin, ABC):
@@ -32,6 +34,10 @@ class Environment(Plugin, ABC):
     """Set by the constructor."""
     max_episode_steps: int | None = None
     """The longest that an episode can be, if that is known. Else evaluation sets a cap."""
+    solved_return: float | None = None
+    """The mean return at which the task counts as solved, if it has one."""
+    frames_per_second: float = 30
+    """Of a video, with a frame per step."""
 
     def __init__(self, options: Any, setup: EnvironmentSetup) -> None:
         self.options = options
@@ -54,6 +60,10 @@ class Environment(Plugin, ABC):
 
         A copy that is busy, such as a game that is restarting, is left out until it is ready.
         """
+
+    def render(self) -> Array | None:
+        """The first copy's picture, [height, width, 3] uint8, if it has one."""
+        return None
 
     def close(self) -> None:
         """Let go of windows, processes and files."""

@@ -4,9 +4,25 @@ from abc import ABC, abstractmethod
 
 from qtool.plugin.base import Part, Tensor
 
+_SMALL_SIDE = 12
+
 
 class Network(Part, ABC):
     """The layers between the encoded observation and the agent's head, as a functional graph."""
+
+    def picture(self, image: Tensor) -> Tensor:
+        """Features from a part of the observation that is a picture, [B, height, width, C].
+
+        By default a small CNN, which strides until the picture is at most 12 across.
+        """
+        from keras import layers
+
+        features = image
+        while (side := max(features.shape[1:3])) > _SMALL_SIDE or features is image:
+            stride = 4 if side > 64 else 2 if side > _SMALL_SIDE else 1
+            filters, kernel = 16 if features is image else 32, max(2 * stride, 3)
+            features = layers.Conv2D(filters, kernel, stride, "same", activation="relu")(features)
+        return layers.Flatten()(features)
 
     @abstractmethod
     def body(self, encoded: Tensor) -> Tensor:

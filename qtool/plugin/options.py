@@ -19,8 +19,8 @@ class Surroundings:
     """What a value may depend on beyond its own table. Validators get it as their context."""
 
     run_steps: int = DEFAULT_RUN_STEPS
-    folder_of: Callable[[str], Path] = lambda key: Path.cwd()
-    """The folder of the recipe that wrote a key of this table."""
+    folder_of: Callable[[str], Path] = lambda text: Path.cwd()
+    """The folder of the recipe that wrote a text in this table."""
 
 
 class Options(BaseModel):

@@ -14,18 +14,35 @@ from qtool.errors import InputError, suggest
 from qtool.plugin.options import Surroundings
 
 
-def _anchor(reference: str, info: ValidationInfo) -> str:
+def names_a_file(reference: Any) -> bool:
+    return isinstance(reference, str) and reference.rpartition(":")[0].endswith(".py")
+
+
+def anchor(reference: str, folder: Path) -> str:
+    """With the path of its file, if it has one, made absolute."""
     if reference.endswith(".py"):
         raise ValueError(f'must also name what to use from the file, as in "{reference}:MyClass"')
-    file, _, name = reference.rpartition(":")
-    if not file.endswith(".py"):
+    if not names_a_file(reference):
         return reference
-    folder = (info.context or Surroundings()).folder_of(info.field_name or "")
+    file, _, name = reference.rpartition(":")
     return f"{(folder / Path(file).expanduser()).resolve()}:{name}"
+
+
+def _anchor(reference: str, info: ValidationInfo) -> str:
+    return anchor(reference, (info.context or Surroundings()).folder_of(reference))
 
 
 Reference = Annotated[str, AfterValidator(_anchor)]
 """Text in which the path of a `file.py:Name` is relative to the recipe that wrote it."""
+
+
+def _absolute(path: str, info: ValidationInfo) -> str:
+    folder = (info.context or Surroundings()).folder_of(path)
+    return str((folder / Path(path).expanduser()).resolve())
+
+
+FilePath = Annotated[str, AfterValidator(_absolute)]
+"""A path that is relative to the recipe that wrote it."""
 
 
 def import_reference(reference: str) -> Any:
@@ -41,7 +58,7 @@ def import_reference(reference: str) -> Any:
 def _import_module(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
-    except ModuleNotFoundError as error:
+    except (ModuleNotFoundError, ValueError) as error:
         raise InputError(
             f"The module `{name}` cannot be imported ({error}). "
             'Install it, or name its file, as in "my_file.py:Name".'

@@ -1,10 +1,13 @@
 """Laying a recipe's sources over one another, while remembering who wrote what."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 from qtool.errors import InputError
+from qtool.plugin.references import names_a_file
 from qtool.recipe.kinds import SLOTS, Kind
 from qtool.recipe.sources import Source
 
@@ -32,6 +35,13 @@ class Draft:
                     return source
         return self._main
 
+    def folder_of(self, table: Key, text: str) -> Path:
+        """The folder of the last source that wrote this text anywhere in the table."""
+        writers = (
+            s for s in self._sources[::-1] if table and _holds(s.tables.get(str(table[0])), text)
+        )
+        return next(writers, self._main).folder
+
     def error(self, key: Key, message: str) -> InputError:
         """A complaint that begins with the place that wrote the key."""
         return InputError(f"{self.source_of(key).label}: {message}")
@@ -47,7 +57,7 @@ class Draft:
     def kind(self, name: str) -> Kind:
         table = self.table(name)
         try:
-            return SLOTS[name].pick(table.get("kind"))
+            return SLOTS[name].pick(table.get("kind"), self.source_of((name, "kind")).folder)
         except InputError as error:
             raise self.error((name, "kind"), f"{name}.kind: {error}") from error
 
@@ -65,13 +75,17 @@ class Draft:
             old, new = self.tables.get(name), source.tables.get(name)
             if not (isinstance(old, dict) and isinstance(new, dict) and "kind" in new):
                 continue
-            try:
-                old_kind = slot.pick(old.get("kind"))
-                if old_kind == slot.pick(new["kind"]):
-                    continue
-                kept = slot.core_keys(old_kind)
-            except InputError:  # the old plugin need not be installed; the new is checked later
-                kept = set(slot.core.model_fields)
+            kinds, kept = (old.get("kind"), new["kind"]), set(slot.core.model_fields)
+            # No file is imported here. The same name from another file is taken to have moved.
+            if all(map(names_a_file, kinds)) and len({k.rpartition(":")[2] for k in kinds}) == 1:
+                continue
+            if not any(map(names_a_file, kinds)):
+                # The old need not be installed, and the new is checked later.
+                with suppress(InputError):
+                    old_kind, new_kind = map(slot.pick, kinds)
+                    if old_kind == new_kind:
+                        continue
+                    kept = slot.core_keys(old_kind)
             self.dropped += [f"{name}.{key}" for key in old if key not in {*kept, *new}]
             self.tables[name] = {key: value for key, value in old.items() if key in kept}
 
@@ -82,6 +96,12 @@ def _merge(base: dict[str, Any], changes: dict[str, Any]) -> None:
             _merge(base[key], value)
         else:
             base[key] = deepcopy(value)
+
+
+def _holds(value: Any, text: str) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    return any(_holds(item, text) for item in value) if isinstance(value, list) else value == text
 
 
 def _has(tables: Any, key: Key) -> bool:

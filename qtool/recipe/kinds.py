@@ -1,13 +1,16 @@
 """Which tables have a `kind`, and what a `kind` picks."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from qtool.errors import InputError
 from qtool.plugin import registry
 from qtool.plugin.options import Options
+from qtool.plugin.references import anchor, names_a_file
 from qtool.recipe import tables
 from qtool.recipe.optimizers import find_optimizer, optimizer_options
+from qtool.recipe.own_kinds import load_own
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,7 @@ class Kind:
     name: str
     options: type[Options]
     plugin: Any
-    """The plugin's class; of an optimizer, the name of its class in Keras."""
+    """The plugin's class; of one of Keras's optimizers, the name of its class."""
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,17 @@ class Slot:
     category: str | None
     """Of plugins. None for the optimizer."""
 
-    def pick(self, kind: Any = None) -> Kind:
+    def pick(self, kind: Any = None, folder: Path = Path()) -> Kind:
+        """A user's file, relative to the folder, is imported."""
         kind = self.default if kind is None else kind
         if not isinstance(kind, str):
             raise InputError(f'It must be a name, such as "{self.default.rpartition(":")[2]}".')
+        if kind.endswith(".py"):
+            raise InputError(f'It must also name what to use from the file: "{kind}:Name".')
+        if names_a_file(kind):
+            reference = anchor(kind, folder)
+            plugin, options = load_own(reference, self.category)
+            return Kind(reference, options, plugin)
         if self.category is None:
             name = find_optimizer(kind)
             return Kind(name.lower(), optimizer_options(name), name)

@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from qtool.backend import choose_backend, prepare_for_keras
 from qtool.errors import InputError, QtoolWarning
 from qtool.plugin.options import DEFAULT_RUN_STEPS, Options, Surroundings
+from qtool.plugin.references import names_a_file
 from qtool.recipe.combinations import reconcile
 from qtool.recipe.draft import Draft, Key
 from qtool.recipe.kinds import SLOTS
@@ -68,6 +70,8 @@ class _Reader:
         if "extends" in draft.tables:
             raise draft.error(("extends",), "`extends` can only be written in a recipe file.")
         top = self._validate((), TopLevel, _only(draft.tables, set(TopLevel.model_fields)))
+        if any(names_a_file(draft.table(table).get("kind")) for table in SLOTS):
+            prepare_for_keras(choose_backend(top.backend))  # the user's file may import it
         limits = _only(draft.table("train"), set(Limits.model_fields))
         self._run_steps = self._validate(("train",), Limits, limits).steps or DEFAULT_RUN_STEPS
         choices = {table: self.choice(table) for table in SLOTS}
@@ -112,7 +116,7 @@ class _Reader:
     def _validate(self, table: Key, model: type[Model], values: dict[str, Any]) -> Model:
         surroundings = Surroundings(
             run_steps=self._run_steps,
-            folder_of=lambda key: self._draft.source_of((*table, key)).folder,
+            folder_of=lambda text: self._draft.folder_of(table, text),
         )
         try:
             return model.model_validate(values, context=surroundings)

@@ -6,6 +6,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from qtool.backend import Backend
 from qtool.plugin.options import DEFAULT_RUN_STEPS, Count, Fraction, Options, StepCount, as_written
+from qtool.plugin.references import FilePath
 from qtool.plugin.schedule import Schedule
 
 MAX_SEED = 2**63 - 1
@@ -21,6 +22,8 @@ class TopLevel(Options):
 class EnvTable(Options):
     count: Count = Field(default=1, le=4096)
     """How many copies are stepped together."""
+    workers: int = Field(default=0, ge=0, le=256)
+    """Share the copies out among this many processes. It pays where a step takes milliseconds."""
     history: Count = Field(default=1, le=256)
     """How many of the latest frames the network sees."""
     success_return: float | None = None
@@ -42,6 +45,10 @@ class EnvTable(Options):
 class NetworkTable(Options):
     scale_inputs: bool = True
     """Map each element of an observation that has finite bounds to ±1; bytes to 0…1."""
+    normalize_inputs: bool = False
+    """Standardise the numbers of an observation, but for pictures, by their running statistics."""
+    convolve: bool = True
+    """Give pictures to the network's convolutions. false: they are numbers like any others."""
 
 
 class ReplayTable(Options):
@@ -93,6 +100,8 @@ class Limits(Options):
 
 
 class TrainTable(Limits):
+    init_from: FilePath | None = None
+    """Start from the weights of this checkpoint, or of this run folder's best."""
     solved_at: float | None = None
     """Note the step at which the mean return of `window_episodes` first reaches this."""
     stop_learning_at: float | None = None

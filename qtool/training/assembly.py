@@ -1,6 +1,7 @@
 """From a recipe to a loop that is ready to run."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
@@ -19,33 +20,49 @@ from qtool.training import seeds
 from qtool.training.cadence import Cadence
 from qtool.training.episodes import EpisodeCounter
 from qtool.training.loop import Loop
+from qtool.training.memory import check_that_the_replay_fits, gigabytes, replay_bytes
 from qtool.training.stopwatch import Stopwatch
+from qtool.training.workers import WorkerPool
 
 if TYPE_CHECKING:
     from qtool.learner.learner import Learner
 
 MAX_FUSED_UPDATES = 256
 MAX_FUSED_BYTES = 32 * 2**20
+_BATCHES_IN_A_CHECKPOINT = 1000
 
 
-def make_environment(choice: Choice[EnvTable]) -> Environment:
+def make_environment(choice: Choice[EnvTable], render_mode: str | None = None) -> Environment:
+    setup = EnvironmentSetup(count=choice.core.count, render_mode=render_mode)
     try:
-        return choice.create(EnvironmentSetup(count=choice.core.count))
+        is_shared_out = choice.core.workers and not render_mode
+        return WorkerPool(choice, setup) if is_shared_out else choice.create(setup)
     except InputError as error:
         key = "env.id" if "id" in choice.kind.options.model_fields else "[env]"
         raise InputError(f"{choice.origin}: {key}: {error}") from error
 
 
-def assemble(recipe: Recipe, environment: Environment) -> Loop:
-    """Keras is imported last, so that what can be found wrong without it is found at once."""
-    env, train = recipe.env.core, recipe.train
-    environment.reset(seeds.integers(recipe.seed, "environment", env.count))
-    setup = Setup(
+def begin(recipe: Recipe, environment: Environment) -> Setup:
+    """Seed the environment, and see from its first observations what the other parts must know."""
+    count = recipe.env.core.count
+    environment.reset(seeds.integers(recipe.seed, "environment", count))
+    return Setup(
         spaces=environment.spaces,
         rng=seeds.generator(recipe.seed, "warmup"),
-        masked=environment.observe(np.arange(env.count)).observations.masks is not None,
+        masked=environment.observe(np.arange(count)).observations.masks is not None,
         **asdict(recipe.plan),
     )
+
+
+def assemble(
+    recipe: Recipe, environment: Environment, set_weights: Callable[[Any], None] | None = None
+) -> Loop:
+    """Keras is imported last, so that what can be found wrong without it is found at once.
+
+    `set_weights` is given the Q-model before anything is copied from it.
+    """
+    env, train, setup = recipe.env.core, recipe.train, begin(recipe, environment)
+    check_that_the_replay_fits(recipe, setup)
 
     def create(table: str) -> Any:
         own = replace(setup, rng=seeds.generator(recipe.seed, table))
@@ -53,10 +70,10 @@ def assemble(recipe: Recipe, environment: Environment) -> Loop:
 
     try:
         replay = create("replay")
-    except (MemoryError, OverflowError) as error:
+    except MemoryError as error:  # under a limit on the address space, for one
         raise InputError(
-            f"{recipe.replay.origin}: replay.capacity = {setup.capacity:,} needs over "
-            f"{setup.capacity * (_frame_bytes(setup) + 14) / 1e9:,.0f} GB of memory. Lower it."
+            f"{recipe.replay.origin}: replay.capacity = {setup.capacity:,} needs "
+            f"{gigabytes(replay_bytes(recipe, setup))} of memory, which was refused. Lower it."
         ) from error
     exploration = create("exploration")
     cadence = Cadence(
@@ -67,7 +84,7 @@ def assemble(recipe: Recipe, environment: Environment) -> Loop:
     # Not keras.utils.set_random_seed, which imports TensorFlow even on JAX.
     with seeds.globals_set_aside(*seeds.integers(recipe.seed, "weights", 1)):
         network, agent = create("network"), create("agent")
-        learner = _make_learner(recipe, setup, network, agent, cadence)
+        learner = _make_learner(recipe, setup, network, agent, cadence, set_weights)
     stopwatch.lap("building")
     return Loop(
         environment=environment,
@@ -87,13 +104,20 @@ def assemble(recipe: Recipe, environment: Environment) -> Loop:
 
 
 def _make_learner(
-    recipe: Recipe, setup: Setup, network: Network, agent: Agent, cadence: Cadence
+    recipe: Recipe,
+    setup: Setup,
+    network: Network,
+    agent: Agent,
+    cadence: Cadence,
+    set_weights: Callable[[Any], None] | None,
 ) -> "Learner":
     from qtool.learner.learner import Learner
     from qtool.learner.model import build_models
     from qtool.learner.update import UpdateRules
 
-    models = build_models(setup, network, agent, scale_inputs=recipe.network.core.scale_inputs)
+    models = build_models(setup, network, agent, recipe.network.core)
+    if set_weights:
+        set_weights(models.q)
     bytes_per_update = 2 * setup.batch_size * setup.history * _frame_bytes(setup)
     fitting = max(MAX_FUSED_BYTES // bytes_per_update, 1)
     return Learner(
@@ -104,6 +128,7 @@ def _make_learner(
             target_sync_updates=recipe.train.target_sync_updates or 0,
             target_tau=recipe.train.target_tau,
             clip_value=recipe.optimizer.core.clip_value,
+            batches_normalised=_BATCHES_IN_A_CHECKPOINT if recipe.train.init_from else 0,
         ),
         fused_updates=min(cadence.most_due(setup.count), fitting, MAX_FUSED_UPDATES),
     )
@@ -113,7 +138,8 @@ def _make_optimizer(choice: Choice[OptimizerTable]) -> Any:
     from qtool.learner.optimizer import make_optimizer
 
     options = choice.options.model_dump()
-    if not (options["weight_decay"] or type(choice.options).model_fields["weight_decay"].default):
+    decay = type(choice.options).model_fields.get("weight_decay")
+    if decay and not (options["weight_decay"] or decay.default):
         del options["weight_decay"]  # Keras would multiply every weight by it even so
     try:
         return make_optimizer(

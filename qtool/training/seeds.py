@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from qtool.experience.records import State
+
 
 def _sequence(seed: int, purpose: str, *occasion: int) -> np.random.SeedSequence:
     return np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()), *occasion))
@@ -27,12 +29,29 @@ def globals_set_aside(seed: int) -> Iterator[None]:
 
     Keras draws starting weights from them, and some environments use them instead of their own.
     """
-    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
-    (global_seed,) = integers(seed, "globals", 1)
-    random.seed(global_seed)
-    np.random.seed(global_seed)  # noqa: NPY002
+    before = get_globals()
+    seed_globals(seed)
     try:
         yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)  # noqa: NPY002
+        set_globals(before)
+
+
+def seed_globals(seed: int) -> None:
+    (global_seed,) = integers(seed, "globals", 1)
+    random.seed(global_seed)
+    np.random.seed(global_seed)  # noqa: NPY002
+
+
+def get_globals() -> State:
+    version, words, spare_normal = random.getstate()
+    return {
+        "python": [version, np.array(words), spare_normal],
+        "numpy": np.random.get_state(legacy=False),  # noqa: NPY002
+    }
+
+
+def set_globals(state: State) -> None:
+    version, words, spare_normal = state["python"]
+    random.setstate((version, tuple(words.tolist()), spare_normal))
+    np.random.set_state(state["numpy"])  # noqa: NPY002

@@ -11,6 +11,7 @@ from qtool.learner.encoder import encode, make_inputs
 from qtool.learner.model import build_models
 from qtool.learner.numpy_forward import Untranslatable, translate
 from qtool.plugin import Setup, Spaces
+from qtool.recipe.tables import NetworkTable
 from qtool_plugins.agents.dqn import Dqn
 from qtool_plugins.networks.dense import Mlp, MlpOptions
 from tests.envs import Composed
@@ -35,7 +36,7 @@ def test_every_dense_network_on_every_kind_of_leaf(activation):
     )
     found = Spaces.from_gymnasium(Composed.observation_space, Composed.action_space)
     setup = Setup(spaces=found, rng=rng, history=history)
-    model = build_models(setup, Mlp(options, setup), Dqn(None, setup), scale_inputs=True).q
+    model = build_models(setup, Mlp(options, setup), Dqn(None, setup), NetworkTable()).q
     model.set_weights([rng.normal(size=weight.shape) * 0.5 for weight in model.weights])
     Composed.observation_space.seed(index)
     frames = found.stack([found.read(Composed.observation_space.sample()) for _ in range(6)])

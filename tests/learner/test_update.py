@@ -11,6 +11,7 @@ from qtool.learner.optimizer import make_optimizer
 from qtool.learner.update import UpdateRules
 from qtool.plugin import Batch, Loss, Network, Observations, RunError, Setup, Spaces
 from qtool.recipe.optimizers import OPTIMIZERS
+from qtool.recipe.tables import NetworkTable
 from qtool_plugins.agents.dqn import Dqn, DqnOptions
 from qtool_plugins.networks.dense import Linear, LinearOptions
 from tests.helpers import advance, make_loop
@@ -25,7 +26,7 @@ def make_learner(
 ):
     network = network or Linear(LinearOptions(bias=False, initializer="he_normal"), SETUP)
     agent = agent or Dqn(DqnOptions(**options), SETUP)
-    models = build_models(SETUP, network, agent, scale_inputs=True)
+    models = build_models(SETUP, network, agent, NetworkTable())
     optimizer = make_optimizer("SGD", learning_rate=1.0, global_clipnorm=clip_norm)
     return Learner(
         models,

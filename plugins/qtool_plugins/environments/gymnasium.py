@@ -1,21 +1,17 @@
 """Gymnasium environments, stepped one copy after another."""
 
 import warnings
+import zlib
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from pydantic import Field
 
 from qtool.plugin import (
     Array,
-    Count,
     Environment,
     EnvironmentSetup,
     Observations,
-    Options,
     QtoolWarning,
-    Reference,
     RunError,
     Spaces,
     State,
@@ -23,16 +19,7 @@ from qtool.plugin import (
     View,
 )
 from qtool_plugins.environments.gymnasium_copy import Copy
-
-
-class GymnasiumOptions(Options):
-    id: Reference
-    """A registered id such as "CartPole-v1", "module:Env-v0", or a class or function as
-    "my_env.py:MyEnv" or "package.module:factory"."""
-    max_episode_steps: Count | None = None
-    """The time limit. Left out: the environment's own. false: none."""
-    kwargs: dict[str, Any] = Field(default={})
-    """Keyword arguments for the environment's constructor."""
+from qtool_plugins.environments.gymnasium_options import GymnasiumOptions
 
 
 class Gymnasium(Environment):
@@ -42,20 +29,19 @@ class Gymnasium(Environment):
 
     @classmethod
     def risks(cls, options: GymnasiumOptions) -> list[str]:
-        place, colon, _ = options.id.rpartition(":")
-        return [f"import and run {place} (env.id = {options.id})"] if colon else []
+        named = [options.id, *(w.id for w in options.wrappers if not _is_harmless(w.id))]
+        return [f"import and run {reference}" for reference in named if ":" in reference]
 
     def __init__(self, options: GymnasiumOptions, setup: EnvironmentSetup) -> None:
         from qtool_plugins.environments.gymnasium_make import make, time_limit
 
         super().__init__(options, setup)
-        limit = options.max_episode_steps
-        if limit is None and "max_episode_steps" in options.model_fields_set:
-            limit = -1  # Gymnasium's word for none
-        env = make(options.id, options.kwargs, limit)
+        env = make(options, setup.render_mode)
         self.spaces = Spaces.from_gymnasium(env.observation_space, env.action_space)
         self.max_episode_steps = time_limit(env)
-        envs = [env, *(make(options.id, options.kwargs, limit) for _ in range(setup.count - 1))]
+        self.frames_per_second = env.metadata.get("render_fps") or self.frames_per_second
+        self.solved_return = getattr(env.spec, "reward_threshold", None)
+        envs = [env, *(make(options, None) for _ in range(setup.count - 1))]
         self._copies = [Copy(env, self.spaces) for env in envs]
         self._masked: bool | None = None
         self._next_view: View | None = None
@@ -114,16 +100,33 @@ class Gymnasium(Environment):
         frames = self.spaces.stack([copy.leaves for copy in self._observed])
         return Observations(frames=frames, masks=np.array(masks) if masks else None)
 
+    def render(self) -> Array | None:
+        from gymnasium.error import DependencyNotInstalled
+
+        from qtool_plugins.environments.gymnasium_make import missing_package
+
+        try:
+            return self._copies[0].env.render()
+        except NotImplementedError:
+            return None
+        except DependencyNotInstalled as error:
+            raise missing_package("Drawing it", error) from error
+
     def get_state(self) -> State:
         return {"copies": [copy.get_state() for copy in self._copies]}
 
     def set_state(self, state: State) -> None:
         self._next_view = None
-        pairs = zip(self._copies, state["copies"], strict=True)
-        if failures := sum(not copy.restore(saved) for copy, saved in pairs):
+        failures = 0
+        for index, (copy, saved) in enumerate(zip(self._copies, state["copies"], strict=True)):
+            spare_seed = zlib.crc32(repr((index, saved)).encode()) >> 1
+            failures += not copy.restore(saved, spare_seed=spare_seed)
+        if failures:
             warnings.warn(
                 f"{failures} of the environment's copies did not come back to their saved "
-                "state when their actions were played again, so they begin a new episode.",
+                "state when their actions were played again, so they begin a new episode. To "
+                "resume exactly, draw all random numbers from `self.np_random`, and keep nothing "
+                "from one episode to the next.",
                 QtoolWarning,
                 stacklevel=1,
             )
@@ -131,3 +134,11 @@ class Gymnasium(Environment):
     def close(self) -> None:
         for copy in self._copies:
             copy.env.close()
+
+
+def _is_harmless(wrapper: str) -> bool:
+    """Gymnasium's own wrappers only compute, but for those that record to files."""
+    from gymnasium import wrappers
+
+    place, _, name = wrapper.rpartition(":")
+    return place == "gymnasium.wrappers" and name in wrappers.__all__ and "Record" not in name

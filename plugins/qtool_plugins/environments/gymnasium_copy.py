@@ -7,14 +7,9 @@ import numpy as np
 
 from qtool.plugin import Array, RunError, Spaces, State
 
-_NEW_API = (
-    "Gymnasium's `reset(seed=None, options=None)` returns (observation, info), and its `step` "
-    "returns (observation, reward, terminated, truncated, info)."
-)
-
 
 class Copy:
-    """An environment and its open episode.
+    """An environment and its latest episode.
 
     An environment cannot be stored without pickle, but an episode can: it is the seed or the
     generator's state at its reset, and the actions since.
@@ -29,57 +24,85 @@ class Copy:
         self._spaces = spaces
         self._next_seed: int | None = None
         self._origin: State = {}
+        self._total_reward = 0.0
 
     def end_episode(self, next_seed: int | None) -> None:
         self.is_over = True
         self._next_seed = next_seed
 
     def begin_episode(self) -> None:
-        self._origin = self._next_origin()
-        result = self.env.reset(seed=self._next_seed)
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-            raise RunError(f"The environment's `reset` returned no `info`. {_NEW_API}")
-        self.leaves = self._spaces.read(result[0])
-        self.mask = self._spaces.read_mask(*result)
-        self.is_over, self._next_seed, self.actions = False, None, array("h")
+        seed = self._next_seed
+        self._origin = {"generator": self._generator()} if seed is None else {"seed": seed}
+        observation, info = self.env.reset(seed=seed)
+        self.leaves = self._spaces.read(observation)
+        self.mask = self._spaces.read_mask(observation, info)
+        self.is_over, self._next_seed = False, None
+        self.actions, self._total_reward = array("h"), 0.0
 
     def step(self, action: int) -> tuple[float, bool, bool, dict[str, Any]]:
         """The reward, whether it is terminal, whether the episode is over, and the `info`."""
         result = self.env.step(self._spaces.actions.decode(action))
-        if len(result) != 5:
-            raise RunError(f"The environment's `step` returned {len(result)} values. {_NEW_API}")
         observation, reward, terminated, truncated, info = result
         self.actions.append(action)
         self.leaves = self._spaces.read(observation)
-        mask = self._spaces.read_mask(observation, info)
+        try:
+            reward = float(reward.item() if isinstance(reward, np.ndarray) else reward)
+            self.is_over = bool(terminated or truncated)
+        except (TypeError, ValueError) as error:
+            raise RunError(
+                "The environment's `step` must give one number as the reward and two booleans "
+                f"after it, but gave {repr(result[1:4])[:200]}."
+            ) from error
         if not terminated:  # a terminal state needs no mask, and often has none
-            self.mask = mask
-        self.is_over = bool(terminated or truncated)
-        reward = reward.item() if isinstance(reward, np.ndarray) else reward
-        return float(reward), bool(terminated), self.is_over, info
+            self.mask = self._spaces.read_mask(observation, info)
+        self._total_reward += reward
+        return reward, bool(terminated), self.is_over, info
 
-    def _next_origin(self) -> State:
-        if self._next_seed is not None:
-            return {"seed": self._next_seed}
-        return {"generator": self.env.np_random.bit_generator.state}
+    def _generator(self) -> State | None:
+        rng = self.env.np_random
+        if isinstance(rng, np.random.RandomState):
+            return dict(rng.get_state(legacy=False))
+        return dict(rng.bit_generator.state) if isinstance(rng, np.random.Generator) else None
 
     def get_state(self) -> State:
-        if self.is_over:
-            return {"origin": self._next_origin()}
-        return {"origin": self._origin, "actions": np.array(self.actions), "leaves": self.leaves}
+        if self._next_seed is not None:
+            return {"next_seed": self._next_seed}
+        return {
+            "origin": self._origin,
+            "actions": np.array(self.actions),
+            "leaves": self.leaves,
+            "total_reward": self._total_reward,
+            "is_over": self.is_over,
+        }
 
-    def restore(self, state: State) -> bool:
-        """Play the saved episode again. If it goes another way, end it and return False."""
-        self.end_episode(next_seed=state["origin"].get("seed"))
-        if "generator" in state["origin"]:
-            self.env.np_random.bit_generator.state = state["origin"]["generator"]
-        if "actions" not in state:
+    def restore(self, state: State, *, spare_seed: int) -> bool:
+        """Play the latest episode again, even a finished one: that shows whether it can be done.
+
+        If it goes another way, the next episode begins from the spare seed and this is False.
+        """
+        if "next_seed" in state:
+            self.end_episode(state["next_seed"])
             return True
+        self.end_episode(state["origin"].get("seed"))
+        if generator := state["origin"].get("generator"):
+            self._set_generator(generator, spare_seed)
         self.begin_episode()
         for action in state["actions"].tolist():
             if self.is_over or not (self.mask is None or self.mask[action]):
-                self.is_over = True
                 break
             self.step(action)
-        self.is_over |= not all(map(np.array_equal, self.leaves, state["leaves"]))
-        return not self.is_over
+        outcome = len(self.actions), self._total_reward, self.is_over
+        is_back = outcome == (len(state["actions"]), state["total_reward"], state["is_over"])
+        if is_back and all(map(np.array_equal, self.leaves, state["leaves"])):
+            return True
+        self.end_episode(spare_seed)
+        return False
+
+    def _set_generator(self, state: State, spare_seed: int) -> None:
+        if self.env.np_random is None:  # some make theirs only when they are seeded
+            self.env.reset(seed=spare_seed)
+        rng = self.env.np_random
+        if isinstance(rng, np.random.RandomState):
+            rng.set_state(state)
+        else:
+            rng.bit_generator.state = state

@@ -2,68 +2,118 @@
 
 import difflib
 import inspect
+import math
 import re
 from collections.abc import Callable
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from qtool.plugin import InputError, import_reference, suggest
+from qtool_plugins.environments.gymnasium_any_api import adapt, takes
+from qtool_plugins.environments.gymnasium_options import GymnasiumOptions, WrapperOptions
 
 _PACKAGES = {"Box2D": '"gymnasium[box2d]"', "mujoco": '"gymnasium[mujoco]"', "pygame": "pygame-ce"}
+_NO_LIMIT = -1  # as Gymnasium writes it
 
 
-def make(env_id: str, kwargs: dict[str, Any], max_episode_steps: int | None) -> Any:
-    """A new environment. A limit of None keeps its own, and -1 removes it."""
-    place, _, name = env_id.rpartition(":")
+def make(options: GymnasiumOptions, render_mode: str | None) -> Any:
+    """A new environment, inside its time limit and then its wrappers."""
+    limit = options.max_episode_steps
+    if limit is None and "max_episode_steps" in options.model_fields_set:
+        limit = _NO_LIMIT
+    place, _, name = options.id.rpartition(":")
     try:
         if place and name.isidentifier():
-            return _call(import_reference(env_id), kwargs, max_episode_steps)
-        if place:
-            import_reference(f"{place}:__name__")  # importing it registers its environments
-        spec = _spec(name)
-        creator = spec.entry_point
-        _check_kwargs(load_env_creator(creator) if isinstance(creator, str) else creator, kwargs)
-        return gymnasium.make(
-            spec, max_episode_steps=max_episode_steps, disable_env_checker=True, **deepcopy(kwargs)
-        )
+            env = _from_code(import_reference(options.id), options.kwargs, limit, render_mode)
+        else:
+            if place:
+                import_reference(f"{place}:__name__")  # importing it registers its environments
+            env = _from_registry(_spec(name), options.kwargs, limit, render_mode)
+        for wrapper in options.wrappers:
+            env = _wrap(env, wrapper)
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
-        package = next((pip for word, pip in _PACKAGES.items() if word in str(error)), None)
-        if package:
-            raise InputError(f"`{env_id}` needs a package. Run: pip install {package}") from error
-        raise InputError(f"`{env_id}` needs a package that is missing: {error}") from error
-    except (KeyError, TypeError, ValueError, AssertionError) as error:
-        if place or not kwargs:
-            raise  # the user's own code, where the file and the line say more
-        raise InputError(f"`{env_id}` refuses env.kwargs = {kwargs}: {error!r}") from error
+        raise missing_package(f"`{options.id}`", error) from error
+    return env
+
+
+def missing_package(needer: str, error: Exception) -> InputError:
+    package = next((pip for word, pip in _PACKAGES.items() if word in str(error)), None)
+    if package:
+        return InputError(f"{needer} needs a package. Run: pip install {package}")
+    return InputError(f"{needer} needs a package that is missing: {error}")
 
 
 def time_limit(env: Any) -> int | None:
-    while isinstance(env, gymnasium.Wrapper):
-        if isinstance(env, gymnasium.wrappers.TimeLimit):
-            return env._max_episode_steps
-        env = env.env
-    return None
+    limits = [wrapper._max_episode_steps for wrapper in _time_limits(env)]
+    return min((limit for limit in limits if limit != math.inf), default=None)
 
 
-def _call(factory: Callable[..., Any], kwargs: dict[str, Any], limit: int | None) -> Any:
-    _check_kwargs(factory, kwargs)
-    env = factory(**deepcopy(kwargs)) if callable(factory) else factory
-    if not (callable(factory) and isinstance(env, gymnasium.Env)):
-        raise InputError(
-            "It must name a subclass of `gymnasium.Env`, or a function that returns an "
-            f"instance of one, but gives {type(env).__name__}."
-        )
-    for space in ("observation_space", "action_space"):
-        if not isinstance(getattr(env, space, None), gymnasium.Space):
-            raise InputError(f"The environment has no `{space}`. Set one in its constructor.")
+def _time_limits(env: Any) -> list[Any]:
+    layers = [env]
+    while isinstance(layers[-1], gymnasium.Wrapper):
+        layers.append(layers[-1].env)
+    return [layer for layer in layers if isinstance(layer, gymnasium.wrappers.TimeLimit)]
+
+
+def _from_code(factory: Any, kwargs: dict[str, Any], limit: int | None, mode: str | None) -> Any:
+    env = _create(factory, kwargs, mode)
     if limit is None:
         return env
-    if isinstance(env, gymnasium.wrappers.TimeLimit):  # as when a function calls gymnasium.make
-        env = env.env
-    return env if limit == -1 else gymnasium.wrappers.TimeLimit(env, limit)
+    for inner in _time_limits(env):  # as when a function calls gymnasium.make
+        inner._max_episode_steps = math.inf if limit == _NO_LIMIT else limit
+    return env if limit == _NO_LIMIT else gymnasium.wrappers.TimeLimit(env, limit)
+
+
+def _create(factory: Any, kwargs: dict[str, Any], render_mode: str | None) -> Any:
+    if not callable(factory):
+        raise InputError(
+            "It must name a subclass of `gymnasium.Env` or a function, so that each copy can be "
+            f"made anew, but is a {type(factory).__name__}."
+        )
+    _check_kwargs(factory, kwargs, "env.kwargs")
+    if render_mode and takes(factory, "render_mode"):
+        kwargs = kwargs | {"render_mode": render_mode}
+    return adapt(factory(**deepcopy(kwargs)), render_mode)
+
+
+def _from_registry(
+    spec: EnvSpec, kwargs: dict[str, Any], limit: int | None, mode: str | None
+) -> Any:
+    creator: Any = spec.entry_point
+    creator = load_env_creator(creator) if isinstance(creator, str) else creator
+    if not getattr(creator, "__module__", "").startswith(("gymnasium.", "ale_py.")):
+        spec = replace(spec, entry_point=lambda **given: _create(creator, given, mode))
+        return gymnasium.make(spec, max_episode_steps=limit, disable_env_checker=True, **kwargs)
+    _check_kwargs(creator, spec.kwargs | kwargs, "env.kwargs")
+    given = deepcopy(kwargs) | ({"render_mode": mode} if mode else {})
+    try:
+        return gymnasium.make(spec, max_episode_steps=limit, disable_env_checker=True, **given)
+    except (KeyError, TypeError, ValueError, AssertionError) as error:
+        raise InputError(f"`{spec.id}` refuses env.kwargs = {kwargs}: {error!r}") from error
+
+
+def _wrap(env: Any, options: WrapperOptions) -> Any:
+    try:
+        wrapper = import_reference(options.id)
+        if not callable(wrapper):
+            raise InputError("It must be a class or a function.")
+        _check_kwargs(wrapper, options.kwargs, "its kwargs", given_first=1)
+        wrapped = wrapper(env, **deepcopy(options.kwargs))
+        if not isinstance(wrapped, gymnasium.Env):
+            raise InputError(f"It must return an environment, not {type(wrapped).__name__}.")
+    except InputError as error:
+        raise InputError(f"the wrapper `{options.id}`: {error}") from error
+    except (TypeError, ValueError, AssertionError, AttributeError) as error:
+        if not options.id.startswith("gymnasium."):
+            raise  # the user's own code, where the file and the line say more
+        raise InputError(
+            f"the wrapper `{options.id}` does not fit this environment or its kwargs: {error!r}"
+        ) from error
+    return wrapped
 
 
 def _spec(env_id: str) -> EnvSpec:
@@ -85,11 +135,16 @@ def _spec(env_id: str) -> EnvSpec:
     )
 
 
-def _check_kwargs(creator: Any, kwargs: dict[str, Any]) -> None:
-    parameters = inspect.signature(creator).parameters if callable(creator) else {}
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return
+def _check_kwargs(
+    creator: Callable[..., Any], kwargs: dict[str, Any], place: str, given_first: int = 0
+) -> None:
+    parameters = list(inspect.signature(creator).parameters.values())[given_first:]
+    named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
+    names = [parameter.name for parameter in named]
     for key in kwargs:
-        if key not in parameters:
-            advice = suggest(key, parameters) if parameters else "It takes none."
-            raise InputError(f"The environment has no argument `{key}` (env.kwargs). {advice}")
+        if not takes(creator, key):
+            advice = suggest(key, names) if names else "It takes none."
+            raise InputError(f"It has no argument `{key}` ({place}). {advice}")
+    for parameter in named:
+        if parameter.default is parameter.empty and parameter.name not in kwargs:
+            raise InputError(f"It needs the argument `{parameter.name}`. Add that to {place}.")

@@ -67,6 +67,11 @@ class Linear(Network):
 
     Options: ClassVar[Any] = LinearOptions
 
+    def picture(self, image: Tensor) -> Tensor:
+        from keras import layers
+
+        return layers.Flatten()(image)
+
     def body(self, encoded: Tensor) -> Tensor:
         return encoded
 
@@ -95,9 +100,10 @@ class Linear(Network):
 
 
 class Mlp(Linear):
-    """Fully connected hidden layers."""
+    """Fully connected hidden layers, after a small CNN for any picture."""
 
     Options = MlpOptions
+    picture = Network.picture
 
     def body(self, encoded: Tensor) -> Tensor:
         from keras import layers

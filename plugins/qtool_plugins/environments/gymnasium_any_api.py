@@ -1,0 +1,128 @@
+"""Environments that are written to the old Gym API, wholly or in part."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import gymnasium
+from gymnasium import spaces
+
+from qtool.plugin import InputError, RunError
+
+
+def takes(function: Callable[..., Any], name: str) -> bool:
+    parameters = inspect.signature(function).parameters
+    return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+
+
+def adapt(env: Any, render_mode: str | None) -> gymnasium.Env[Any, Any]:
+    """Any object with `reset`, `step` and two spaces, as a Gymnasium environment."""
+    if not all(callable(getattr(env, method, None)) for method in ("reset", "step")):
+        raise InputError(
+            "It must name a subclass of `gymnasium.Env`, or a function that returns an "
+            f"instance of one, but gives {type(env).__name__}."
+        )
+    return _AnyApi(env if isinstance(env, gymnasium.Env) else _Foreign(env), env, render_mode)
+
+
+class _Foreign(gymnasium.Env[Any, Any]):
+    """Stands for an object of another class, where Gymnasium's wrappers insist on their own."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__.get("_env"), name)
+
+    @property
+    def np_random(self) -> Any:  # type: ignore[override]
+        return getattr(self._env, "np_random", None)
+
+
+class _AnyApi(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Takes a `reset` without a seed or an `info`, and a `step` with four values or five."""
+
+    def __init__(self, base: gymnasium.Env[Any, Any], env: Any, render_mode: str | None) -> None:
+        super().__init__(base)
+        self._env, self._takes_a_seed = env, takes(env.reset, "seed")
+        self.observation_space = _space(env, "observation_space")
+        self.action_space = _space(env, "action_space")
+        # An environment that was not told its mode draws only when it is asked to.
+        self._untold_mode = None if getattr(env, "render_mode", None) else render_mode
+        if self._untold_mode:
+            getattr(env, "unwrapped", env).render_mode = render_mode
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        if self._takes_a_seed:
+            result = self._env.reset(seed=seed)
+        else:
+            if seed is not None and callable(getattr(self._env, "seed", None)):
+                self._env.seed(seed)
+            elif seed is not None:
+                gymnasium.Env.reset(self.env.unwrapped, seed=seed)  # for its `np_random`
+            result = self._env.reset()
+        return result if self._has_info(result) else (result, {})
+
+    def _has_info(self, result: Any) -> bool:
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            return False
+        space = self.observation_space  # such a pair may be an observation itself
+        last = space.spaces[-1] if isinstance(space, spaces.Tuple) else None
+        return not (isinstance(last, spaces.Dict) and set(last.spaces) <= set(result[1]))
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        result = self._env.step(action)
+        if not (isinstance(result, tuple | list) and len(result) in (4, 5)):
+            raise RunError(
+                f"The environment's `step` returned {repr(result)[:80]}. It must return "
+                "(observation, reward, terminated, truncated, info)."
+            )
+        if self._untold_mode == "human":
+            self.render()
+        info = result[-1] or {}
+        if not isinstance(info, Mapping):
+            raise RunError(
+                f"The last value of the environment's `step` is {repr(info)[:80]}. "
+                "It must be `info`, a dict, which may be empty."
+            )
+        if len(result) == 5:
+            return result[0], result[1], result[2], result[3], dict(info)
+        truncated = bool(result[2] and info.get("TimeLimit.truncated"))
+        return result[0], result[1], bool(result[2]) and not truncated, truncated, dict(info)
+
+    def render(self) -> Any:
+        draw = getattr(self._env, "render", None)
+        if draw and self._untold_mode and takes(draw, "mode"):
+            return draw(mode=self._untold_mode)
+        return draw() if draw else None
+
+    def close(self) -> None:
+        if hasattr(self._env, "close"):
+            self._env.close()
+
+
+def _space(env: Any, name: str) -> gymnasium.Space[Any]:
+    space = _converted(getattr(env, name, None))
+    if not isinstance(space, gymnasium.Space):
+        raise InputError(
+            f"The environment has no `{name}`. Set one from `gymnasium.spaces` in its constructor."
+        )
+    return space
+
+
+def _converted(space: Any) -> Any:
+    """A space of the old `gym` package, as Gymnasium's."""
+    match "" if isinstance(space, gymnasium.Space) else type(space).__name__:
+        case "Box":
+            return spaces.Box(space.low, space.high, space.shape, space.dtype)
+        case "Discrete":
+            return spaces.Discrete(space.n, start=getattr(space, "start", 0))
+        case "MultiDiscrete":
+            return spaces.MultiDiscrete(space.nvec)
+        case "MultiBinary":
+            return spaces.MultiBinary(space.n)
+        case "Tuple":
+            return spaces.Tuple(map(_converted, space.spaces))
+        case "Dict":
+            return spaces.Dict({key: _converted(part) for key, part in space.spaces.items()})
+    return space

@@ -6,7 +6,7 @@ Importing qtool imports no Keras, sets no seed and chooses no backend. Plugins i
 
 from importlib.metadata import version as _version
 
-from qtool.api import load, train
+from qtool.api import load, resume, train
 from qtool.errors import InputError, QtoolError, QtoolWarning, RunError
 from qtool.runs.result import Run
 from qtool.runs.trained import TrainedAgent
@@ -21,5 +21,6 @@ __all__ = [
     "RunError",
     "TrainedAgent",
     "load",
+    "resume",
     "train",
 ]

@@ -7,7 +7,8 @@ from typing import Any
 from rich.console import Console
 
 from qtool.recipe.reader import read_recipe
-from qtool.recipe.sources import from_overrides
+from qtool.recipe.sources import Source, from_overrides
+from qtool.runs import resuming
 from qtool.runs.checkpoint import locate
 from qtool.runs.launch import launch
 from qtool.runs.result import Run
@@ -22,6 +23,7 @@ def train(
     overrides: Mapping[str, Any] | None = None,
     seed: int | None = None,
     backend: str | None = None,
+    init_from: str | Path | None = None,
     quiet: bool = False,
 ) -> Run:
     """Train an agent, as `qtool train` does.
@@ -32,6 +34,7 @@ def train(
         overrides: dotted keys and their values, such as `{"train.steps": 20_000}`.
         seed: instead of the recipe's.
         backend: "tensorflow" or "jax", instead of the recipe's.
+        init_from: a checkpoint or a run folder, to start from its weights.
         quiet: show no progress. It goes to stderr otherwise.
 
     Raises:
@@ -39,17 +42,38 @@ def train(
         RunError: the run cannot go on.
         KeyboardInterrupt: on Ctrl-C, once the run is saved.
     """
-    arguments = {"seed": seed, "backend": backend}
-    sources = [
-        from_overrides(overrides or {}, "overrides"),
-        from_overrides({k: v for k, v in arguments.items() if v is not None}, "qtool.train"),
-    ]
+    sources = _sources(overrides, {"seed": seed, "backend": backend, "train.init_from": init_from})
     folder = None if out is None else Path(out).expanduser()
     run = launch(read_recipe(recipe, sources), folder, None if quiet else Console(stderr=True))
     pass_on(run.stop_reason)
     return run
 
 
-def load(checkpoint: str | Path, *, backend: str | None = None) -> TrainedAgent:
-    """Open a checkpoint, or a run folder's `best.keras`. No environment is built."""
-    return TrainedAgent(locate(checkpoint), backend)
+def resume(
+    run_dir: str | Path,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    backend: str | None = None,
+    quiet: bool = False,
+) -> Run:
+    """Continue a stopped run, or extend a finished one. The arguments are as for `train`."""
+    folder = Path(run_dir).expanduser()
+    recipe = resuming.read_run(folder, _sources(overrides, {"backend": backend}))
+    run = resuming.resume(recipe, folder, None if quiet else Console(stderr=True))
+    pass_on(run.stop_reason)
+    return run
+
+
+def load(
+    checkpoint: str | Path, *, backend: str | None = None, trust: bool = False
+) -> TrainedAgent:
+    """Open a checkpoint, or a run folder's `best.keras`. No environment is built.
+
+    If its network has layers from a user's file, that file is imported only with `trust`.
+    """
+    return TrainedAgent(locate(checkpoint), backend, trust=trust)
+
+
+def _sources(overrides: Mapping[str, Any] | None, arguments: dict[str, Any]) -> list[Source]:
+    given = {key: value for key, value in arguments.items() if value is not None}
+    return [from_overrides(overrides or {}, "overrides"), from_overrides(given, "arguments")]

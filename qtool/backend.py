@@ -38,6 +38,8 @@ def prepare_for_keras(backend: Backend) -> None:
         return
     os.environ["KERAS_BACKEND"] = backend
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    # On some CPUs oneDNN announces itself at any level, and the updates are XLA's work anyway.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     # Each update's result is needed at once, so handing it to another thread only adds delay.
     os.environ.setdefault("JAX_CPU_ENABLE_ASYNC_DISPATCH", "false")
 

@@ -5,8 +5,11 @@ import sys
 
 import typer
 
+from qtool.cli.check import check
 from qtool.cli.eval import evaluate
+from qtool.cli.init import init
 from qtool.cli.plugins import plugins
+from qtool.cli.resume import resume
 from qtool.cli.train import train
 
 app = typer.Typer(
@@ -18,7 +21,10 @@ app = typer.Typer(
     rich_markup_mode="markdown",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command("init")(init)
+app.command("check")(check)
 app.command("train")(train)
+app.command("resume")(resume)
 app.command("eval")(evaluate)
 app.command("plugins")(plugins)
 

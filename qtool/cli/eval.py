@@ -1,6 +1,8 @@
 """`qtool eval`."""
 
+import os
 import sys
+import warnings
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
@@ -13,11 +15,13 @@ from rich.text import Text
 
 from qtool.cli import flags
 from qtool.cli.output import command
-from qtool.errors import InputError
+from qtool.errors import InputError, QtoolWarning
 from qtool.runs.checkpoint import locate
 from qtool.runs.formatting import number
 from qtool.runs.scoring import score_checkpoint
 from qtool.training.evaluation import Score
+
+_SCREENS = {"DISPLAY", "WAYLAND_DISPLAY"}
 
 
 def evaluate(
@@ -28,8 +32,9 @@ def evaluate(
         ),
     ],
     episodes: Annotated[
-        int, typer.Option(min=1, max=1_000_000, metavar="N", help="How many to play.")
-    ] = 100,
+        int | None,
+        typer.Option(min=1, max=1_000_000, metavar="N", help="Default: 100, or 3 to watch."),
+    ] = None,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Decides the episodes.")] = 0,
     epsilon: Annotated[
         float, typer.Option(metavar="E", help="The probability of a random action.")
@@ -38,30 +43,41 @@ def evaluate(
         list[str] | None,
         typer.Option("--set", metavar="env.KEY=VALUE", help="Change the environment's settings."),
     ] = None,
+    render: Annotated[bool, typer.Option("--render", help="Watch it play.")] = False,
+    video: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Film it, as `.mp4` or `.gif`.")
+    ] = None,
     trust: Annotated[
         bool, typer.Option("--trust", help="Run the code that the checkpoint names, unasked.")
     ] = False,
     backend: flags.Backend = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Score a trained agent."""
+    """Score, watch or film a trained agent."""
     with command(as_json=as_json) as output:
         if not 0 <= epsilon <= 1:
             raise InputError(f"--epsilon {epsilon} must be from 0 to 1.")
+        if render and video:
+            raise InputError("An environment draws either on the screen or for a video. Pick one.")
+        if render and sys.platform == "linux" and not os.environ.keys() & _SCREENS:
+            warnings.warn("There is no display. Try --video FILE.", QtoolWarning, stacklevel=1)
         path = locate(checkpoint)
         score = score_checkpoint(
             path,
-            episodes=episodes,
+            episodes=episodes or (3 if render or video else 100),
             seed=seed,
             epsilon=epsilon,
-            overrides=[flags.assignments(set_)],
+            changes=flags.assignments(set_),
             backend=backend,
             consent=lambda risks: None if trust else _ask(path, risks),
+            render=render,
+            video=video and video.expanduser(),
         )
         _print_score(output.console, path, score)
-        if as_json:
-            summary = {"episodes": score.episodes, "mean": score.mean, "std": score.std}
-            output.json(summary | asdict(score))
+        if video:
+            output.console.print(Text(f"The video is {video}"), soft_wrap=True)
+        summary = {name: getattr(score, name) for name in ("episodes", "mean", "std", "interval")}
+        output.json(summary | asdict(score))
 
 
 def _ask(path: Path, risks: list[str]) -> None:
@@ -79,7 +95,8 @@ def _print_score(console: Console, path: Path, score: Score) -> None:
     table.add_column(style="dim")
     table.add_column(justify="right", style="bold")
     table.add_column()
-    error = f"± {number(score.standard_error)} standard error" if score.episodes > 1 else ""
+    ends = score.interval
+    error = f"95% confidence interval {number(ends[0])} to {number(ends[1])}" if ends else ""
     spread = f"returns from {number(min(score.returns))} to {number(max(score.returns))}"
     table.add_row("mean return", number(score.mean), error)
     table.add_row("deviation", number(score.std), spread)

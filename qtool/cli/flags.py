@@ -1,6 +1,6 @@
 """Flags that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -8,6 +8,16 @@ from qtool.recipe.sources import Source, from_overrides, parse_assignment
 
 Json = Annotated[
     bool, typer.Option("--json", help="Print one JSON document. All else goes to stderr.")
+]
+Recipe = Annotated[
+    str,
+    typer.Argument(metavar="RECIPE", help="A TOML file, or a shipped recipe such as `frozenlake`."),
+]
+Set = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Change a setting, as in `--set train.steps=5000`."
+    ),
 ]
 Backend = Annotated[
     str | None,
@@ -22,3 +32,12 @@ Backend = Annotated[
 def assignments(texts: list[str] | None) -> Source:
     """The tables of all the `--set` flags."""
     return from_overrides(dict(map(parse_assignment, texts or [])), "--set")
+
+
+def overrides(texts: list[str] | None, by_flag: dict[str, Any]) -> list[Source]:
+    """The `--set` flags, and then those flags that each stand for one key."""
+    return [assignments(texts)] + [
+        from_overrides({key: value}, f"--{key.rpartition('.')[2].replace('_', '-')}")
+        for key, value in by_flag.items()
+        if value is not None
+    ]

@@ -21,18 +21,20 @@ from qtool.errors import InputError
 class Output:
     console: Console
     """For people: stdout, or stderr when stdout is kept for JSON."""
+    as_json: bool
     _stdout: TextIO
 
     def json(self, document: Any) -> None:
-        print(json.dumps(document, allow_nan=False), file=self._stdout, flush=True)
+        """Printed only with --json."""
+        if self.as_json:
+            print(json.dumps(document, allow_nan=False), file=self._stdout, flush=True)
 
 
 @contextmanager
 def command(*, as_json: bool) -> Iterator[Output]:
     """Turn warnings into lines, and any failure into one message and an exit status."""
-    output = Output(
-        Console(stderr=as_json, highlight=False), _reserve_stdout() if as_json else sys.stdout
-    )
+    stdout = _reserve_stdout() if as_json else sys.stdout
+    output = Output(Console(stderr=as_json, highlight=False), as_json, stdout)
     with warnings.catch_warnings(), redirect_stdout(sys.stderr if as_json else sys.stdout):
         warnings.showwarning = lambda message, *_, **__: _say("warning", "yellow", str(message))
         try:

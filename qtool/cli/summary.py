@@ -1,18 +1,16 @@
-"""What `train` prints when a run is over."""
+"""What `train` and `resume` print when a run is over."""
 
-import os
-import shlex
-import shutil
-import subprocess
-import sys
-from pathlib import Path
-
+import typer
 from rich.console import Console
 from rich.text import Text
 
+from qtool.cli.output import Output
+from qtool.cli.shell import command_line
+from qtool.plugin.references import names_a_file
 from qtool.recipe.recipe import Recipe
 from qtool.runs.formatting import duration, number
 from qtool.runs.result import Run
+from qtool.runs.signals import SIGNALS
 
 _ENDINGS = {
     "steps": "Finished",
@@ -24,7 +22,15 @@ _ENDINGS = {
 }
 
 
-def print_summary(console: Console, recipe: Recipe, run: Run) -> None:
+def conclude(output: Output, recipe: Recipe, run: Run) -> None:
+    """Tell the result, and exit with a signal's status if one stopped the run."""
+    _print_summary(output.console, recipe, run)
+    output.json(run.to_json())
+    if run.stop_reason in SIGNALS:
+        raise typer.Exit(128 + SIGNALS[run.stop_reason])
+
+
+def _print_summary(console: Console, recipe: Recipe, run: Run) -> None:
     rows = {}
     if run.best_return is not None:
         rows["Best"] = (
@@ -47,8 +53,7 @@ def print_summary(console: Console, recipe: Recipe, run: Run) -> None:
     times = [f"{phase} {duration(seconds)}" for phase, seconds in phases]
     rows["Time"] = f",\n{'':10}".join(", ".join(times[i : i + 3]) for i in range(0, len(times), 3))
     rows["Files"] = f"{run.run_dir} (best.keras, last.keras, recipe.toml and the logs)"
-    trust = ["--trust"] if recipe.eval_env.kind.plugin.risks(recipe.eval_env.options) else []
-    rows["Next"] = _shell_line([*_program(), "eval", _as_argument(run.run_dir), *trust])
+    rows["Next"] = _next_command(recipe, run)
 
     headline = (
         f"{_ENDINGS[run.stop_reason]} after {run.steps:,} steps, {run.episodes:,} episodes "
@@ -60,18 +65,10 @@ def print_summary(console: Console, recipe: Recipe, run: Run) -> None:
         console.print(Text.assemble((f"{label:10}", "dim"), (text, style)), soft_wrap=True)
 
 
-def _program() -> list[str]:
-    """How this user can start qtool: a virtual environment that is not active is not on PATH."""
-    started_as, on_path = Path(sys.argv[0]), shutil.which("qtool")
-    if started_as.stem == "qtool":
-        is_on_path = on_path and Path(on_path).resolve().parent == started_as.resolve().parent
-        return ["qtool" if is_on_path else sys.argv[0]]
-    return ["qtool"] if on_path else [sys.executable, "-m", "qtool"]
-
-
-def _as_argument(path: Path) -> str:
-    return f".{os.sep}{path}" if str(path).startswith("-") else str(path)
-
-
-def _shell_line(words: list[str]) -> str:
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+def _next_command(recipe: Recipe, run: Run) -> str:
+    if run.stop_reason in SIGNALS:
+        return command_line("resume", run.run_dir)
+    env = recipe.eval_env
+    has_files = any(names_a_file(part.kind.name) for part in (env, recipe.network, recipe.agent))
+    trust = ["--trust"] if has_files or env.kind.plugin.risks(env.options) else []
+    return command_line("eval", run.run_dir, *trust)

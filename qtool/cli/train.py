@@ -7,44 +7,27 @@ import typer
 
 from qtool.cli import flags
 from qtool.cli.output import command
-from qtool.cli.summary import print_summary
+from qtool.cli.summary import conclude
 from qtool.recipe.reader import read_recipe
-from qtool.recipe.sources import from_overrides
 from qtool.runs.launch import launch
-from qtool.runs.signals import SIGNALS
 
 
 def train(
-    recipe: Annotated[
-        str,
-        typer.Argument(
-            metavar="RECIPE", help="A TOML file, or a shipped recipe such as `frozenlake`."
-        ),
-    ],
-    set_: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--set", metavar="KEY=VALUE", help="Change a setting, as in `--set train.steps=5000`."
-        ),
-    ] = None,
+    recipe: flags.Recipe,
+    set_: flags.Set = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Instead of the recipe's.")] = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="The run folder. Default: a new one under `runs/`."),
+    ] = None,
+    init_from: Annotated[
+        str | None, typer.Option(metavar="CHECKPOINT", help="Start from this one's weights.")
     ] = None,
     backend: flags.Backend = None,
     as_json: flags.Json = False,
 ) -> None:
     """Train one agent."""
     with command(as_json=as_json) as output:
-        overrides = [flags.assignments(set_)]
-        for key, value in {"seed": seed, "backend": backend}.items():
-            if value is not None:
-                overrides.append(from_overrides({key: value}, f"--{key}"))
-        settings = read_recipe(recipe, overrides)
-        run = launch(settings, out and out.expanduser(), output.console)
-        print_summary(output.console, settings, run)
-        if as_json:
-            output.json(run.to_json())
-        if run.stop_reason in SIGNALS:
-            raise typer.Exit(128 + SIGNALS[run.stop_reason])
+        by_flag = {"seed": seed, "backend": backend, "train.init_from": init_from}
+        settings = read_recipe(recipe, flags.overrides(set_, by_flag))
+        conclude(output, settings, launch(settings, out and out.expanduser(), output.console))

@@ -167,6 +167,11 @@ class Spaces:
             )
         return cls(leaves=leaves, actions=_actions(action_space), mask_in_observation=has_mask)
 
+    @property
+    def frame_bytes(self) -> int:
+        """Of one observation, as it is stored."""
+        return sum(math.prod(leaf.shape) * np.dtype(leaf.dtype).itemsize for leaf in self.leaves)
+
     def read(self, observation: Any) -> list[Array]:
         """The leaves of one raw observation."""
         return [leaf.read(observation) for leaf in self.leaves]
@@ -186,7 +191,8 @@ class Spaces:
     def describe(self) -> str:
         """All that a network depends on, and so equal for spaces that one network can play."""
         parts = (
-            f"{leaf.name} {leaf.shape}"
+            leaf.name
+            + (f" {leaf.shape}" if leaf.shape else "")
             + (f" from {leaf.low} to {leaf.high}" if leaf.categorical else f" {leaf.dtype}")
             for leaf in self.leaves
         )

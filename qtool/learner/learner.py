@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from qtool.errors import RunError
+from qtool.errors import InputError, RunError
 from qtool.experience.records import Array, Batch, Observations, State
 from qtool.learner.driver import Driver
 from qtool.learner.model import Models
@@ -89,6 +89,12 @@ class Learner:
         }
 
     def set_state(self, state: State) -> None:
+        shapes = [tuple(variable.shape) for variable in self._update.variables]
+        if shapes != [value.shape for value in state["variables"]]:
+            raise InputError(
+                "The network or the optimizer has other weights than when the run was saved. "
+                "Put its code back as it was, or begin a new run."
+            )
         for variable, value in zip(self._update.variables, state["variables"], strict=True):
             variable.assign(value)
         self.metric_totals = dict(state["metric_totals"])

@@ -13,6 +13,8 @@ from pydantic import AfterValidator, ValidationInfo
 from qtool.errors import InputError, suggest
 from qtool.plugin.options import Surroundings
 
+_PREFIX = "_qtool_user_"
+
 
 def names_a_file(reference: Any) -> bool:
     return isinstance(reference, str) and reference.rpartition(":")[0].endswith(".py")
@@ -65,14 +67,31 @@ def _import_module(name: str) -> ModuleType:
         ) from error
 
 
+def is_imported(reference: str) -> bool:
+    """Whether the file of a `file.py:Name` has run already."""
+    return _module_name(Path(reference.rpartition(":")[0])) in sys.modules
+
+
+def users_modules() -> list[ModuleType]:
+    """The files that have been imported, oldest first."""
+    return [module for name, module in list(sys.modules.items()) if name.startswith(_PREFIX)]
+
+
+def _module_name(path: Path) -> str:
+    # From its whole path, so that a file called `random.py` replaces no other module.
+    return _PREFIX + hashlib.sha256(bytes(path)).hexdigest()[:16]
+
+
 def _import_file(path: Path) -> ModuleType:
-    # Named by its whole path, so that a file called `random.py` replaces no other module.
-    name = f"_qtool_user_{hashlib.sha256(bytes(path)).hexdigest()[:16]}"
+    name = _module_name(path)
     if name in sys.modules:
         return sys.modules[name]
     spec = importlib.util.spec_from_file_location(name, path)
     if not (path.is_file() and spec and spec.loader):
-        raise InputError(f"There is no file {path}. Give its path relative to the recipe.")
+        raise InputError(
+            f"There is no file {path}. A path in a recipe is relative to the recipe. "
+            "If the file has moved, give its new place with --set."
+        )
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # so that it can import its neighbours
     sys.modules[name] = module = importlib.util.module_from_spec(spec)

@@ -77,7 +77,8 @@ class Draft:
                 continue
             kinds, kept = (old.get("kind"), new["kind"]), set(slot.core.model_fields)
             # No file is imported here. The same name from another file is taken to have moved.
-            if all(map(names_a_file, kinds)) and len({k.rpartition(":")[2] for k in kinds}) == 1:
+            names = {str(kind).rpartition(":")[2] for kind in kinds}
+            if all(map(names_a_file, kinds)) and len(names) == 1:
                 continue
             if not any(map(names_a_file, kinds)):
                 # The old need not be installed, and the new is checked later.

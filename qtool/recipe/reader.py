@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from qtool.backend import choose_backend, prepare_for_keras
-from qtool.errors import InputError, QtoolWarning
+from qtool.errors import QtoolWarning
 from qtool.plugin.options import DEFAULT_RUN_STEPS, Options, Surroundings
 from qtool.plugin.references import names_a_file
 from qtool.recipe.combinations import reconcile
@@ -44,14 +44,6 @@ def read_for_evaluation(
 ) -> tuple[Choice[EnvTable], EvalTable]:
     """Only the environment of a stored recipe, so that no other plugin need be installed."""
     draft = Draft([stored], main=stored)
-    for source in overrides:
-        for name, table in source.tables.items():
-            is_cap = name == "eval" and isinstance(table, dict) and list(table) == ["cap_steps"]
-            if name != "env" and not is_cap:
-                raise InputError(
-                    f"{source.label}: `{name}` has no effect on a trained agent. "
-                    "Only the keys of env, and eval.cap_steps, can be changed."
-                )
     changes = _Reader(draft).plain("eval", EvalTable).env
     as_evaluated = draft.with_env(changes) if changes else draft
     reader = _Reader(as_evaluated.with_sources(overrides))

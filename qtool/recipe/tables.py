@@ -126,11 +126,13 @@ class TrainTable(Limits):
     report_every_episodes: Count | None = None
     """The same in episodes. It turns off a report_every_steps that is not written."""
     checkpoint_every_steps: StepCount | None = 50_000
-    """How often last.keras is saved. 0: only at the end."""
+    """How often last.keras and the state for `resume` are saved. 0: not by steps."""
     checkpoint_every_episodes: Count | None = None
     """The same in episodes. It turns off a checkpoint_every_steps that is not written."""
+    checkpoint_every_minutes: float | None = Field(default=5.0, ge=0)
+    """Also save when this much time has gone by without a save."""
     keep_checkpoints: int | None = Field(default=0, ge=0)
-    """How many of the newest of those saves are also kept, numbered by their step."""
+    """How many of the newest saves by steps or episodes are also kept, numbered."""
 
     @model_validator(mode="before")
     @classmethod

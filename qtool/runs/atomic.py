@@ -2,8 +2,27 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from qtool.errors import RunError
+
+
+class WriteError(RunError):
+    """The disk refused."""
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn a failure of the disk into a message that names the file."""
+    try:
+        yield
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else error
+        raise WriteError(
+            f"{path} cannot be written: {reason}. "
+            "Make room on the disk, or make the folder writable."
+        ) from error
 
 
 @contextmanager
@@ -11,9 +30,21 @@ def replacing(path: Path) -> Iterator[Path]:
     """A path to write to. The file there replaces `path` if the block ends without an error."""
     partial = path.with_name(f".partial-{path.name}")  # Keras insists on the suffix
     try:
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
+        with writing(path):
+            yield partial
+            with partial.open("rb+") as file:
+                os.fsync(file.fileno())
+            partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
+
+
+def sync_folder(path: Path) -> None:
+    """Have the folder's new names on the disk, should the power fail."""
+    with suppress(OSError):  # Windows and some network drives cannot
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

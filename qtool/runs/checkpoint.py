@@ -12,6 +12,7 @@ from typing import Any
 
 from qtool.errors import InputError
 from qtool.experience.spaces import Spaces
+from qtool.plugin.references import users_modules
 from qtool.runs.atomic import replacing
 
 FORMAT = 1
@@ -122,10 +123,23 @@ def load_model(path: Path) -> Any:
     if path.suffix != ".keras":
         raise InputError(f"Keras opens only files that end in .keras. Rename {path}.")
     try:
-        return keras.saving.load_model(path.resolve(), compile=False, safe_mode=True)
+        own = _users_own_parts(keras.Layer)
+        return keras.saving.load_model(path.resolve(), own, compile=False, safe_mode=True)
     except (*_DAMAGE, OSError) as error:
         reason = str(error).strip().rpartition("Exception encountered: ")[2].partition("\n")[0]
         raise InputError(
             f"Keras cannot open {path}: {reason[:300]} If it has a plugin's own layers, "
             "install that plugin."
         ) from error
+
+
+def _users_own_parts(layer_class: type) -> dict[str, Any]:
+    """What the user's files define, and the layers that they import. Few think to register them."""
+    parts = {}
+    for module in users_modules():
+        for name, value in vars(module).items():
+            origin = str(getattr(value, "__module__", ""))
+            is_a_layer = isinstance(value, type) and issubclass(value, layer_class)
+            if origin == module.__name__ or (is_a_layer and not origin.startswith("keras.")):
+                parts[name] = value
+    return parts

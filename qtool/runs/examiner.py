@@ -34,14 +34,13 @@ class Examiner:
         self.best = BestPolicy()
         self.latest: Evaluation | None = None
         self.random_return: float | None = None
+        self._final_play_step: int | None = None
 
     def score_baseline(self) -> None:
-        if not (self._evaluator and self._settings.baseline):
+        if not (self._evaluator and self._settings.baseline and self.random_return is None):
             return
-        rng, actions = (
-            seeds.generator(self._seed, "baseline"),
-            self._loop.environment.spaces.actions,
-        )
+        rng = seeds.generator(self._seed, "baseline")
+        actions = self._loop.environment.spaces.actions
 
         def act(view: View) -> Array:
             return random_actions(rng, len(view.copies), actions.count, view.observations.masks)
@@ -57,8 +56,8 @@ class Examiner:
         score, is_confirmed = self._score(self._greedy, "evaluation", episodes), False
         if goal is not None and score.mean >= goal:
             # The first was picked for being high, so only the second is a fair measure.
-            self._record(score, is_best=False)
-            score = self._score(self._greedy, "confirmation", episodes)
+            first, score = score, self._score(self._greedy, "confirmation", episodes)
+            self._record(first, is_best=False)  # only now, as a signal may end the second
             is_confirmed = score.mean >= goal
         if is_best := self.best.consider(score, step, is_confirmed=is_confirmed):
             self._save_best()
@@ -66,8 +65,10 @@ class Examiner:
         return is_confirmed
 
     def play_at_the_end(self) -> None:
-        if episodes := self._settings.final_episodes:
+        step = self._loop.progress.steps
+        if (episodes := self._settings.final_episodes) and self._final_play_step != step:
             self._record(self._score(self._greedy, "final", episodes), is_best=False)
+            self._final_play_step = step
 
     def _score(self, policy: Policy, purpose: str, episodes: int) -> Score:
         assert self._evaluator is not None
@@ -88,9 +89,10 @@ class Examiner:
             "best": self.best.get_state(),
             "latest": self.latest and list(astuple(self.latest)),
             "random_return": self.random_return,
+            "final_play_step": self._final_play_step,
         }
 
     def set_state(self, state: State) -> None:
         self.best.set_state(state["best"])
         self.latest = state["latest"] and Evaluation(*state["latest"])
-        self.random_return = state["random_return"]
+        self.random_return, self._final_play_step = state["random_return"], state["final_play_step"]

@@ -1,13 +1,16 @@
 """The run folder."""
 
 import json
+import os
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from qtool.errors import InputError
-from qtool.runs.atomic import replacing
+from qtool.runs.atomic import replacing, writing
 
 FORMAT = 1
 
@@ -25,30 +28,69 @@ class RunFolder:
         self.best = path / "best.keras"
         self.last = path / "last.keras"
         self.numbered = path / "checkpoints"
+        self.state = path / "state"
 
     def check_is_free(self) -> None:
-        """Refuse a folder that has any of a run's files, or that is no folder."""
+        """Refuse a folder that has any of a run's files, or that cannot be made."""
         try:
             files = [file for file in vars(self).values() if file != self.path and file.exists()]
             nearest = next(p for p in (self.path, *self.path.parents, Path()) if p.exists())
         except OSError as error:
             raise self._unwritable(error.strerror) from error
         if files:
-            raise self._taken(files[0])
+            raise InputError(
+                f"{self.path} already holds a run's {files[0].name}, and a run is never "
+                "overwritten. Choose another folder with --out, or go on with `qtool resume`."
+            )
         if not nearest.is_dir():
             raise self._unwritable(f"{nearest} is a file")
+        if not os.access(nearest, os.W_OK):
+            raise self._unwritable(f"{nearest} is read-only")
 
-    def claim(self, recipe_text: str) -> None:
-        """Make the folder this run's. Of two runs that try at once, one is refused."""
-        self.check_is_free()
+    def check_is_a_run(self) -> None:
+        """Refuse a folder that `qtool train` did not make, or that a newer qtool did."""
+        if not self.recipe.is_file():
+            raise InputError(
+                f"{self.path} is no run folder: it has no {self.recipe.name}. "
+                "Name the folder that `qtool train` wrote to."
+            )
+        try:
+            stored = json.loads(self.manifest.read_bytes())["format"]
+            is_newer = stored > FORMAT
+        except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+            raise InputError(
+                f"{self.manifest} is missing or damaged. Copy the whole run folder again, "
+                "or begin a new run with `qtool train`."
+            ) from error
+        if is_newer:
+            raise InputError(
+                f"{self.path} has format {stored}, and this qtool reads formats up to {FORMAT}. "
+                "Install a newer qtool."
+            )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other processes out. The system lets go of the lock however this one ends."""
+        from filelock import FileLock, Timeout  # a twentieth of a second that `--help` can spare
+
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            with self.recipe.open("x", encoding="utf-8", newline="\n") as file:
-                file.write(recipe_text)
-        except FileExistsError:
-            raise self._taken(self.recipe) from None
+            lock = FileLock(self.path / ".lock", timeout=0)
+            lock.acquire()
+        except Timeout:
+            raise InputError(
+                f"Another process is writing to {self.path}. Stop it, or wait until it ends."
+            ) from None
         except OSError as error:
             raise self._unwritable(error.strerror) from error
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def write_recipe(self, text: str) -> None:
+        with replacing(self.recipe) as partial:
+            partial.write_text(text, encoding="utf-8", newline="\n")
 
     def write_manifest(self, content: dict[str, Any]) -> None:
         with replacing(self.manifest) as partial:
@@ -57,27 +99,23 @@ class RunFolder:
 
     def keep_last(self, step: int, *, keep: int) -> None:
         """Give last.keras a numbered copy, and delete all but the newest `keep` of those."""
-        self.numbered.mkdir(exist_ok=True)
-        _copy(self.last, self.numbered / f"step-{step:012}.keras")
-        for old in sorted(self.numbered.glob("step-*.keras"))[:-keep]:
-            old.unlink()
+        with writing(self.numbered):
+            self.numbered.mkdir(exist_ok=True)
+            _copy(self.last, self.numbered / f"step-{step:012}.keras")
+            for old in sorted(self.numbered.glob("step-*.keras"))[:-keep]:
+                old.unlink()
 
     def make_last_the_best(self) -> None:
         _copy(self.last, self.best)
 
-    def _taken(self, file: Path) -> InputError:
-        return InputError(
-            f"{self.path} already holds a run's {file.name}, and a run is never overwritten. "
-            "Choose another folder with --out, or delete this one."
-        )
-
     def _unwritable(self, reason: str | None) -> InputError:
         return InputError(
-            f"The run folder {self.path} cannot be written: {reason}. Choose another with --out."
+            f"The run folder {self.path} cannot be written: {reason}. "
+            "Make it writable, or use another place."
         )
 
 
-def claim_next_free(name: str, recipe_text: str) -> RunFolder:
+def make_next_free(name: str) -> RunFolder:
     """runs/NAME, or else the first of runs/NAME-2, runs/NAME-3, ... that does not exist."""
     for number in count(1):
         folder = RunFolder(Path("runs", name if number == 1 else f"{name}-{number}"))
@@ -86,9 +124,8 @@ def claim_next_free(name: str, recipe_text: str) -> RunFolder:
         except FileExistsError:
             continue
         except OSError:
-            pass  # claiming it fails too, and says why
+            pass  # locking it fails too, and says why
         break
-    folder.claim(recipe_text)
     return folder
 
 

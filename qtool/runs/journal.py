@@ -1,7 +1,5 @@
 """What a run writes down about itself."""
 
-from contextlib import ExitStack
-
 from qtool.experience.records import Episode, Progress, State
 from qtool.runs.folder import RunFolder
 from qtool.runs.logs import CsvLog
@@ -75,23 +73,26 @@ class Journal:
             }
         )
 
-    def flush(self) -> None:
+    def begin(self) -> None:
+        """Make the files, or cut them back to the state that was set."""
         for log in self._logs:
-            log.flush()
+            log.begin()
 
-    def close(self) -> None:
-        with ExitStack() as stack:
-            for log in self._logs:
-                stack.callback(log.close)
+    def flush(self, *, to_disk: bool = False) -> None:
+        for log in self._logs:
+            log.flush(to_disk=to_disk)
 
     def get_state(self) -> State:
         return {
             "recent": self.recent.get_state(),
             "means": self._means.get_state(),
             "reported_step": self._reported_step,
+            "logs": [{"rows": log.rows, "columns": list(log.columns)} for log in self._logs],
         }
 
     def set_state(self, state: State) -> None:
         self.recent.set_state(state["recent"])
         self._means.set_state(state["means"])
         self._reported_step = state["reported_step"]
+        for log, saved in zip(self._logs, state["logs"], strict=True):
+            log.rows, log.columns = saved["rows"], list(saved["columns"])

@@ -1,23 +1,32 @@
 """From a recipe to a finished run."""
 
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
-from qtool.backend import choose_backend
+from qtool.backend import choose_backend, prepare_for_keras
 from qtool.errors import InputError
+from qtool.experience.spaces import Spaces
 from qtool.plugin.environment import Environment
 from qtool.recipe.recipe import Recipe
+from qtool.runs import checkpoint
 from qtool.runs.display import make_display
-from qtool.runs.folder import RunFolder, claim_next_free
-from qtool.runs.journal import Journal
+from qtool.runs.folder import RunFolder, make_next_free
 from qtool.runs.result import Run
 from qtool.runs.session import Session
+from qtool.runs.state_store import StateStore
+from qtool.runs.warm_start import weights_to_start_from
+from qtool.training import seeds
 from qtool.training.assembly import assemble, make_environment
 from qtool.training.evaluation import Evaluator
-from qtool.training.seeds import globals_set_aside, integers
+from qtool.training.loop import Loop
+
+Preparation = Callable[[Recipe, Spaces], Callable[[Any], None] | None]
+"""Sees the spaces before Keras is imported, and may give a way to set the Q-model's weights."""
 
 
 def launch(recipe: Recipe, out: Path | None, console: Console | None) -> Run:
@@ -25,39 +34,54 @@ def launch(recipe: Recipe, out: Path | None, console: Console | None) -> Run:
     recipe = replace(recipe, backend=choose_backend(recipe.backend))
     if out is not None:
         RunFolder(out).check_is_free()
+    with built(recipe, console, weights_to_start_from) as (loop, evaluator):
+        folder = make_next_free(recipe.name) if out is None else RunFolder(out)
+        with folder.locked():
+            folder.check_is_free()
+            StateStore(folder.state).save({})  # tells a run that is young from one that lost it
+            return run_session(Session(recipe, loop, evaluator, folder), recipe, folder, console)
+
+
+@contextmanager
+def built(
+    recipe: Recipe, console: Console | None, prepare: Preparation
+) -> Iterator[tuple[Loop, Evaluator | None]]:
+    """All the parts of a run, with the global generators seeded for it."""
+    prepare_for_keras(choose_backend(recipe.backend))  # the environment's file may import it
     with ExitStack() as stack:
-        stack.enter_context(globals_set_aside(recipe.seed))
+        stack.enter_context(seeds.globals_set_aside(recipe.seed))
         environment = stack.enter_context(closing(make_environment(recipe.env)))
-        evaluator = _make_evaluator(recipe, environment, stack)
+        evaluator = None
+        if recipe.eval.every_steps:
+            scored_on = make_evaluation_environment(recipe, environment.spaces)
+            stack.callback(scored_on.close)
+            evaluator = Evaluator(scored_on, recipe.eval_env.core, cap_steps=recipe.eval.cap_steps)
+        set_weights = prepare(recipe, environment.spaces)
         with ExitStack() as waiting:
             if console is not None and console.is_terminal:
                 waiting.enter_context(console.status(f"Starting Keras on {recipe.backend}"))
-            loop = assemble(recipe, environment)
-        if out is None:
-            folder = claim_next_free(recipe.name, recipe.to_toml())
-        else:
-            folder = RunFolder(out)
-            folder.claim(recipe.to_toml())
-        journal = Journal(folder, window_episodes=recipe.train.window_episodes)
-        stack.enter_context(closing(journal))
-        title = f"{recipe.name}, seed {recipe.seed}, on {recipe.backend}"
-        display = stack.enter_context(make_display(console, title))
-        session = Session(
-            recipe, loop, evaluator=evaluator, folder=folder, journal=journal, display=display
-        )
+            loop = assemble(recipe, environment, set_weights)
         # Seeded anew, because an import may or may not have drawn from them since.
-        with globals_set_aside(*integers(recipe.seed, "training", 1)):
-            return session.run()
+        seeds.seed_globals(*seeds.integers(recipe.seed, "training", 1))
+        yield loop, evaluator
 
 
-def _make_evaluator(recipe: Recipe, trained_on: Environment, stack: ExitStack) -> Evaluator | None:
-    if not recipe.eval.every_steps:
-        return None
-    with globals_set_aside(recipe.seed):  # evaluating must not change what is learned
-        environment = stack.enter_context(closing(make_environment(recipe.eval_env)))
-    if (given := environment.spaces.describe()) != (expected := trained_on.spaces.describe()):
+def run_session(
+    session: Session, recipe: Recipe, folder: RunFolder, console: Console | None
+) -> Run:
+    folder.write_manifest({"versions": checkpoint.versions()})
+    folder.write_recipe(recipe.to_toml())
+    with make_display(console, f"{recipe.name}, seed {recipe.seed}, on {recipe.backend}") as shown:
+        return session.run(shown)
+
+
+def make_evaluation_environment(recipe: Recipe, trained_on: Spaces) -> Environment:
+    with seeds.globals_set_aside(recipe.seed):  # evaluating must not change what is learned
+        environment = make_environment(recipe.eval_env)
+    if (given := environment.spaces.describe()) != (expected := trained_on.describe()):
+        environment.close()
         raise InputError(
             f"{recipe.eval_env.origin}: eval.env has {given}, but the network is built for "
             f"{expected}. Change only settings that keep the spaces as they are."
         )
-    return Evaluator(environment, recipe.eval_env.core, cap_steps=recipe.eval.cap_steps)
+    return environment

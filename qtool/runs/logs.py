@@ -1,42 +1,63 @@
 """CSV logs."""
 
 import csv
+import os
+import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
-from qtool.runs.atomic import replacing
+from qtool.errors import QtoolWarning
+from qtool.runs.atomic import replacing, writing
 
 
 class CsvLog:
     """Rows of numbers. A name that first comes in a later row becomes a new column."""
 
     def __init__(self, path: Path, columns: Sequence[str]) -> None:
+        self.rows = 0
+        self.columns = list(columns)
         self._path = path
-        self._columns = list(columns)
-        self._open("x")
-        self._writer.writerow(self._columns)
+        self._waiting: list[list[float | None]] = []
+
+    def begin(self) -> None:
+        """Make the file, or cut it back to `rows` and `columns`."""
+        expected, self.rows = self.rows, self._rewrite()
+        if self.rows < expected:
+            warnings.warn(
+                f"{self._path} has lost {expected - self.rows:,} of its rows. It goes on without.",
+                QtoolWarning,
+                stacklevel=1,
+            )
 
     def write(self, row: Mapping[str, float | None]) -> None:
-        if new := [name for name in row if name not in self._columns]:
-            self._add_columns(new)
-        self._writer.writerow([row.get(name) for name in self._columns])
-
-    def flush(self) -> None:
-        self._file.flush()
-
-    def close(self) -> None:
-        self._file.close()
-
-    def _open(self, mode: str) -> None:
-        self._file = self._path.open(mode, encoding="utf-8", newline="")
-        self._writer = csv.writer(self._file, lineterminator="\n")
-
-    def _add_columns(self, names: list[str]) -> None:
         # An agent's metrics, for one, are known only after its first update.
-        self.close()
-        self._columns += names
-        rows = self._path.read_text(encoding="utf-8").splitlines()[1:]
+        if new := [name for name in row if name not in self.columns]:
+            self.flush()
+            self.columns += new
+            self._rewrite()
+        self._waiting.append([row.get(name) for name in self.columns])
+        self.rows += 1
+
+    def flush(self, *, to_disk: bool = False) -> None:
+        if not (self._waiting or to_disk):
+            return
+        with writing(self._path), self._path.open("a", encoding="utf-8", newline="") as file:
+            rows, self._waiting = self._waiting, []
+            csv.writer(file, lineterminator="\n").writerows(rows)
+            if to_disk:
+                file.flush()
+                os.fsync(file.fileno())
+
+    def _rewrite(self) -> int:
+        """The number of rows that were there to keep."""
+        kept = 0
         with replacing(self._path) as partial, partial.open("w", encoding="utf-8", newline="") as f:
-            csv.writer(f, lineterminator="\n").writerow(self._columns)
-            f.writelines(f"{row}{',' * len(names)}\n" for row in rows)
-        self._open("a")
+            writer = csv.DictWriter(f, self.columns, extrasaction="ignore", lineterminator="\n")
+            writer.writeheader()
+            with suppress(FileNotFoundError), self._path.open(encoding="utf-8-sig") as old:
+                for row in islice(csv.DictReader(old), self.rows):
+                    writer.writerow(row)
+                    kept += 1
+        return kept

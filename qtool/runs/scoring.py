@@ -1,19 +1,23 @@
 """Evaluating a checkpoint, from the file alone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
-from qtool.backend import BACKENDS, choose_backend, is_installed
+from qtool.backend import BACKENDS, choose_backend, is_installed, prepare_for_keras
 from qtool.errors import InputError
-from qtool.recipe.reader import read_for_evaluation
+from qtool.experience.records import Array, View
+from qtool.plugin.environment import Environment
 from qtool.recipe.sources import Source
+from qtool.recipe.stored import read_with_consent
 from qtool.runs import checkpoint
+from qtool.runs.own_layers import Consent, import_own_layers
 from qtool.runs.trained import open_q_function
+from qtool.runs.video import check_can_film, filming
 from qtool.training import seeds
 from qtool.training.assembly import make_environment
-from qtool.training.evaluation import Evaluator, Score, epsilon_greedy
+from qtool.training.evaluation import Evaluator, Policy, Score, epsilon_greedy
 
 
 def score_checkpoint(
@@ -22,31 +26,29 @@ def score_checkpoint(
     episodes: int,
     seed: int,
     epsilon: float,
-    overrides: Sequence[Source],
+    changes: Source,
     backend: str | None,
-    consent: Callable[[list[str]], None],
+    consent: Consent,
+    render: bool = False,
+    video: Path | None = None,
 ) -> Score:
-    """`consent` hears what the checkpoint would have run, before it runs, and may raise."""
+    if video:
+        check_can_film(video)
     description = checkpoint.read_description(path)
-    stored = Source(str(path), path.parent, description.recipe)
-    choice, settings = read_for_evaluation(stored, overrides)
-    if risks := choice.kind.plugin.risks(choice.options):
-        # What the user has just typed needs no consent.
-        as_stored = read_for_evaluation(stored, [])[0] if overrides else choice
-        if unasked := [r for r in risks if r in as_stored.kind.plugin.risks(as_stored.options)]:
-            consent(unasked)
-    if choice.core.history != description.history:
-        raise InputError(f"{path} is built for env.history = {description.history}. Keep that.")
     trained_on = description.recipe.get("backend")
     if backend is None and trained_on in BACKENDS and is_installed(trained_on):
         backend = trained_on
-    backend = choose_backend(backend)
+    prepare_for_keras(backend := choose_backend(backend))
+    stored = Source(str(path), path.parent, description.recipe)
+    choice, settings = read_with_consent(stored, changes, consent)
+    if choice.core.history != description.history:
+        raise InputError(f"{path} is built for env.history = {description.history}. Keep that.")
+    import_own_layers(path, description.recipe, consent, moved=changes.tables)
 
-    copies = choice.core.model_copy(update={"count": min(choice.core.count, episodes)})
-    with (
-        seeds.globals_set_aside(seed),
-        closing(make_environment(replace(choice, core=copies))) as env,
-    ):
+    mode = "rgb_array" if video else "human" if render else None
+    count = 1 if mode else min(choice.core.count, episodes)
+    choice = replace(choice, core=choice.core.model_copy(update={"count": count}))
+    with seeds.globals_set_aside(seed), closing(make_environment(choice, mode)) as env:
         if (given := env.spaces.describe()) != (expected := description.spaces.describe()):
             raise InputError(
                 f"{path} was trained on {expected}, but this environment has {given}. "
@@ -54,6 +56,22 @@ def score_checkpoint(
             )
         q = open_q_function(path, backend)
         policy = epsilon_greedy(q, epsilon, seeds.generator(seed, "epsilon"))
-        with seeds.globals_set_aside(seed):  # building the model has drawn from them
-            evaluator = Evaluator(env, copies, cap_steps=settings.cap_steps)
-            return evaluator.score(policy, seeds.integers(seed, "scoring", episodes))
+        seeds.seed_globals(seed)  # building the model has drawn from them
+        evaluator = Evaluator(env, choice.core, cap_steps=settings.cap_steps)
+        starts = seeds.integers(seed, "scoring", episodes)
+        if video:
+            return _film(evaluator, policy, starts, env, video)
+        return evaluator.score(policy, starts)
+
+
+def _film(
+    evaluator: Evaluator, policy: Policy, starts: Sequence[int], env: Environment, path: Path
+) -> Score:
+    with filming(path, env.frames_per_second) as write:
+
+        def act(view: View) -> Array:
+            if view.first[0]:
+                write(env.render())
+            return policy(view)
+
+        return evaluator.score(act, starts, after_step=lambda: write(env.render()))

@@ -2,20 +2,23 @@
 
 from contextlib import suppress
 from copy import copy
-from pathlib import Path
 from time import perf_counter
+from typing import Any
 
-from qtool.errors import RunError
 from qtool.experience.records import Episode, State
 from qtool.recipe.recipe import Recipe
 from qtool.runs import checkpoint
+from qtool.runs.atomic import WriteError
 from qtool.runs.display import Display
 from qtool.runs.examiner import Examiner
 from qtool.runs.folder import RunFolder
 from qtool.runs.journal import Journal
+from qtool.runs.limits import limit_reached, shares_done
 from qtool.runs.result import Run, Status
+from qtool.runs.saver import Saver
 from qtool.runs.signals import StopRequest
 from qtool.runs.statistics import RecentMeans
+from qtool.training import seeds
 from qtool.training.cadence import passes_multiple
 from qtool.training.evaluation import Evaluator
 from qtool.training.loop import Loop
@@ -24,98 +27,78 @@ TICK_SECONDS = 0.25
 
 
 class _Stopped(Exception):
-    """Leaves an evaluation when a signal has come."""
+    """Leaves training or an evaluation when a signal has come."""
 
 
 class Session:
-    """One run, from its first step to its result."""
+    """One run, from its first step or its saved state to its result."""
 
     def __init__(
-        self,
-        recipe: Recipe,
-        loop: Loop,
-        *,
-        evaluator: Evaluator | None,
-        folder: RunFolder,
-        journal: Journal,
-        display: Display,
+        self, recipe: Recipe, loop: Loop, evaluator: Evaluator | None, folder: RunFolder
     ) -> None:
         self._recipe, self._loop, self._progress = recipe, loop, loop.progress
-        self._folder, self._journal, self._display = folder, journal, display
+        self._folder, self._saver = folder, Saver(recipe, loop, folder)
+        self._journal = Journal(folder, window_episodes=recipe.train.window_episodes)
         self._examiner = Examiner(
             recipe,
             loop,
             evaluator=evaluator,
-            journal=journal,
-            after_step=self._between_evaluation_steps,
-            save_best=lambda: self._save(folder.best),
+            journal=self._journal,
+            after_step=self._stay_responsive,
+            save_best=self._saver.save_best,
         )
+        self.ending: dict[str, Any] = {}
+        """Why and after how many seconds training ended, once it has."""
         self._milestones: dict[str, int] = {}
         """When the run was solved and when it stopped learning, once that has happened."""
+        self._examined_step = 0
+        """No evaluation is still owed for a step up to this one."""
         self._shown_means = RecentMeans()
-        self._next_tick = 0.0
+        self._next_tick = self._saved_at_second = 0.0
         self._stop = StopRequest()
 
-    def run(self) -> Run:
-        self._folder.write_manifest({"versions": checkpoint.versions()})
-        reason, seconds = "", None
+    def run(self, display: Display) -> Run:
+        self._display = display
         with self._stop:
             try:
-                self._examiner.score_baseline()
-                reason = self._train()
-                seconds = self._loop.stopwatch.elapsed
-                if not self._stop.reason:
-                    reason = "stop_at" if self._meets_its_goal() else reason
+                self._journal.begin()
+                with suppress(_Stopped):
+                    self._examiner.score_baseline()
+                    self.ending = self.ending or self._train()
                     self._examiner.play_at_the_end()
-            except _Stopped:
-                pass
             except Exception as error:
                 self._save_what_is_left(error)
                 raise
-            return self._finish(
-                self._stop.reason or reason, seconds or self._loop.stopwatch.elapsed
-            )
+            return self._finish()
 
-    def _train(self) -> str:
-        train, progress, before = self._recipe.train, self._progress, self._progress.steps
-        for episodes in self._loop.run():
-            must_report = passes_multiple(train.report_every_steps, before, progress.steps)
-            must_save = passes_multiple(train.checkpoint_every_steps, before, progress.steps)
-            if episodes:
-                self._record(episodes)
-                counts = progress.episodes - len(episodes), progress.episodes
-                must_report |= passes_multiple(train.report_every_episodes, *counts)
-                must_save |= passes_multiple(train.checkpoint_every_episodes, *counts)
-            if must_report:
-                self._journal.report(self._loop, self._landmarks())
-            if must_save:
-                self._save_last(keep=train.keep_checkpoints or 0)
-            if reason := self._stop.reason or self._limit_reached():
-                return reason
-            is_due = passes_multiple(self._recipe.eval.every_steps, before, progress.steps)
-            if is_due and progress.updates and self._meets_its_goal():
-                return "stop_at"
-            before = progress.steps
-            self._tick()
+    def _train(self) -> dict[str, Any]:
+        stepping, progress = self._loop.run(), self._progress
+        while not (reason := limit_reached(self._recipe.train, self._loop)):
+            self._stay_responsive()
+            steps, interval = progress.steps, self._recipe.eval.every_steps
+            is_due = passes_multiple(interval, self._examined_step, steps) and progress.updates
+            if is_due and self._meets_its_goal():
+                return {"stop_reason": "stop_at", "seconds": self._loop.stopwatch.elapsed}
+            self._examined_step = steps
             self._loop.stopwatch.lap("reporting")
-        raise AssertionError("the loop has no end of its own")
+            self._report_and_save(next(stepping), before=steps)
+        seconds = self._loop.stopwatch.elapsed
+        return {"stop_reason": "stop_at" if self._meets_its_goal() else reason, "seconds": seconds}
 
-    def _shares_done(self) -> dict[str, float]:
+    def _report_and_save(self, episodes: list[Episode], *, before: int) -> None:
         train, progress = self._recipe.train, self._progress
-        shares = {}
-        if train.steps:
-            shares["steps"] = progress.steps / train.steps
-        if train.episodes:
-            shares["episodes"] = progress.episodes / train.episodes
-        if train.max_minutes:
-            shares["max_minutes"] = self._loop.stopwatch.elapsed / 60 / train.max_minutes
-        return shares
-
-    def _limit_reached(self) -> str | None:
-        for limit, share in self._shares_done().items():
-            if share >= 1:
-                return limit
-        return None
+        must_report = passes_multiple(train.report_every_steps, before, progress.steps)
+        must_save = passes_multiple(train.checkpoint_every_steps, before, progress.steps)
+        if episodes:
+            self._record(episodes)
+            counts = progress.episodes - len(episodes), progress.episodes
+            must_report |= passes_multiple(train.report_every_episodes, *counts)
+            must_save |= passes_multiple(train.checkpoint_every_episodes, *counts)
+        if must_report:
+            self._journal.report(self._loop, self._landmarks())
+        unsaved_minutes = (self._loop.stopwatch.elapsed - self._saved_at_second) / 60
+        if must_save or 0 < (train.checkpoint_every_minutes or 0) <= unsaved_minutes:
+            self._save(is_numbered=must_save)
 
     def _record(self, episodes: list[Episode]) -> None:
         train, step, recent = self._recipe.train, self._progress.steps, self._journal.recent
@@ -141,38 +124,9 @@ class Session:
         baseline = self._examiner.random_return
         return {**({} if baseline is None else {"random_return": baseline}), **self._milestones}
 
-    def _between_evaluation_steps(self) -> None:
+    def _stay_responsive(self) -> None:
         if self._stop.reason:
             raise _Stopped
-        self._tick()
-
-    def _save(self, path: Path) -> None:
-        description = checkpoint.Description(
-            recipe=self._recipe.to_tables(),
-            spaces=self._loop.environment.spaces,
-            history=self._recipe.env.core.history,
-            steps=self._progress.steps,
-        )
-        checkpoint.save(self._loop.learner.q_model(), description, path)
-        self._loop.stopwatch.lap("saving")
-
-    def _save_last(self, keep: int = 0) -> None:
-        self._save(self._folder.last)
-        if keep:
-            self._folder.keep_last(self._progress.steps, keep=keep)
-        if self._examiner.best.step is None:
-            self._folder.make_last_the_best()
-
-    def _save_what_is_left(self, error: Exception) -> None:
-        """Weights that are not finite are refused, so the last good checkpoint stays."""
-        with suppress(RunError, OSError):
-            self._save_last()
-        error.add_note(
-            f"The run stopped after step {self._progress.steps:,}. "
-            f"What it had saved is in {self._folder.path}."
-        )
-
-    def _tick(self) -> None:
         if (now := perf_counter()) >= self._next_tick:
             self._next_tick = now + TICK_SECONDS
             self._journal.flush()
@@ -181,29 +135,54 @@ class Session:
     def _status(self) -> Status:
         return Status(
             progress=copy(self._progress),
-            done=min(max(self._shares_done().values()), 1.0),
+            done=min(max(shares_done(self._recipe.train, self._loop).values()), 1.0),
             seconds=self._loop.stopwatch.elapsed,
             metrics=self._journal.metrics(self._loop, self._shown_means) | self._landmarks(),
             evaluation=self._examiner.latest,
         )
 
-    def _finish(self, reason: str, seconds: float) -> Run:
+    def _save(self, *, is_numbered: bool = False) -> None:
+        self._journal.flush(to_disk=True)
+        self._saver.save_last(is_best=self._examiner.best.step is None, is_numbered=is_numbered)
+        self._saver.save_state(self.get_state())
+        self._saved_at_second = self._loop.stopwatch.elapsed
+
+    def _save_what_is_left(self, error: Exception) -> None:
+        """Of a step that broke off while it was learned from, only the weights can be kept."""
+        loop = self._loop
+        with suppress(Exception):
+            self._journal.flush()
+            self._saver.save_last(is_best=self._examiner.best.step is None)
+            if loop.stage == "playing":  # some copies may have taken the step, and others not
+                count, steps = self._recipe.env.core.count, self._progress.steps
+                loop.environment.reset(seeds.integers(self._recipe.seed, "restart", count, steps))
+            if loop.stage != "learning" and not isinstance(error, WriteError):
+                self._save()
+        error.add_note(
+            f"The run stopped after step {self._progress.steps:,}. "
+            f"What it had saved is in {self._folder.path}, for `qtool resume`."
+        )
+
+    def _finish(self) -> Run:
+        self._save()  # before the last report, which a run that goes on would not have made
         self._journal.report(self._loop, self._landmarks())
-        self._save_last()
+        self._journal.flush()
         self._display.show(self._status(), is_last=True)
         examiner, steps = self._examiner, self._progress.steps
+        # After a kill, best.keras can be from a later step than the state that was resumed.
+        best_step = checkpoint.read_description(self._folder.best).steps
         latest = examiner.latest
         run = Run(
             run_dir=self._folder.path,
             steps=steps,
             episodes=self._progress.episodes,
             updates=self._progress.updates,
-            seconds=seconds,
-            stop_reason=reason,
+            seconds=self.ending.get("seconds", self._loop.stopwatch.elapsed),
+            stop_reason=self._stop.reason or self.ending["stop_reason"],
             timings=dict(self._loop.stopwatch.seconds),
             mean_return=self._journal.recent.metrics().get("mean_return"),
-            best_step=examiner.best.step or steps,
-            best_return=examiner.best.mean,
+            best_step=best_step,
+            best_return=examiner.best.mean if examiner.best.step == best_step else None,
             final_return=latest.mean if latest and latest.step == steps else None,
             random_return=examiner.random_return,
             backend=str(self._recipe.backend),
@@ -219,11 +198,20 @@ class Session:
             "loop": self._loop.get_state(),
             "journal": self._journal.get_state(),
             "examiner": self._examiner.get_state(),
+            "timings": self._loop.stopwatch.get_state(),
+            "globals": seeds.get_globals(),
+            "ending": dict(self.ending),
             "milestones": dict(self._milestones),
+            "examined_step": self._examined_step,
         }
 
     def set_state(self, state: State) -> None:
         self._loop.set_state(state["loop"])
         self._journal.set_state(state["journal"])
         self._examiner.set_state(state["examiner"])
-        self._milestones = dict(state["milestones"])
+        self._loop.stopwatch.set_state(state["timings"])
+        seeds.set_globals(state["globals"])  # last, as an environment may draw while it catches up
+        self.ending, self._milestones = dict(state["ending"]), dict(state["milestones"])
+        self._examined_step = state["examined_step"]
+        self._saved_at_second = self._loop.stopwatch.elapsed
+        self._shown_means.read(self._loop.learner.metric_totals, self._progress.updates)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from qtool.backend import choose_backend, start_keras
+from qtool.backend import choose_backend, prepare_for_keras, start_keras
 from qtool.errors import InputError, RunError
 from qtool.experience.choices import greedy_actions
 from qtool.experience.history import History
@@ -13,6 +13,7 @@ from qtool.experience.records import Array, Observations, View
 from qtool.plugin import registry
 from qtool.plugin.base import QFunction
 from qtool.runs import checkpoint
+from qtool.runs.own_layers import import_own_layers
 
 _ONLY_COPY = np.zeros(1, int)
 
@@ -38,8 +39,16 @@ def open_q_function(path: Path, backend: str | None) -> QFunction:
 class TrainedAgent:
     """Plays greedily, one raw observation at a time. `qtool.load` makes one."""
 
-    def __init__(self, path: Path, backend: str | None = None) -> None:
+    def __init__(self, path: Path, backend: str | None = None, *, trust: bool = False) -> None:
+        def consent(risks: list[str]) -> None:
+            if not trust:
+                raise InputError(
+                    f"Opening {path} would {risks[0]}. If you trust it, pass trust=True."
+                )
+
         description = checkpoint.read_description(path)
+        prepare_for_keras(choose_backend(backend))
+        import_own_layers(path, description.recipe, consent, moved={})
         self._spaces = description.spaces
         self._history = History(self._spaces.leaves, count=1, length=description.history)
         self._is_first = True

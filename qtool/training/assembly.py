@@ -1,6 +1,5 @@
 """From a recipe to a loop that is ready to run."""
 
-import math
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
@@ -61,7 +60,7 @@ def assemble(
 
     `set_weights` is given the Q-model before anything is copied from it.
     """
-    env, train, setup = recipe.env.core, recipe.train, begin(recipe, environment)
+    env, setup = recipe.env.core, begin(recipe, environment)
     check_that_the_replay_fits(recipe, setup)
 
     def create(table: str) -> Any:
@@ -76,9 +75,7 @@ def assemble(
             f"{gigabytes(replay_bytes(recipe, setup))} of memory, which was refused. Lower it."
         ) from error
     exploration = create("exploration")
-    cadence = Cadence(
-        warmup_steps=train.warmup_steps, every_steps=train.every_steps, updates=train.updates
-    )
+    cadence = Cadence.of(recipe.train)
     start_keras(choose_backend(recipe.backend))
     stopwatch = Stopwatch()
     # Not keras.utils.set_random_seed, which imports TensorFlow even on JAX.
@@ -118,7 +115,7 @@ def _make_learner(
     models = build_models(setup, network, agent, recipe.network.core)
     if set_weights:
         set_weights(models.q)
-    bytes_per_update = 2 * setup.batch_size * setup.history * _frame_bytes(setup)
+    bytes_per_update = 2 * setup.batch_size * setup.history * setup.spaces.frame_bytes
     fitting = max(MAX_FUSED_BYTES // bytes_per_update, 1)
     return Learner(
         models,
@@ -150,9 +147,3 @@ def _make_optimizer(choice: Choice[OptimizerTable]) -> Any:
         )
     except ValueError as error:
         raise InputError(f"{choice.origin}: [optimizer]: {error}") from error
-
-
-def _frame_bytes(setup: Setup) -> int:
-    return sum(
-        math.prod(leaf.shape) * np.dtype(leaf.dtype).itemsize for leaf in setup.spaces.leaves
-    )

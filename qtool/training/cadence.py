@@ -1,8 +1,10 @@
 """When updates, and other periodic things, are due."""
 
 from dataclasses import dataclass
+from typing import Self
 
 from qtool.experience.records import Progress
+from qtool.recipe.tables import TrainTable
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,6 +14,12 @@ class Cadence:
     warmup_steps: int
     every_steps: int
     updates: int
+
+    @classmethod
+    def of(cls, train: TrainTable) -> Self:
+        return cls(
+            warmup_steps=train.warmup_steps, every_steps=train.every_steps, updates=train.updates
+        )
 
     def due(self, progress: Progress) -> int:
         rounds = max(progress.steps - self.warmup_steps, 0) // self.every_steps

@@ -52,6 +52,16 @@ class Score:
         """Of the mean. 0 for a single episode, which cannot tell."""
         return self.std / math.sqrt(max(self.episodes - 1, 1))
 
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """Student's 95% confidence interval of the mean. None for a single episode."""
+        from scipy.special import stdtrit
+
+        if self.episodes < 2:
+            return None
+        reach = float(stdtrit(self.episodes - 1, 0.975)) * self.standard_error
+        return self.mean - reach, self.mean + reach
+
 
 def epsilon_greedy(
     q: QFunction, epsilon: float = 0.0, rng: np.random.Generator | None = None

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -46,15 +46,14 @@ class Loop:
     progress: Progress = field(default_factory=Progress)
     is_learning: bool = True
     """Once this is False, the loop only plays."""
+    stage: Literal["waiting", "playing", "learning"] = "waiting"
+    """Where in a step the loop is, which after an exception tells what is still whole."""
 
     def run(self) -> Iterator[list[Episode]]:
         """Step and learn without end, yielding after each step the episodes that it finished."""
-        copies, progress, lap = (
-            np.arange(self.env_settings.count),
-            self.progress,
-            self.stopwatch.lap,
-        )
+        copies, lap = np.arange(self.env_settings.count), self.stopwatch.lap
         while True:
+            self.stage = "playing"
             view = self.environment.observe(copies)
             check_view(view)
             lap("environment")
@@ -62,13 +61,15 @@ class Loop:
             lap("acting")
             steps = self.environment.step(actions)
             check_steps(steps)
+            self.stage = "learning"
             episodes = self.counter.add(steps)
             steps = self._count(steps, episodes)
             lap("environment")
             self.replay.add(self._for_learning(steps))
             lap("replay")
-            if self.is_learning and (due := self.cadence.due(progress)):
+            if self.is_learning and (due := self.cadence.due(self.progress)):
                 self._learn(due)
+            self.stage = "waiting"
             yield episodes
 
     def _act(self, view: View) -> Array:

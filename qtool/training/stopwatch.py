@@ -3,6 +3,8 @@
 from collections import defaultdict
 from time import perf_counter
 
+from qtool.experience.records import State
+
 
 class Stopwatch:
     """Charges all the time since it was started to one phase or another."""
@@ -21,3 +23,12 @@ class Stopwatch:
     def elapsed(self) -> float:
         """Up to the last lap."""
         return self._last - self._started
+
+    def get_state(self) -> State:
+        return dict(self.seconds)
+
+    def set_state(self, state: State) -> None:
+        """The time that this process has taken so far comes on top."""
+        for phase, seconds in state.items():
+            self.seconds[phase] += seconds
+            self._started -= seconds

@@ -101,16 +101,10 @@ class Gymnasium(Environment):
         return Observations(frames=frames, masks=np.array(masks) if masks else None)
 
     def render(self) -> Array | None:
-        from gymnasium.error import DependencyNotInstalled
-
-        from qtool_plugins.environments.gymnasium_make import missing_package
-
         try:
             return self._copies[0].env.render()
         except NotImplementedError:
             return None
-        except DependencyNotInstalled as error:
-            raise missing_package("Drawing it", error) from error
 
     def get_state(self) -> State:
         return {"copies": [copy.get_state() for copy in self._copies]}

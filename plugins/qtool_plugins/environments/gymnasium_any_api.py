@@ -34,8 +34,8 @@ class _Foreign(gymnasium.Env[Any, Any]):
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__dict__.get("_env"), name)
 
-    @property
-    def np_random(self) -> Any:  # type: ignore[override]
+    @property  # type: ignore[misc]
+    def np_random(self) -> Any:
         return getattr(self._env, "np_random", None)
 
 

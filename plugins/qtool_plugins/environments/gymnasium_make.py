@@ -3,10 +3,12 @@
 import difflib
 import inspect
 import math
+import os
 import re
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 import gymnasium
@@ -25,6 +27,9 @@ def make(options: GymnasiumOptions, render_mode: str | None) -> Any:
     limit = options.max_episode_steps
     if limit is None and "max_episode_steps" in options.model_fields_set:
         limit = _NO_LIMIT
+    if render_mode == "rgb_array":  # pygame would look for a screen, and complain without one
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     place, _, name = options.id.rpartition(":")
     try:
         if place and name.isidentifier():
@@ -36,15 +41,15 @@ def make(options: GymnasiumOptions, render_mode: str | None) -> Any:
         for wrapper in options.wrappers:
             env = _wrap(env, wrapper)
     except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
-        raise missing_package(f"`{options.id}`", error) from error
+        raise _missing_package(options.id, error) from error
     return env
 
 
-def missing_package(needer: str, error: Exception) -> InputError:
+def _missing_package(env_id: str, error: Exception) -> InputError:
     package = next((pip for word, pip in _PACKAGES.items() if word in str(error)), None)
     if package:
-        return InputError(f"{needer} needs a package. Run: pip install {package}")
-    return InputError(f"{needer} needs a package that is missing: {error}")
+        return InputError(f"`{env_id}` needs a package. Run: pip install {package}")
+    return InputError(f"`{env_id}` needs a package that is missing: {error}")
 
 
 def time_limit(env: Any) -> int | None:
@@ -89,6 +94,8 @@ def _from_registry(
         spec = replace(spec, entry_point=lambda **given: _create(creator, given, mode))
         return gymnasium.make(spec, max_episode_steps=limit, disable_env_checker=True, **kwargs)
     _check_kwargs(creator, spec.kwargs | kwargs, "env.kwargs")
+    if mode and creator.__module__.startswith("gymnasium.") and not find_spec("pygame"):
+        raise InputError(f"Drawing `{spec.id}` needs a package. Run: pip install pygame-ce")
     given = deepcopy(kwargs) | ({"render_mode": mode} if mode else {})
     try:
         return gymnasium.make(spec, max_episode_steps=limit, disable_env_checker=True, **given)

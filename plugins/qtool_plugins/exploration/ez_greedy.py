@@ -44,7 +44,7 @@ class EzGreedy(Linear):
         if masks is not None:
             left[~masks[np.arange(rows), actions]] = 0
         beginning = (left == 0) & (rng.random(rows) < self.epsilon(progress))
-        if new := np.count_nonzero(beginning):
+        if new := int(np.count_nonzero(beginning)):
             legal = None if masks is None else masks[beginning]
             actions[beginning] = random_actions(rng, new, self.setup.spaces.actions.count, legal)
             lengths = rng.zipf(self.options.zeta, new)

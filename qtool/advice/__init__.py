@@ -1,0 +1,1 @@
+"""Trying an environment out, to check a recipe for it or to write one."""

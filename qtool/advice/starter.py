@@ -1,0 +1,118 @@
+"""A first recipe for an environment, with a comment on each choice."""
+
+import json
+import math
+import os
+from typing import Any
+
+from qtool.advice import findings
+from qtool.advice.probe import Probe
+from qtool.training.memory import memory_limit
+
+Line = tuple[str, Any, str]
+"""A key, its value, and why."""
+
+_COMMENT_COLUMN = 28
+_LARGEST_TABLE = 1000
+_COPIES = 8
+
+
+def starter_recipe(env_id: str, found: Probe) -> str:
+    leaves = found.spaces.leaves
+    has_pictures = any(leaf.picture_axis is not None for leaf in leaves)
+    is_table = len(leaves) == 1 and leaves[0].categorical and not leaves[0].shape
+    is_table = is_table and int(leaves[0].bounds[1][0] - leaves[0].bounds[0][0]) < _LARGEST_TABLE
+    rate = 1e-2 if is_table else 5e-4 if has_pictures else 1e-3
+    tables: dict[str, list[Line]] = {
+        "env": _env(env_id, found),
+        "network": _network(found, is_table=is_table, has_pictures=has_pictures),
+        "replay": [
+            ("capacity", _capacity(found), "steps that are kept to learn from"),
+            ("n_step", 1 if is_table else 3, "more carries a reward back sooner, but less truly"),
+        ],
+        "exploration": [
+            ("kind", "linear", 'for a goal that is far away, try "ez_greedy"'),
+            ("start", 1.0, "ε, the chance of a random action"),
+            ("end", 0.2 if is_table else 0.03, ""),
+            ("decay_steps", "20%", "of the run"),
+        ],
+        "agent": [
+            ("gamma", 0.99, "looks about 1 / (1 − γ) = 100 steps ahead"),
+            ("double", True, "corrects for the maximum of noisy values being too high"),
+            ("loss", "mse", 'learns the mean outcome; "huber" mutes large errors'),
+        ],
+        "optimizer": [("learning_rate", {"start": rate, "end": rate / 50}, "")],
+        "train": [
+            ("steps", 100_000, "summed over the copies"),
+            ("batch_size", 32 if has_pictures else 64, ""),
+            ("every_steps", 32, "after this many steps..."),
+            ("updates", 4 if has_pictures else 16, "...this many updates"),
+            ("target_sync_updates", 20 if is_table else 100, ""),
+        ],
+        "eval": _eval(found),
+    }
+    masks = ", of which a mask gives the legal ones" if found.is_masked else ""
+    spaces = " ".join(found.spaces.describe().split())[:400]
+    lines = [f"# For {spaces}{masks}.", "# `qtool plugins` lists every option."]
+    for name, table in tables.items():
+        lines += ["", f"[{name}]", *map(_write, table)]
+    return "\n".join(lines) + "\n"
+
+
+def _write(line: Line) -> str:
+    key, value, why = line
+    text = f"{key} = {_as_toml(value)}"
+    return f"{text:{_COMMENT_COLUMN - 2}}  # {why}" if why else text
+
+
+def _as_toml(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{ {', '.join(f'{key} = {item:g}' for key, item in value.items())} }}"
+    return f"{value:_}" if type(value) is int else json.dumps(value, ensure_ascii=False)
+
+
+def _env(env_id: str, found: Probe) -> list[Line]:
+    lines: list[Line] = [("id", env_id, ""), ("count", _COPIES, "copies, stepped together")]
+    if found.seconds_per_step > findings.SLOW_STEP_SECONDS:
+        why = f"processes, as a step takes {1000 * found.seconds_per_step:.1f} ms"
+        lines.append(("workers", min(os.cpu_count() or 1, _COPIES), why))
+    if findings.lacks_a_step_limit(found):
+        typical = len(found.rewards) / len(found.returns) if len(found.returns) > 1 else 100
+        limit = int(float(f"{max(10 * typical, 200):.0e}"))
+        lines.append(("max_episode_steps", limit, "a guess: the environment has no limit itself"))
+    if (scale := findings.fitting_scale(found.rewards)) != 1:
+        lines.append(("reward_scale", scale, "brings rewards near 1, for learning only"))
+    if found.solved_return is not None:
+        lines.append(("success_return", found.solved_return, "what the table counts as a success"))
+    return lines
+
+
+def _network(found: Probe, *, is_table: bool, has_pictures: bool) -> list[Line]:
+    if is_table:
+        return [
+            ("kind", "linear", "a state arrives one-hot, so one dense layer..."),
+            ("bias", False, "...without a bias is a table of Q-values"),
+        ]
+    lines: list[Line] = [
+        ("kind", "mlp", "a picture goes through a small CNN first" if has_pictures else ""),
+        ("hidden", [128] if has_pictures else [64, 64], ""),
+        ("layer_norm", True, "steadies learning"),
+    ]
+    if findings.large_unscaled_input(found):
+        lines.append(("normalize_inputs", True, "the observation is large, and has no bounds"))
+    return lines
+
+
+def _capacity(found: Probe) -> int:
+    fitting = memory_limit() / 4 / found.spaces.frame_bytes
+    return min(100_000, 10 ** max(math.floor(math.log10(fitting)), 2))
+
+
+def _eval(found: Probe) -> list[Line]:
+    lines: list[Line] = [
+        ("every_steps", "5%", "score the greedy policy, and keep the best as best.keras"),
+        ("episodes", 24, ""),
+    ]
+    if found.solved_return is not None:
+        lines.append(("stop_at", found.solved_return, "the environment's own mark of solved"))
+    return lines

@@ -1,0 +1,75 @@
+"""`qtool check`."""
+
+from dataclasses import asdict
+
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from qtool.advice.checkup import Checkup, check_up
+from qtool.cli import flags
+from qtool.cli.output import command
+from qtool.recipe.kinds import SLOTS
+from qtool.recipe.reader import read_recipe
+from qtool.recipe.recipe import Recipe
+from qtool.runs.formatting import number
+from qtool.training.memory import gigabytes
+
+_COLOURS = {"error": "bold red", "warning": "bold yellow"}
+
+
+def check(
+    recipe: flags.Recipe,
+    set_: flags.Set = None,
+    backend: flags.Backend = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Try a recipe and its environment, and show the plan. Nothing is trained."""
+    with command(as_json=as_json) as output:
+        settings = read_recipe(recipe, flags.overrides(set_, {"backend": backend}))
+        checkup = check_up(settings)
+        _print(output.console, settings, checkup)
+        output.json({"ok": checkup.ok, **asdict(checkup)})
+        if not checkup.ok:
+            raise typer.Exit(2)
+
+
+def _print(console: Console, recipe: Recipe, checkup: Checkup) -> None:
+    console.print(Text(recipe.name, style="bold"))
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="dim")
+    table.add_column(overflow="fold")
+    for label, text in _plan(recipe, checkup).items():
+        table.add_row(label, Text(text))
+    console.print(table, "")
+    for finding in checkup.findings:
+        level = (f"{finding.level}: ", _COLOURS[finding.level])
+        console.print(Text.assemble(level, finding.message), soft_wrap=True)
+    if not checkup.findings:
+        console.print("Nothing wrong was found.", style="bold green")
+
+
+def _plan(recipe: Recipe, checkup: Checkup) -> dict[str, str]:
+    train, evaluation, env = recipe.train, recipe.eval, recipe.env.core
+    limits = {"steps": train.steps, "episodes": train.episodes, "minutes": train.max_minutes}
+    longest, mean = checkup.max_episode_steps, checkup.random_return
+    return {
+        "Spaces": checkup.spaces + (", masked" if checkup.masked else ""),
+        "Episodes": f"{env.count:,} at a time"
+        + (f", of at most {longest:,} steps" if longest else ""),
+        "Random play": f"{checkup.probed_episodes:,} episodes in {checkup.probed_steps:,} steps, "
+        + ("" if mean is None else f"mean return {number(mean)}, ")
+        + f"{number(checkup.env_steps_per_second)} steps/s",
+        "Parts": ", ".join(f"{getattr(recipe, name).kind.name} {name}" for name in list(SLOTS)[1:]),
+        "Length": " or ".join(f"{limit:,} {unit}" for unit, limit in limits.items() if limit)
+        + f", the first {train.warmup_steps:,} steps at random",
+        "Updates": f"{train.updates:,} batches of {train.batch_size} "
+        f"every {train.every_steps:,} steps"
+        + (f", {checkup.updates:,} in all" if checkup.updates else ""),
+        "Evaluation": f"{evaluation.episodes:,} episodes every {evaluation.every_steps:,} steps"
+        if evaluation.every_steps
+        else "none",
+        "Memory": f"{gigabytes(checkup.replay_bytes)} for a replay of "
+        f"{recipe.replay.core.capacity:,} steps, of {gigabytes(checkup.memory_bytes)}",
+    }

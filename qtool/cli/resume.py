@@ -1,0 +1,31 @@
+"""`qtool resume`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from qtool.cli import flags
+from qtool.cli.output import command
+from qtool.cli.summary import conclude
+from qtool.runs import resuming
+
+
+def resume(
+    run_dir: Annotated[
+        Path, typer.Argument(metavar="RUN_DIR", help="The folder that `qtool train` wrote to.")
+    ],
+    set_: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="KEY=VALUE", help="Change a limit, as in `--set train.steps=200000`."
+        ),
+    ] = None,
+    backend: flags.Backend = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Continue a stopped run exactly, or extend a finished one."""
+    with command(as_json=as_json) as output:
+        folder = run_dir.expanduser()
+        recipe = resuming.read_run(folder, flags.overrides(set_, {"backend": backend}))
+        conclude(output, recipe, resuming.resume(recipe, folder, output.console))

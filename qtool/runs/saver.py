@@ -1,0 +1,44 @@
+"""Saving a run's checkpoints and its state."""
+
+from pathlib import Path
+
+from qtool.experience.records import State
+from qtool.recipe.recipe import Recipe
+from qtool.runs import checkpoint
+from qtool.runs.folder import RunFolder
+from qtool.runs.state_store import StateStore
+from qtool.training.loop import Loop
+
+
+class Saver:
+    """Weights that are not finite are refused, so the last good files stay."""
+
+    def __init__(self, recipe: Recipe, loop: Loop, folder: RunFolder) -> None:
+        self._recipe, self._loop, self._folder = recipe, loop, folder
+
+    def save_best(self) -> None:
+        self._save(self._folder.best)
+
+    def save_last(self, *, is_best: bool, is_numbered: bool = False) -> None:
+        self._save(self._folder.last)
+        if is_numbered and (keep := self._recipe.train.keep_checkpoints):
+            self._folder.keep_last(self._loop.progress.steps, keep=keep)
+        if is_best:
+            self._folder.make_last_the_best()
+
+    def save_state(self, session: State) -> None:
+        """With the recipe and the spaces, which `resume` holds the next part of the run to."""
+        spaces = self._loop.environment.spaces.to_json()
+        state = {"recipe": self._recipe.to_tables(), "spaces": spaces, "session": session}
+        StateStore(self._folder.state).save(state)
+        self._loop.stopwatch.lap("saving")
+
+    def _save(self, path: Path) -> None:
+        description = checkpoint.Description(
+            recipe=self._recipe.to_tables(),
+            spaces=self._loop.environment.spaces,
+            history=self._recipe.env.core.history,
+            steps=self._loop.progress.steps,
+        )
+        checkpoint.save(self._loop.learner.q_model(), description, path)
+        self._loop.stopwatch.lap("saving")

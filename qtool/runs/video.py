@@ -1,0 +1,86 @@
+"""A video file, written frame by frame."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from subprocess import PIPE, Popen
+from tempfile import TemporaryFile
+from typing import IO, Any
+
+import numpy as np
+
+from qtool.errors import InputError
+from qtool.runs.atomic import replacing
+
+_ENCODINGS = {
+    # Most players want H.264 in 4:2:0, which needs even sides.
+    ".mp4": ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-c:v", "libx264", "-pix_fmt", "yuv420p"],
+    # One palette for the whole video would hold every frame in memory until the end.
+    ".gif": ["-vf", "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"],
+}
+
+
+def check_can_film(path: Path) -> None:
+    if path.suffix.lower() not in _ENCODINGS:
+        raise InputError(f"--video {path}: the name must end in .mp4 or .gif.")
+    if not find_spec("imageio_ffmpeg"):
+        raise InputError("--video needs a package. Run: pip install imageio-ffmpeg")
+    if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise InputError(f"--video {path}: name a file in a folder that exists and is writable.")
+
+
+@contextmanager
+def filming(path: Path, frames_per_second: float) -> Iterator[Callable[[Any], None]]:
+    """A function that takes the next frame. The file appears when the block ends well."""
+    with replacing(path) as partial, TemporaryFile() as complaints:
+        encoder = _Encoder(partial, frames_per_second, complaints)
+        try:
+            with suppress(BrokenPipeError):  # it has ended, and its complaint says why
+                yield encoder.write
+        finally:
+            status = encoder.close()
+        if status:
+            complaints.seek(0)
+            raise OSError(complaints.readline().decode(errors="replace").strip())
+
+
+class _Encoder:
+    """An FFmpeg process, which starts once the first frame has given the size."""
+
+    def __init__(self, path: Path, frames_per_second: float, complaints: IO[bytes]) -> None:
+        self._path, self._rate, self._complaints = path, frames_per_second, complaints
+        self._process: Any = None
+
+    def write(self, frame: Any) -> None:
+        picture = np.asarray(frame)
+        if not (picture.ndim == 3 and picture.shape[2] in (3, 4) and picture.dtype == np.uint8):
+            given = "nothing" if frame is None else f"{picture.dtype} of shape {picture.shape}"
+            raise InputError(
+                f"The environment's `render` gave {given}. For --video it must return a "
+                '[height, width, 3] array of uint8 when its render_mode is "rgb_array".'
+            )
+        if self._process is None:
+            self._start(picture.shape)
+        if picture.shape != self._shape:
+            raise InputError(
+                f"The environment's `render` gave shape {self._shape} and then {picture.shape}. "
+                "For --video it must keep to one size."
+            )
+        self._process.stdin.write(picture[..., :3].tobytes())
+
+    def close(self) -> int:
+        if self._process is None:
+            return 0
+        self._process.communicate()
+        return self._process.returncode
+
+    def _start(self, shape: tuple[int, ...]) -> None:
+        from imageio_ffmpeg import get_ffmpeg_exe
+
+        self._shape = shape
+        source = f"-f rawvideo -pix_fmt rgb24 -s {shape[1]}x{shape[0]} -r {self._rate} -i pipe:0"
+        encoding = _ENCODINGS[self._path.suffix.lower()]
+        words = ["-y", "-v", "error", *source.split(), *encoding, f"file:{self._path}"]
+        self._process = Popen([get_ffmpeg_exe(), *words], stdin=PIPE, stderr=self._complaints)

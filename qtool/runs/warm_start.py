@@ -1,0 +1,49 @@
+"""Beginning a run with the weights of a checkpoint."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from qtool.errors import InputError, QtoolWarning
+from qtool.experience.spaces import Spaces
+from qtool.recipe.differences import differences
+from qtool.recipe.recipe import Recipe
+from qtool.runs import checkpoint
+
+_ONLY_AT_THE_START = ("initializer", "initial_range")
+
+
+def weights_to_start_from(recipe: Recipe, spaces: Spaces) -> Callable[[Any], None] | None:
+    """What gives a Q-model the weights of train.init_from, if that is set."""
+    if recipe.train.init_from is None:
+        return None
+    path = checkpoint.locate(recipe.train.init_from)
+    stored, history = checkpoint.read_description(path), recipe.env.core.history
+    if (stored.spaces.describe(), stored.history) != (spaces.describe(), history):
+        raise InputError(
+            f"{path} was trained on {stored.spaces.describe()} with env.history = "
+            f"{stored.history}, but this run has {spaces.describe()} with {history}. "
+            "Start from a checkpoint of the same spaces."
+        )
+    keys = differences(dict(stored.recipe.get("network", {})), recipe.network.to_table())
+    changes = [f"network.{key}" for key in keys if key not in _ONLY_AT_THE_START]
+    if stored.spaces.leaves != spaces.leaves:
+        changes.append("the bounds of the observations")
+
+    def set_weights(model: Any) -> None:
+        weights = checkpoint.load_model(path).get_weights()
+        if [weight.shape for weight in weights] != [tuple(w.shape) for w in model.weights]:
+            raise InputError(
+                f"The weights of {path} do not fit this network, which differs in "
+                f"{', '.join(changes) or 'its layers'}. Use the [network] that it was trained with."
+            )
+        if changes:
+            warnings.warn(
+                f"This run differs from {path} in {', '.join(changes)}. "
+                "The weights fit, but will give other values at first.",
+                QtoolWarning,
+                stacklevel=1,
+            )
+        model.set_weights(weights)
+
+    return set_weights

@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Literal, get_args
 
@@ -48,3 +50,17 @@ def start_keras(backend: Backend) -> None:
     """It takes seconds."""
     prepare_for_keras(backend)
     import keras  # noqa: F401
+
+
+@contextmanager
+def no_needless_tensorflow() -> Iterator[None]:
+    """On JAX, Keras would spend seconds on importing TensorFlow to see if a shape is one of its."""
+    from keras.src.utils.module_utils import tensorflow
+
+    known = tensorflow._available
+    if "tensorflow" not in sys.modules:
+        tensorflow._available = False
+    try:
+        yield
+    finally:
+        tensorflow._available = known

@@ -10,6 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from qtool.backend import no_needless_tensorflow
 from qtool.errors import InputError
 from qtool.experience.spaces import Spaces
 from qtool.plugin.references import users_modules
@@ -54,7 +55,7 @@ def save(model: Any, description: Description, path: Path) -> None:
         "spaces": description.spaces.to_json(),
         "recipe": description.recipe,
     }
-    with replacing(path) as partial:
+    with replacing(path) as partial, no_needless_tensorflow():
         model.save(partial)
         with zipfile.ZipFile(partial, "a") as archive:
             archive.writestr(MEMBER, json.dumps(stored, indent=1))
@@ -124,7 +125,8 @@ def load_model(path: Path) -> Any:
         raise InputError(f"Keras opens only files that end in .keras. Rename {path}.")
     try:
         own = _users_own_parts(keras.Layer)
-        return keras.saving.load_model(path.resolve(), own, compile=False, safe_mode=True)
+        with no_needless_tensorflow():
+            return keras.saving.load_model(path.resolve(), own, compile=False, safe_mode=True)
     except (*_DAMAGE, OSError) as error:
         reason = str(error).strip().rpartition("Exception encountered: ")[2].partition("\n")[0]
         raise InputError(

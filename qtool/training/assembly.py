@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from qtool.backend import choose_backend, start_keras
+from qtool.backend import choose_backend, no_needless_tensorflow, start_keras
 from qtool.errors import InputError
 from qtool.experience.history import History
 from qtool.plugin.agent import Agent
@@ -79,7 +79,7 @@ def assemble(
     start_keras(choose_backend(recipe.backend))
     stopwatch = Stopwatch()
     # Not keras.utils.set_random_seed, which imports TensorFlow even on JAX.
-    with seeds.globals_set_aside(*seeds.integers(recipe.seed, "weights", 1)):
+    with seeds.globals_set_aside(*seeds.integers(recipe.seed, "weights", 1)), no_needless_tensorflow():
         network, agent = create("network"), create("agent")
         learner = _make_learner(recipe, setup, network, agent, cadence, set_weights)
     stopwatch.lap("building")

@@ -198,3 +198,150 @@ class Faulty(Scripted):
         if self.is_now("raises"):
             raise ZeroDivisionError("[red]oops")
         return np.inf if self.is_now("reward") else 1.0, self.t == 5, False
+
+
+class OldGym:
+    """No base class, a `seed` method, a bare `reset`, and four values from `step`."""
+
+    observation_space = spaces.Discrete(2)
+    action_space = spaces.Discrete(2)
+
+    def seed(self, seed):
+        self.np_random = np.random.RandomState(seed)
+
+    def reset(self):
+        self.t = 0
+        return self.np_random.randint(2)
+
+    def step(self, action):
+        self.t += 1
+        return self.np_random.randint(2), 1, self.t == 5, {"TimeLimit.truncated": self.t == 5}
+
+
+class Spot(Scripted):
+    """A picture with one bright pixel. The action that names its half pays."""
+
+    def __init__(self, shape, height_axis=0, dtype="uint8"):
+        self.top, self.height_axis = 255 if dtype == "uint8" else 1, height_axis
+        self.observation_space = spaces.Box(0, self.top, tuple(shape), np.dtype(dtype))
+
+    def observe(self):
+        picture = np.zeros(self.observation_space.shape, self.observation_space.dtype)
+        if self.t == 0:
+            self.half = self.np_random.integers(2)
+            np.moveaxis(picture, self.height_axis, 0)[-self.half, 2] = self.top
+        return picture
+
+    def outcome(self, action):
+        return float(action == self.half), True, False
+
+
+class FarFromZero(Scripted):
+    """The action that tells which side of 5,000 the number is on pays."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,))
+
+    def observe(self):
+        if self.t == 0:
+            self.side = self.np_random.integers(2)
+        return np.array([4998 + 4 * self.side, 0.001 * self.np_random.normal()])
+
+    def outcome(self, action):
+        return float(action == self.side), True, False
+
+
+class MaskedByDimension(Scripted):
+    action_space = spaces.MultiDiscrete([2, 3])
+
+    def info(self):
+        if self.t == 2:
+            return {"action_mask": (np.zeros(2), np.zeros(3))}
+        return {"action_mask": (np.array([0, 1]), np.array([1, 0, 1]))}
+
+    def outcome(self, action):
+        assert action.tolist() in ([1, 0], [1, 2])
+        return -1.0 - action[1], self.t == 2, False
+
+
+class AnySpaces(Scripted):
+    """Spaces that a seed composes at random."""
+
+    def __init__(self, seed):
+        rng = np.random.default_rng(seed)
+        self.observation_space = any_space(rng, depth=2)
+        self.action_space = [
+            spaces.Discrete(rng.integers(1, 5), start=rng.integers(-3, 3)),
+            spaces.MultiDiscrete(rng.integers(1, 4, 2), start=rng.integers(-3, 3, 2)),
+            spaces.MultiBinary(int(rng.integers(1, 4))),
+        ][rng.integers(3)]
+
+    observe = Composed.observe
+
+    def outcome(self, action):
+        assert self.action_space.contains(action)
+        return self.np_random.normal(), self.t == 4, False
+
+
+def any_space(rng, depth):
+    shape = tuple(rng.choice([1, 2, 3, 6], rng.integers(4)).tolist())
+    kind = rng.integers(3 if depth == 2 else 0, 9 if depth else 6)
+    if kind > 5:
+        parts = [any_space(rng, depth - 1) for _ in range(rng.integers(1, 4))]
+        names = rng.permutation(["dense", "a b", "q", "x/y", "flatten", "0", "é"]).tolist()
+        return (
+            spaces.Tuple(parts) if kind == 6 else spaces.Dict(dict(zip(names, parts, strict=False)))
+        )
+    if kind == 0:
+        return spaces.Discrete(rng.integers(1, 6), start=rng.integers(-3, 3))
+    if kind == 1:
+        sizes = rng.integers(1, 4, shape[:2] or 1)
+        return spaces.MultiDiscrete(sizes, start=rng.integers(-2, 2, sizes.shape))
+    if kind == 2:
+        return spaces.MultiBinary(shape or 1)
+    if kind == 3:
+        return spaces.Box(0, 255, [(7, 9), (3, 8, 8), (14, 6, 1)][rng.integers(3)], np.uint8)
+    if kind == 4:
+        dtype = rng.choice(["bool", "int8", "uint16", "int64", "float16", "float64"])
+        return spaces.Box(0, 1 if dtype == "bool" else 9, shape, np.dtype(dtype))
+    low, high = (np.float32(rng.choice([1, 30, np.inf], shape)) for _ in range(2))
+    return spaces.Box(np.array(-low), np.array(high))
+
+
+class Flawed(Scripted):
+    """Sound, but for the one flaw that it is given."""
+
+    observation_space = spaces.Box(-1, 1, (2,))
+
+    def __init__(self, flaw=None):
+        self.flaw, self.own = flaw, np.random.default_rng(0)
+        if flaw == "large_inputs":
+            self.observation_space = spaces.Box(-np.inf, np.inf, (2,))
+
+    def reset(self, *, seed=None, options=None):
+        if self.flaw == "own_generator" and seed is not None:
+            self.own = np.random.default_rng(seed)
+        return super().reset(seed=None if self.flaw == "seed" else seed)
+
+    def observe(self):
+        rng = self.own if self.flaw == "own_generator" else self.np_random
+        top = {"outside": 1.5, "large_inputs": 4000}.get(self.flaw, 1)
+        return rng.uniform(0, [1, top])
+
+    def outcome(self, action):
+        reward = {"large": 2000, "tiny": 1e-4, "global": random.random()}.get(self.flaw, 1)
+        return reward, False, self.t == 20 and self.flaw != "endless"
+
+
+class Painted(Truncated):
+    """Frame t is grey of level 40 t, at an odd size."""
+
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+
+    def observe(self):
+        if self.render_mode == "human":
+            print(f"showing {self.t}")
+        return 0
+
+    def render(self):
+        return np.full((21, 33, 3), 40 * self.t, np.uint8)

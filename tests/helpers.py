@@ -13,6 +13,7 @@ from qtool.recipe.sources import from_overrides
 from qtool.training.assembly import assemble, make_environment
 
 ENVS = Path(__file__).with_name("envs.py")
+OWN_PARTS = Path(__file__).with_name("own_parts.py")
 QUICK = Path(__file__).with_name("quick.toml")
 
 
@@ -48,6 +49,21 @@ def weights(checkpoint):
     import keras
 
     return np.concatenate([w.ravel() for w in keras.saving.load_model(checkpoint).get_weights()])
+
+
+def outcome(folder):
+    """All of a run that does not depend on the clock."""
+    folder = Path(folder)
+    return {
+        "progress": [row | {"seconds": None} for row in rows(folder / "progress.csv")],
+        **{log: (folder / f"{log}.csv").read_bytes() for log in ("episodes", "evaluations")},
+        **{name: weights(folder / f"{name}.keras").tobytes() for name in ("best", "last")},
+    }
+
+
+def contents(folder):
+    files = (file for file in Path(folder).rglob("*") if file.is_file() and file.name != ".lock")
+    return {file: file.read_bytes() for file in files}
 
 
 def python(*arguments, **environment):

@@ -51,9 +51,20 @@ def test_every_logged_column_is_explained():
 
 
 def test_the_example_plugin_trains(install):
-    install("sticky", *examples("plugins.md"))
+    network, plugin = examples("plugins.md")
+    install("sticky", plugin)
+    Path("my_net.py").write_text(network, "utf-8")
     changes = {"env.id": "Taxi-v4", "env.count": 2, "exploration.kind": "sticky"}
+    changes["network"] = {"kind": "my_net.py:build", "width": 32}
     assert qtool.train(QUICK, overrides=changes, quiet=True).steps == 400
+
+
+def test_the_example_environment_gets_a_recipe_and_is_learned(cli):
+    Path("my_env.py").write_text(*examples("environments.md"), "utf-8")
+    cli("init", "my_env.py:Corridor")
+    assert "Nothing wrong" in cli("check", "corridor.toml").stdout
+    run = qtool.train("corridor.toml", overrides={"train.steps": 4000}, quiet=True)
+    assert run.best_return > 0.9
 
 
 def test_the_python_examples_run():

@@ -16,9 +16,10 @@ from qtool.runs.atomic import replacing
 
 _ENCODINGS = {
     # Most players want H.264 in 4:2:0, which needs even sides.
-    ".mp4": ["-vf", "pad=ceil(iw/2)*2:ceil(ih/2)*2", "-c:v", "libx264", "-pix_fmt", "yuv420p"],
-    # One palette for the whole video would hold every frame in memory until the end.
-    ".gif": ["-vf", "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"],
+    ".mp4": "-vf pad=ceil(iw/2)*2:ceil(ih/2)*2 -c:v libx264 -pix_fmt yuv420p",
+    # One palette for the whole video would hold every frame in memory until the end. With one per
+    # frame, a pixel of the same index may have changed, so none is left out.
+    ".gif": "-vf split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1 -gifflags 0",
 }
 
 
@@ -81,6 +82,6 @@ class _Encoder:
 
         self._shape = shape
         source = f"-f rawvideo -pix_fmt rgb24 -s {shape[1]}x{shape[0]} -r {self._rate} -i pipe:0"
-        encoding = _ENCODINGS[self._path.suffix.lower()]
+        encoding = _ENCODINGS[self._path.suffix.lower()].split()
         words = ["-y", "-v", "error", *source.split(), *encoding, f"file:{self._path}"]
         self._process = Popen([get_ffmpeg_exe(), *words], stdin=PIPE, stderr=self._complaints)

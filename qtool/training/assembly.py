@@ -79,7 +79,10 @@ def assemble(
     start_keras(choose_backend(recipe.backend))
     stopwatch = Stopwatch()
     # Not keras.utils.set_random_seed, which imports TensorFlow even on JAX.
-    with seeds.globals_set_aside(*seeds.integers(recipe.seed, "weights", 1)), no_needless_tensorflow():
+    with (
+        seeds.globals_set_aside(*seeds.integers(recipe.seed, "weights", 1)),
+        no_needless_tensorflow(),
+    ):
         network, agent = create("network"), create("agent")
         learner = _make_learner(recipe, setup, network, agent, cadence, set_weights)
     stopwatch.lap("building")

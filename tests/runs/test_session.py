@@ -7,7 +7,7 @@ import pytest
 
 import qtool
 from qtool.runs import checkpoint
-from tests.helpers import QUICK, env, rows, weights
+from tests.helpers import QUICK, contents, env, rows, weights
 
 
 def train(overrides=None, **arguments):
@@ -42,7 +42,7 @@ def test_the_run_folder():
     overrides = {"train.checkpoint_every_steps": 100, "train.keep_checkpoints": 2}
     run = train({"env.id": env("Truncated"), "train.report_every_steps": 40, **overrides})
     folder = run.run_dir
-    assert sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*.*")) == [
+    assert sorted(path.relative_to(folder).as_posix() for path in folder.rglob("?*.*")) == [
         "best.keras",
         "checkpoints/step-000000000300.keras",
         "checkpoints/step-000000000400.keras",
@@ -52,6 +52,7 @@ def test_the_run_folder():
         "progress.csv",
         "recipe.toml",
         "run.json",
+        "state/index.json",
     ]
     episodes = [
         [row[key] for key in ("step", "episode", "return", "length")]
@@ -114,13 +115,13 @@ def test_the_best_checkpoint_is_the_one_that_the_log_chose():
     assert (run.best_step, run.best_return) == (int(chosen["step"]), float(chosen["mean"]))
 
 
-def test_a_run_is_never_overwritten_and_default_folders_are_numbered(tmp_path):
+def test_a_run_is_never_overwritten_and_default_folders_are_numbered():
     brief = {"train.steps": 50}
     assert [train(brief).run_dir.name for _ in range(2)] == ["quick", "quick-2"]
-    before = {path: path.read_bytes() for path in (tmp_path / "runs/quick").iterdir()}
+    before = contents("runs/quick")
     with pytest.raises(qtool.InputError, match="never overwritten"):
         train(brief, out="runs/quick")
-    assert before == {path: path.read_bytes() for path in (tmp_path / "runs/quick").iterdir()}
+    assert before == contents("runs/quick")
     with pytest.raises(qtool.InputError, match="is a file"):
         train(brief, out="runs/quick/run.json/inside")
 

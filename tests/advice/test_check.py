@@ -1,0 +1,84 @@
+import json
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from qtool.recipe.sources import SHIPPED
+from tests.helpers import OWN_PARTS, QUICK, env
+
+
+@pytest.fixture
+def check(cli):
+    def check(*settings, recipe=QUICK):
+        result = cli("check", recipe, "--json", *(w for text in settings for w in ("--set", text)))
+        report = json.loads(result.stdout)
+        assert result.exit_code == (0 if report["ok"] else 2)
+        assert all(finding["message"] in result.stderr for finding in report["findings"])
+        assert not list(Path().iterdir())
+        return report
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("flaw", "name", "words", "fix"),
+    [
+        ("outside", "observation", "observation[1] was 1.4", None),
+        ("seed", "seed", "`reset` ignores its seed", None),
+        ("global", "seed", "same actions gave another episode", None),
+        ("own_generator", "seed", "played again in a new copy", None),
+        ("endless", "step_limit", "No episode ended", "env.max_episode_steps=50"),
+        ("large", "reward_scale", "env.reward_scale = 0.001", "env.reward_scale=0.001"),
+        ("large", "reward_scale", "±2e+03", "env.reward_clip=true"),
+        ("tiny", "reward_scale", "env.reward_scale = 10000", "env.reward_scale=10000"),
+        ("large_inputs", "input_scale", "normalize_inputs", "network.normalize_inputs=true"),
+    ],
+)
+def test_each_flaw_is_found_alone_and_its_fix_works(check, flaw, name, words, fix):
+    flawed = [f"env.id={env('Flawed')}", f"env.kwargs.flaw={flaw}"]
+    report = check(*flawed)
+    (finding,) = report["findings"]
+    assert (finding["name"], report["ok"]) == (name, flaw != "outside")
+    assert words in finding["message"]
+    if fix:
+        assert check(*flawed, fix)["findings"] == []
+
+
+def test_the_plan_of_a_sound_environment(check):
+    report = check(f"env.id={env('Flawed')}", "replay.capacity=1000")
+    assert (report["findings"], report["random_return"], report["updates"]) == ([], 20, 168)
+    assert report["replay_bytes"] == pytest.approx(1000 * (8 + 4 + 4 + 3 + 4), rel=0.01)
+
+
+def test_episodes_that_end_by_themselves_still_want_a_limit(check):
+    (finding,) = check("env.id=CliffWalking-v1")["findings"]
+    assert finding["name"] == "step_limit"
+
+
+def test_a_replay_that_cannot_fit(check):
+    (finding,) = check("replay.capacity=1e12")["findings"]
+    assert (finding["level"], finding["name"]) == ("error", "memory")
+    assert "31,000.0 GB" in finding["message"]
+
+
+@pytest.mark.parametrize("recipe", sorted(path.stem for path in SHIPPED.glob("*.toml")))
+def test_nothing_is_wrong_with_a_shipped_recipe(check, recipe):
+    if recipe == "lunarlander" and not find_spec("Box2D"):
+        pytest.skip("Box2D is not installed")
+    assert check(recipe=recipe)["findings"] == []
+
+
+@pytest.mark.parametrize(
+    ("settings", "status", "words"),
+    [
+        ([f"env.id={env('Faulty')}", "env.kwargs.fault=shape"], 1, "its space has shape (2,)"),
+        ([f"env.id={env('Faulty')}", "env.kwargs.fault=raises"], 1, "envs.py, line"),
+        ([f"network.kind={OWN_PARTS}:returns_a_layer"], 2, "Dense(64)(inputs)"),
+        (["eval.env.id=Acrobot-v1"], 2, "eval.env has"),
+    ],
+)
+def test_what_would_stop_training_stops_the_check(cli, settings, status, words):
+    result = cli("check", QUICK, *(word for text in settings for word in ("--set", text)))
+    assert result.exit_code == status
+    assert words in result.stderr

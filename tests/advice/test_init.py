@@ -1,0 +1,49 @@
+import json
+import shutil
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import ENVS
+
+
+@pytest.mark.parametrize(
+    ("env_id", "expected"),
+    [
+        ("CartPole-v1", {"network.kind": "mlp", "eval.stop_at": 475}),
+        ("CliffWalking-v1", {"network.kind": "linear", "env.max_episode_steps": 1000}),
+        ("mine.py:FarFromZero", {"network.normalize_inputs": True}),
+        ("mine.py:Loud", {"env.reward_scale": 0.001, "env.id": "../mine.py:Loud"}),
+        ("mine.py:picture", {"train.updates": 4}),
+    ],
+)
+def test_the_recipe_suits_the_environment_passes_the_check_and_trains(cli, env_id, expected):
+    shutil.copy(ENVS, "mine.py")
+    with Path("mine.py").open("a") as file:
+        file.write("Loud = lambda: Flawed('large')\npicture = lambda: Spot([8, 8, 3])\n")
+    path = Path("my recipes/néw.toml")
+    assert cli("init", env_id, "-o", path).exit_code == 0
+    tables = tomllib.loads(path.read_text("utf-8"))
+    written = {f"{name}.{key}": value for name in tables for key, value in tables[name].items()}
+    assert {key: written[key] for key in expected} == expected
+    assert json.loads(cli("check", path, "--json").stdout)["findings"] == []
+    brief = ["--set", "train.steps=200", "--set", "eval.every_steps=0"]
+    assert cli("train", path, *brief).exit_code == 0
+
+
+def test_it_names_the_file_itself_and_never_overwrites_one(cli):
+    assert "train frozenlake.toml" in cli("init", "FrozenLake-v1").stdout
+    Path("frozenlake.toml").write_text("mine")
+    result = cli("init", "FrozenLake-v1")
+    assert (result.exit_code, Path("frozenlake.toml").read_text()) == (2, "mine")
+
+
+@pytest.mark.parametrize(
+    ("env_id", "words"), [("CartPol-v1", "`CartPole-v1`?"), ("Pendulum-v1", "continuous")]
+)
+def test_a_wrong_environment_leaves_no_file(cli, env_id, words):
+    result = cli("init", env_id)
+    assert result.exit_code == 2
+    assert words in result.stderr
+    assert not list(Path().iterdir())

@@ -1,0 +1,123 @@
+"""A user's own files, with no packaging."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import qtool
+from tests.helpers import ENVS, OWN_PARTS, QUICK, env, rows
+
+
+@pytest.fixture
+def mine(tmp_path):
+    """A copy of the file of parts, which no other test has imported."""
+    shutil.copy(OWN_PARTS, tmp_path / "mine.py")
+    return tmp_path / "mine.py"
+
+
+def forget_the_users_files():
+    for name in [name for name in sys.modules if name.startswith("_qtool_user_")]:
+        del sys.modules[name]
+
+
+def test_every_table_takes_a_kind_from_a_file_beside_the_recipe(cli, write_recipe, tmp_path):
+    recipe = write_recipe(
+        {
+            "extends": str(QUICK),
+            "env": {"kind": "parts.py:MyEnvironment", "id": "world.py:make"},
+            "network": {"kind": "parts.py:plain", "width": 5},
+            "replay": {"kind": "parts.py:AnyStep"},
+            "exploration": {"kind": "parts.py:Fixed", "chance": 0.25},
+            "agent": {"kind": "parts.py:MyAgent", "double": True},
+            "optimizer": {"kind": "parts.py:MyOptimizer", "momentum": 0.9},
+        },
+        "my projéct/recipe.toml",
+    )
+    shutil.copy(OWN_PARTS, recipe.with_name("parts.py"))
+    shutil.copy(ENVS, recipe.with_name("its_neighbour.py"))
+    recipe.with_name("world.py").write_text("from its_neighbour import Truncated as make")
+    assert cli("train", recipe, "--out", "run").exit_code == 0
+    last = rows("run/progress.csv")[-1]
+    assert [last[name] for name in ("epsilon", "my_agent", "my_environment")] == ["0.25", "1", "2"]
+    assert cli("resume", "run", "--set", "train.steps=450").exit_code == 0
+
+    forget_the_users_files()
+    with recipe.with_name("parts.py").open("a") as file:
+        file.write("open('it_ran', 'w').close()")
+    refused = cli("eval", "run")
+    assert refused.exit_code == 2
+    assert "parts.py:MyEnvironment" in refused.stderr
+    assert qtool.load("run").q_values(0).shape == (2,)
+    assert not Path("it_ran").exists()
+    assert json.loads(cli("eval", "run", "--trust", "--json").stdout)["mean"] == 5
+    assert Path("it_ran").exists()
+
+
+def test_a_users_own_layer_is_imported_only_with_trust_and_may_move(cli, mine):
+    cli("train", QUICK, "--out", "run", "--set", "network.kind=mine.py:with_its_own_layer")
+    values = qtool.load("run").q_values(np.ones(4))
+    forget_the_users_files()
+    assert "--trust" in cli("eval", "run").stderr
+    with pytest.raises(qtool.InputError, match="trust=True"):
+        qtool.load("run")
+    assert (qtool.load("run", trust=True).q_values(np.ones(4)) == values).all()
+    forget_the_users_files()
+    mine.rename("moved.py")
+    moved = ["--set", "network.kind=moved.py:with_its_own_layer", "--episodes", 1]
+    assert cli("eval", "run", *moved).exit_code == 0
+
+
+def test_dropout_and_batch_norm_leave_greedy_play_repeatable():
+    overrides = {"network.kind": f"{OWN_PARTS}:with_dropout_and_batch_norm"}
+    agent = qtool.load(qtool.train(QUICK, overrides=overrides, quiet=True).run_dir)
+    assert len({agent.q_values(np.ones(4)).tobytes() for _ in range(5)}) == 1
+
+
+def test_a_function_gets_a_picture_with_its_channels_last():
+    overrides = {
+        "env": {"id": env("Spot"), "kwargs": {"shape": [3, 8, 8], "height_axis": 1}},
+        "network.kind": f"{OWN_PARTS}:convolutional",
+    }
+    assert qtool.train(QUICK, overrides=overrides, quiet=True).best_return == 1
+
+
+def test_wrappers_apply_in_order_and_only_the_users_need_trust(cli, write_recipe, mine):
+    timed = {"id": "gymnasium.wrappers:TimeAwareObservation"}
+    clipped = {"id": "gymnasium.wrappers:ClipReward", "kwargs": {"max_reward": 2}}
+    paying = {"id": "mine.py:pays", "kwargs": {"reward": 7}}
+    for name, wrappers, status in [("stock", [timed], 0), ("own", [timed, paying, clipped], 2)]:
+        tables = {"extends": str(QUICK), "env": {"wrappers": wrappers, "max_episode_steps": 3}}
+        cli("train", write_recipe(tables), "--out", name)
+        assert cli("eval", name).exit_code == status
+    assert qtool.load("own").q_values(np.zeros(5)).shape == (2,)
+    assert {row["return"] for row in rows("own/episodes.csv")} == {"6.0"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        (["network.kind=mine.py:plane"], "Did you mean `plain`?"),
+        (["network.kind=mine.py"], "mine.py:Name"),
+        (["network.kind=yours.py:plain"], "There is no file"),
+        (["network.kind=mine.py:plain", "network.widht=3"], "Did you mean `width`?"),
+        (["network.kind=mine.py:with_a_lambda"], "`Lambda` layer"),
+        (["network.kind=mine.py:returns_a_layer"], "Dense(64)(inputs)"),
+        (["replay.kind=mine.py:Fixed"], "subclass of `qtool.plugin.Replay`"),
+        (["optimizer.kind=mine.py:plain"], "keras.optimizers.Optimizer"),
+        (["exploration.kind=mine.py:Fixed", "exploration.chance=2"], "at most 1"),
+        ([f"env.kind={env('Truncated')}"], "named by env.id"),
+        ([f"env.id={env('Faulty')}"], "needs the argument `fault`"),
+        (["env.wrappers=['gymnasium.wrappers.ClipReward']"], "gymnasium.wrappers:ClipReward"),
+        (["env.wrappers=['gymnasium.wrappers:ClipRewards']"], "Did you mean `ClipReward`?"),
+        (["env.wrappers=['gymnasium.wrappers:GrayscaleObservation']"], "does not fit"),
+    ],
+)
+def test_a_mistake_in_naming_them_gets_one_message(cli, mine, settings, words):
+    result = cli("train", QUICK, *(word for text in settings for word in ("--set", text)))
+    assert (result.exit_code, len(result.stderr.splitlines())) == (2, 1)
+    assert words in result.stderr
+    assert not Path("runs").exists()

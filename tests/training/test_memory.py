@@ -1,0 +1,37 @@
+import psutil
+import pytest
+
+import qtool
+from qtool.training import memory
+from tests.helpers import QUICK, env, make_loop, quick_recipe
+
+
+@pytest.mark.parametrize("replay", ["uniform", "prioritized", "episodes", "sweep", "lambda_cache"])
+def test_the_estimate_is_what_the_replay_holds(replay):
+    overrides = {"env.id": env("Composed"), "env.count": 3, "replay.kind": replay}
+    made = make_loop(overrides).replay
+    estimate = memory.replay_bytes(quick_recipe(overrides), made.setup)
+    assert estimate == pytest.approx(memory._array_bytes(made.get_state()), rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "limit"),
+    [
+        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": "2000000"}, 2_000_000),
+        ("0::/", {"memory.max": "3000000\n"}, 3_000_000),
+        ("4:memory:/job", {"memory/job/memory.limit_in_bytes": "4000000"}, 4_000_000),
+        ("0::/", {"memory.max": "max"}, psutil.virtual_memory().total),
+    ],
+)
+def test_a_containers_limit_counts(tmp_path, groups, files, limit):
+    named = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": groups, **named}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert memory.memory_limit(tmp_path) == limit
+
+
+def test_a_replay_past_the_limit_is_refused_with_a_capacity_that_fits(monkeypatch):
+    monkeypatch.setattr(memory, "memory_limit", lambda: 2 * 10**9)
+    with pytest.raises(qtool.InputError, match=r"needs 3\.1 GB .* 2\.0 GB .* to 26_000_000"):
+        qtool.train(QUICK, overrides={"replay.capacity": 10**8})

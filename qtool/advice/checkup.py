@@ -13,6 +13,7 @@ from qtool.plugin.references import names_a_file
 from qtool.recipe.kinds import SLOTS
 from qtool.recipe.recipe import Recipe
 from qtool.runs.launch import built, make_evaluation_environment
+from qtool.runs.session import NO_UPDATES
 from qtool.runs.warm_start import weights_to_start_from
 from qtool.training import memory, seeds
 from qtool.training.assembly import begin, make_environment
@@ -59,6 +60,9 @@ def check_up(recipe: Recipe) -> Checkup:
             with built(recipe, None, weights_to_start_from):
                 pass
     steps = recipe.train.steps
+    updates = steps and Cadence.of(recipe.train).due(Progress(steps=steps))
+    if updates == 0:
+        findings.append(Finding("warning", "updates", NO_UPDATES))
     return Checkup(
         spaces=found.spaces.describe(),
         masked=found.is_masked,
@@ -67,7 +71,7 @@ def check_up(recipe: Recipe) -> Checkup:
         probed_episodes=len(found.returns),
         random_return=fmean(found.returns) if found.returns else None,
         env_steps_per_second=1 / found.seconds_per_step,
-        updates=steps and Cadence.of(recipe.train).due(Progress(steps=steps)),
+        updates=updates,
         replay_bytes=memory.replay_bytes(recipe, setup),
         memory_bytes=memory.memory_limit(),
         findings=findings,

@@ -19,6 +19,8 @@ class Surroundings:
     """What a value may depend on beyond its own table. Validators get it as their context."""
 
     run_steps: int = DEFAULT_RUN_STEPS
+    has_step_limit: bool = True
+    run_episodes: int | None = None
     folder_of: Callable[[str], Path] = lambda text: Path.cwd()
     """The folder of the recipe that wrote a text in this table."""
 
@@ -108,11 +110,17 @@ def _refuse_boolean(value: Any) -> Any:
     return value
 
 
+def read_percent(value: Any) -> float | None:
+    """20 for "20%"."""
+    found = isinstance(value, str) and re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?%", value)
+    return float(found[1]) if found else None
+
+
 def _resolve_share(value: Any, info: ValidationInfo) -> Any:
-    if isinstance(value, str) and (share := re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?%", value)):
-        steps = (info.context or Surroundings()).run_steps * float(share[1]) / 100
+    if (percent := read_percent(value)) is not None:
+        steps = (info.context or Surroundings()).run_steps * percent / 100
         return max(round(steps), 1) if steps else 0
-    if isinstance(value, float) and 0 < value < 1:
+    if isinstance(value, float) and 0 < value <= 1:
         raise ValueError(f'counts steps; write a share of the run as "{100 * value:g}%"')
     return value
 

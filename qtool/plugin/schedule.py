@@ -6,11 +6,19 @@ from bisect import bisect_right
 from itertools import pairwise
 from typing import Any, Literal, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import ValidationInfo, field_validator, model_validator
 
 from qtool.errors import QtoolWarning
 from qtool.experience.records import Progress
-from qtool.plugin.options import Count, Fraction, Options, StepCount, as_written
+from qtool.plugin.options import (
+    Count,
+    Fraction,
+    Options,
+    StepCount,
+    Surroundings,
+    as_written,
+    read_percent,
+)
 
 _REPLACES = {
     "points": ("start", "end", "decay_steps", "delay_steps", "decay_episodes", "shape"),
@@ -41,7 +49,7 @@ class Schedule(Options):
 
     @model_validator(mode="before")
     @classmethod
-    def _read_short_forms(cls, value: Any) -> Any:
+    def _read_short_forms(cls, value: Any, info: ValidationInfo) -> Any:
         if isinstance(value, int | float):
             return {"start": value, "end": value, "shape": "constant", "decay_steps": 0}
         if isinstance(value, list):
@@ -58,7 +66,11 @@ class Schedule(Options):
             return {"start": 0, "end": 0, **value}
         if value.get("shape") == "constant" and "start" in value:
             return {"end": value["start"], **value}
-        return value
+        run = info.context or Surroundings()
+        percent = read_percent(value.get("decay_steps", cls.model_fields["decay_steps"].default))
+        if run.has_step_limit or not percent or value.get("decay_episodes"):
+            return value
+        return _without_a_step_limit(value, percent, run)
 
     @field_validator("points", mode="before")
     @classmethod
@@ -119,6 +131,21 @@ class FractionSchedule(Schedule):
     """The value once the decay is over."""
     points: list[tuple[StepCount, Fraction]] | None = None
     """Straight lines through [[step, value], ...], instead of all the above."""
+
+
+def _without_a_step_limit(table: dict[str, Any], percent: float, run: Surroundings) -> Any:
+    """A share of a run that is so many episodes long is a share of those."""
+    if run.run_episodes and not table.get("delay_steps"):
+        episodes = max(round(run.run_episodes * percent / 100), 1)
+        return {**table, "decay_steps": 0, "decay_episodes": episodes}
+    if percent >= 100:
+        warnings.warn(
+            f"A schedule is to last the whole run, which has no train.steps. It takes "
+            f"{run.run_steps:,} steps for that. Give the schedule its own `decay_steps`.",
+            QtoolWarning,
+            stacklevel=1,
+        )
+    return table
 
 
 def _is_on(value: Any) -> bool:

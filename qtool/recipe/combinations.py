@@ -17,7 +17,11 @@ def reconcile(recipe: Recipe, draft: Draft) -> Recipe:
         if slot.category:
             for reason in choice.kind.plugin.conflicts(choice.options, recipe.plan):
                 raise InputError(f"{choice.origin}: {reason}")
-    return _without_a_target(recipe, draft) if recipe.plan.batches_hold == "targets" else recipe
+    if recipe.plan.batches_hold == "targets":
+        return _without_a_target(recipe, draft)
+    # An inherited interval was meant for whole copies. Small moves at it would freeze the target.
+    is_new = draft.overrules(("train", "target_tau"), ("train", "target_sync_updates"))
+    return _with_sync(recipe, 1) if recipe.train.target_tau < 1 and is_new else recipe
 
 
 def _check_the_core(recipe: Recipe, draft: Draft) -> None:
@@ -54,4 +58,8 @@ def _without_a_target(recipe: Recipe, draft: Draft) -> Recipe:
             QtoolWarning,
             stacklevel=1,
         )
-    return replace(recipe, train=train.model_copy(update={"target_sync_updates": 0}))
+    return _with_sync(recipe, 0)
+
+
+def _with_sync(recipe: Recipe, updates: int) -> Recipe:
+    return replace(recipe, train=recipe.train.model_copy(update={"target_sync_updates": updates}))

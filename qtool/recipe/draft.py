@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 from qtool.errors import InputError
 from qtool.plugin.references import names_a_file
 from qtool.recipe.kinds import SLOTS, Kind
-from qtool.recipe.sources import Source
+from qtool.recipe.sources import Source, merge
 
 Key = tuple[str | int, ...]
 
@@ -25,15 +24,19 @@ class Draft:
         self._main = main
         for source in sources:
             self._drop_old_options(source)
-            _merge(self.tables, source.tables)
+            merge(self.tables, source.tables)
 
     def source_of(self, key: Key) -> Source:
         """The last source that wrote the key, or else the nearest table around it."""
         for length in range(len(key), 1 if len(key) > 1 else 0, -1):
-            for source in reversed(self._sources):
-                if _has(source.tables, key[:length]):
-                    return source
+            if _has(self.tables, key[:length]):  # and so no later value has replaced it
+                return next(s for s in self._sources[::-1] if _has(s.tables, key[:length]))
         return self._main
+
+    def overrules(self, key: Key, other: Key) -> bool:
+        """Whether a source wrote the key after the last that wrote the other."""
+        writers = [s for s in self._sources if _has(s.tables, key) or _has(s.tables, other)]
+        return bool(writers) and not _has(writers[-1].tables, other)
 
     def folder_of(self, table: Key, text: str) -> Path:
         """The folder of the last source that wrote this text anywhere in the table."""
@@ -89,14 +92,6 @@ class Draft:
                     kept = slot.core_keys(old_kind)
             self.dropped += [f"{name}.{key}" for key in old if key not in {*kept, *new}]
             self.tables[name] = {key: value for key, value in old.items() if key in kept}
-
-
-def _merge(base: dict[str, Any], changes: dict[str, Any]) -> None:
-    for key, value in changes.items():
-        if isinstance(value, dict) and isinstance(base.get(key), dict):
-            _merge(base[key], value)
-        else:
-            base[key] = deepcopy(value)
 
 
 def _holds(value: Any, text: str) -> bool:

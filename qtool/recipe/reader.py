@@ -51,9 +51,9 @@ def read_for_evaluation(
 
 
 class _Reader:
-    def __init__(self, draft: Draft, run_steps: int = DEFAULT_RUN_STEPS) -> None:
+    def __init__(self, draft: Draft, limits: Limits | None = None) -> None:
         self._draft = draft
-        self._run_steps = run_steps
+        self._limits = limits or Limits()
 
     def recipe(self, name: str) -> Recipe:
         draft = self._draft
@@ -65,7 +65,7 @@ class _Reader:
         if any(names_a_file(draft.table(table).get("kind")) for table in SLOTS):
             prepare_for_keras(choose_backend(top.backend))  # the user's file may import it
         limits = _only(draft.table("train"), set(Limits.model_fields))
-        self._run_steps = self._validate(("train",), Limits, limits).steps or DEFAULT_RUN_STEPS
+        self._limits = self._validate(("train",), Limits, limits)
         choices = {table: self.choice(table) for table in SLOTS}
         evaluation = self.plain("eval", EvalTable)
         recipe = Recipe(
@@ -79,7 +79,7 @@ class _Reader:
             **choices,
         )
         if evaluation.env:
-            eval_env = _Reader(draft.with_env(evaluation.env), self._run_steps).choice("env")
+            eval_env = _Reader(draft.with_env(evaluation.env), self._limits).choice("env")
             recipe = replace(recipe, eval_env=eval_env)
         return reconcile(recipe, draft)
 
@@ -107,7 +107,9 @@ class _Reader:
 
     def _validate(self, table: Key, model: type[Model], values: dict[str, Any]) -> Model:
         surroundings = Surroundings(
-            run_steps=self._run_steps,
+            run_steps=self._limits.steps or DEFAULT_RUN_STEPS,
+            has_step_limit=bool(self._limits.steps),
+            run_episodes=self._limits.episodes,
             folder_of=lambda text: self._draft.folder_of(table, text),
         )
         try:

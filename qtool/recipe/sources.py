@@ -3,6 +3,7 @@
 import re
 import tomllib
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -126,6 +127,8 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
                 f"--set {assignment}: this is no TOML list or table. Write it as [64, 64] or "
                 '{ name = "text" }, and put the whole argument in quotes for the shell.'
             ) from error
+        if re.fullmatch(r"-?(\.\d+|\d+\.)(e-?\d+)?", text):  # TOML wants digits on both sides
+            return key, float(text)
         value = {"True": True, "False": False}.get(text, text)
     return key, value
 
@@ -139,11 +142,24 @@ def from_overrides(overrides: Mapping[str, Any], label: str) -> Source:
             raise _too_deep(label)
         table = tables
         for parent in parents:
-            if not isinstance(table.get(parent), dict):
-                table[parent] = {}
-            table = table[parent]
-        table[name] = _plain(value, label)
+            table = table.setdefault(parent, {})
+            if not isinstance(table, dict):
+                hint = f", such as `{parent}.kind`" if parent == parents[0] else ""
+                raise InputError(
+                    f"{label}: `{parent}` is given both a value and the key `{key}`. "
+                    f"Set either the whole of it, or only its keys{hint}."
+                )
+        merge(table, {name: _plain(value, label)})
     return Source(label, Path(), tables)
+
+
+def merge(base: dict[str, Any], changes: dict[str, Any]) -> None:
+    """Tables key by key; any other value is replaced whole."""
+    for key, value in changes.items():
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            merge(base[key], value)
+        else:
+            base[key] = deepcopy(value)
 
 
 def _plain(value: Any, label: str, depth: int = 0) -> Any:

@@ -120,7 +120,7 @@ class TrainTable(Limits):
     """Copy the network to its target after this many updates. 0: no target network."""
     target_tau: float = Field(default=1.0, gt=0, le=1)
     """Move the target only this share of the way (Polyak's update). Below 1, it is moved after
-    every update unless target_sync_updates is written."""
+    every update unless target_sync_updates is written beside this or later."""
     report_every_steps: StepCount | None = as_written("1%")
     """How often progress.csv gets a row. 0: only at the end."""
     report_every_episodes: Count | None = None
@@ -150,8 +150,6 @@ class TrainTable(Limits):
             for event in ("report", "checkpoint")
             if table.get(f"{event}_every_episodes")
         }
-        if table.get("target_tau", 1) != 1:
-            defaults["target_sync_updates"] = 1
         return defaults | table
 
     @field_validator("target_tau")

@@ -53,21 +53,22 @@ class Examiner:
         goal, episodes = self._settings.stop_at, self._settings.episodes
         if not self._evaluator or (self.latest and self.latest.step == step):
             return False
-        score, is_confirmed = self._score(self._greedy, "evaluation", episodes), False
+        purpose, is_confirmed = "evaluation", False
+        score = self._score(self._greedy, purpose, episodes)
         if goal is not None and score.mean >= goal:
             # The first was picked for being high, so only the second is a fair measure.
             first, score = score, self._score(self._greedy, "confirmation", episodes)
-            self._record(first, is_best=False)  # only now, as a signal may end the second
-            is_confirmed = score.mean >= goal
+            self._record(first, purpose)  # only now, as a signal may end the second
+            purpose, is_confirmed = "confirmation", score.mean >= goal
         if is_best := self.best.consider(score, step, is_confirmed=is_confirmed):
             self._save_best()
-        self._record(score, is_best=is_best)
+        self._record(score, purpose, is_best=is_best)
         return is_confirmed
 
     def play_at_the_end(self) -> None:
         step = self._loop.progress.steps
         if (episodes := self._settings.final_episodes) and self._final_play_step != step:
-            self._record(self._score(self._greedy, "final", episodes), is_best=False)
+            self._record(self._score(self._greedy, "final", episodes), "final")
             self._final_play_step = step
 
     def _score(self, policy: Policy, purpose: str, episodes: int) -> Score:
@@ -79,10 +80,10 @@ class Examiner:
         finally:
             self._loop.stopwatch.lap("evaluation")
 
-    def _record(self, score: Score, *, is_best: bool) -> None:
+    def _record(self, score: Score, purpose: str, *, is_best: bool = False) -> None:
         progress = self._loop.progress
         self.latest = Evaluation(progress.steps, score.mean, score.standard_error)
-        self._journal.evaluation(score, progress, is_best=is_best)
+        self._journal.evaluation(score, progress, purpose, is_best=is_best)
 
     def get_state(self) -> State:
         return {

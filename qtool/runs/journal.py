@@ -21,7 +21,7 @@ class Journal:
         self._progress = CsvLog(folder.progress, ["step", "episodes", "updates", "seconds"])
         self._evaluations = CsvLog(
             folder.evaluations,
-            ["step", "episodes", "mean", "std", "success_rate", "mean_length", "best"],
+            ["step", "episodes", "mean", "std", "success_rate", "mean_length", "best", "purpose"],
         )
         self._logs = (self._episodes, self._progress, self._evaluations)
 
@@ -60,7 +60,7 @@ class Journal:
         outcomes = {"successes": loop.progress.successes, "failures": loop.progress.failures}
         return {**self.recent.metrics(), **outcomes, **loop.metrics(), **learned}
 
-    def evaluation(self, score: Score, progress: Progress, *, is_best: bool) -> None:
+    def evaluation(self, score: Score, progress: Progress, purpose: str, *, is_best: bool) -> None:
         self._evaluations.write(
             {
                 "step": progress.steps,
@@ -70,6 +70,7 @@ class Journal:
                 "success_rate": score.success_rate,
                 "mean_length": sum(score.lengths) / score.episodes,
                 "best": int(is_best),
+                "purpose": purpose,
             }
         )
 

@@ -13,13 +13,13 @@ from qtool.runs.atomic import replacing, writing
 
 
 class CsvLog:
-    """Rows of numbers. A name that first comes in a later row becomes a new column."""
+    """A name that first comes in a later row becomes a new column."""
 
     def __init__(self, path: Path, columns: Sequence[str]) -> None:
         self.rows = 0
         self.columns = list(columns)
         self._path = path
-        self._waiting: list[list[float | None]] = []
+        self._waiting: list[list[float | str | None]] = []
 
     def begin(self) -> None:
         """Make the file, or cut it back to `rows` and `columns`."""
@@ -31,7 +31,7 @@ class CsvLog:
                 stacklevel=1,
             )
 
-    def write(self, row: Mapping[str, float | None]) -> None:
+    def write(self, row: Mapping[str, float | str | None]) -> None:
         # An agent's metrics, for one, are known only after its first update.
         if new := [name for name in row if name not in self.columns]:
             self.flush()

@@ -1,10 +1,12 @@
 """Driving the loop to a limit, with evaluations, logs and saves on the way."""
 
+import warnings
 from contextlib import suppress
 from copy import copy
 from time import perf_counter
 from typing import Any
 
+from qtool.errors import QtoolWarning
 from qtool.experience.records import Episode, State
 from qtool.recipe.recipe import Recipe
 from qtool.runs import checkpoint
@@ -24,6 +26,10 @@ from qtool.training.evaluation import Evaluator
 from qtool.training.loop import Loop
 
 TICK_SECONDS = 0.25
+NO_UPDATES = (
+    "The run ends before its first update, so nothing is learned. "
+    "Make it longer, or lower train.warmup_steps or train.every_steps."
+)
 
 
 class _Stopped(Exception):
@@ -83,6 +89,8 @@ class Session:
             self._loop.stopwatch.lap("reporting")
             self._report_and_save(next(stepping), before=steps)
         seconds = self._loop.stopwatch.elapsed
+        if not progress.updates:
+            warnings.warn(NO_UPDATES, QtoolWarning, stacklevel=1)
         return {"stop_reason": "stop_at" if self._meets_its_goal() else reason, "seconds": seconds}
 
     def _report_and_save(self, episodes: list[Episode], *, before: int) -> None:
@@ -106,7 +114,7 @@ class Session:
             self._journal.episode(episode, step=step, number=number)
             if recent.has_reached(train.solved_at):
                 self._note_solved(number)
-            if recent.has_reached(train.stop_learning_at):
+            if self._progress.updates and recent.has_reached(train.stop_learning_at):
                 self._milestones.setdefault("learning_stopped_at_step", step)
                 self._loop.is_learning = False
 

@@ -30,8 +30,9 @@ class RecentEpisodes:
             self._best_mean = mean if self._best_mean is None else max(mean, self._best_mean)
 
     def has_reached(self, goal: float | None) -> bool:
-        """Whether a whole window's mean return has ever been at least the goal."""
-        return goal is not None and self._best_mean is not None and self._best_mean >= goal
+        """Whether there is a whole window, and its mean return is at least the goal."""
+        size = self._window.shape[1]
+        return goal is not None and self._episodes >= size and self._window[0].sum() / size >= goal
 
     def metrics(self) -> dict[str, float]:
         if not self._episodes:

@@ -75,6 +75,15 @@ def test_episodes_and_then_their_windows_are_equally_likely():
     assert dict(zip(frames, counts / 50_000, strict=True)) == pytest.approx(expected, abs=0.006)
 
 
+@pytest.mark.parametrize(("count", "every", "updates"), [(1, 16, 12), (3, 7, 7), (5, 2, 2)])
+def test_no_update_is_empty_before_the_windows_come(count, every, updates):
+    cadence = {"warmup_steps": 4, "every_steps": every, "updates": updates}
+    options = {"windows_delay_steps": 10_000}
+    played = Played(0, Episodes, options, count=count, capacity=999, **cadence)
+    used = {np.count_nonzero(weights) for _, weights in rounds(played, 80)}
+    assert used == {every // updates, -(-every // updates)}
+
+
 def test_windows_come_when_they_are_due():
     options = {"windows_every_steps": 25, "windows_delay_steps": 60}
     cadence = {"warmup_steps": 0, "every_steps": 1, "updates": 1}

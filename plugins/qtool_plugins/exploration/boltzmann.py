@@ -9,15 +9,23 @@ from qtool.plugin import (
     Progress,
     QFunction,
     Schedule,
+    StepCount,
     View,
     as_written,
     greedy_actions,
 )
 
 
+class Temperature(Schedule):
+    start: float = 1.0
+    end: float = 0.05
+    decay_steps: StepCount = as_written("20%")
+
+
 class BoltzmannOptions(Options):
-    temperature: Schedule = as_written({"start": 1.0, "end": 0.05, "decay_steps": "20%"})
-    """In the units of Q: an action worth this much less is e times rarer. A schedule."""
+    temperature: Temperature = as_written({"start": 1.0, "end": 0.05})
+    """In the units of Q: an action worth this much less is e times rarer. A schedule, by default
+    over 20% of the run."""
 
     @field_validator("temperature")
     @classmethod

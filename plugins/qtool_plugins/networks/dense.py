@@ -22,8 +22,8 @@ Initializer = Literal[
 class LinearOptions(Options):
     initializer: Initializer = "zeros"
     """How the weights start: a Keras initializer, or "uniform" over `initial_range`."""
-    initial_range: tuple[float, float] = (-0.05, 0.05)
-    """The lowest and the highest starting weight of the "uniform" initializer."""
+    initial_range: tuple[float, float] | None = None
+    """The lowest and the highest starting weight of the "uniform" initializer. Left out: ±0.05."""
     bias: bool = True
     """Give each layer a bias."""
     dueling: bool = False
@@ -31,12 +31,12 @@ class LinearOptions(Options):
 
     @model_validator(mode="after")
     def _range_is_used_and_ordered(self) -> Self:
-        low, high = self.initial_range
-        if low > high:
+        if self.initial_range and self.initial_range[0] > self.initial_range[1]:
             raise ValueError("needs an `initial_range` with the lower number first")
-        default = type(self).model_fields["initial_range"].default
-        if self.initial_range != default and self.initializer != "uniform":
-            raise ValueError('has an `initial_range`, which needs initializer = "uniform"')
+        if self.initial_range and self.initializer != "uniform":
+            raise ValueError(
+                'has an `initial_range`, which needs initializer = "uniform". Or set it to false'
+            )
         return self
 
 
@@ -93,7 +93,7 @@ class Linear(Network):
 
         initializer = self.options.initializer
         if initializer == "uniform":
-            initializer = keras.initializers.RandomUniform(*self.options.initial_range)
+            initializer = keras.initializers.RandomUniform(*self.options.initial_range or ())
         return keras.layers.Dense(
             units, activation, use_bias=self.options.bias, kernel_initializer=initializer
         )

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from itertools import accumulate
 
 import numpy as np
 from pydantic import Field
@@ -28,7 +29,7 @@ class EpisodesOptions(UniformOptions):
     """Windows come from this many of the latest episodes, as far as the capacity holds them."""
     window_steps: Count = Field(default=4, le=65_536)
     """The length of a window. As many are drawn as fill train.batch_size."""
-    windows_every_steps: Count | None = None
+    windows_every_steps: StepCount | None = None
     """Add the windows to one update after every so many steps. Left out: to every update."""
     windows_delay_steps: StepCount = 0
     """Learn from fresh steps alone up to this step."""
@@ -53,6 +54,13 @@ class Episodes(Replay):
                 f"updates to hold them ({plan.updates} every {plan.every_steps} steps). Raise it, "
                 "or train.updates."
             )
+        if (every or options.windows_delay_steps) and plan.updates > plan.every_steps:
+            yield (
+                f"An update without windows needs a fresh step, but there are {plan.updates} "
+                f"updates every {plan.every_steps} steps. Lower train.updates."
+            )
+        if options.window_steps > plan.batch_size:
+            yield f"replay.window_steps must be at most train.batch_size, {plan.batch_size}."
 
     def __init__(self, options: EpisodesOptions, setup: Setup) -> None:
         super().__init__(options, setup)
@@ -77,10 +85,10 @@ class Episodes(Replay):
     ) -> Iterator[tuple[Array, Batch]]:
         ring, fresh_rows = self.ring, self._fresh_rows
         rows = fresh_rows + self.setup.batch_size
-        for size in sizes:
+        for size, shares in zip(sizes, self._fresh_shares(sizes), strict=True):
             positions = np.full((size, rows), -1)
-            taken = min(size * fresh_rows, len(self._fresh))
-            positions[:, :fresh_rows].flat[:taken] = [self._fresh.popleft() for _ in range(taken)]
+            fresh = [self._fresh.popleft() for _ in range(shares.sum())]
+            positions[:, :fresh_rows][np.arange(fresh_rows) < shares[:, None]] = fresh
             if due := min(self._windows_due(progress), size):
                 positions[:due, fresh_rows:] = self._draw_windows(due)
                 self._window_updates += due
@@ -92,6 +100,15 @@ class Episodes(Replay):
             batch.weights = used * (rows / samples)
             self.count_sampled(slots[used])
             yield slots, batch
+
+    def _fresh_shares(self, sizes: list[int]) -> list[Array]:
+        """How many fresh steps each update takes: as nearly the same number as can be."""
+        updates = sum(sizes)
+        steps = min(updates * self.setup.every_steps // self.setup.updates, len(self._fresh))
+        shares = np.diff(np.arange(updates + 1) * steps // updates)
+        return [
+            shares[end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True)
+        ]
 
     def _windows_due(self, progress: Progress) -> int:
         """How many of the coming updates have windows."""
@@ -105,7 +122,7 @@ class Episodes(Replay):
     def _draw_windows(self, updates: int) -> Array:
         """[updates, B]: positions, or −1 past the end of an episode that is shorter than one."""
         rng, count, rows = self.setup.rng, self.ring.count, self.setup.batch_size
-        length = min(self.options.window_steps, rows)
+        length = self.options.window_steps
         starts, ends = self._index.draw(rng, (updates, -(-rows // length), 1))
         room = np.maximum((ends - starts) // count - length, 0)
         windows = starts + (rng.integers(room + 1) + np.arange(length)) * count

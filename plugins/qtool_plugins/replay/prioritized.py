@@ -21,10 +21,15 @@ from qtool_plugins.replay.sum_tree import SumTree
 from qtool_plugins.replay.uniform import UniformOptions
 
 
+class Beta(FractionSchedule):
+    start: Fraction = 0.4
+    end: Fraction = 1.0
+
+
 class PrioritizedOptions(UniformOptions):
     alpha: Fraction = 0.6
     """A step's priority is (|its last error| + error_offset) to this power. 0 is uniform."""
-    beta: FractionSchedule = as_written({"start": 0.4, "end": 1.0})
+    beta: Beta = as_written({"start": 0.4, "end": 1.0})
     """How fully the importance weights undo the bias of drawing by priority: a schedule."""
     importance_weights: bool = True
     """Weigh each sample by (N·P)^−β over the largest such weight in its minibatch."""

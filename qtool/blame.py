@@ -12,7 +12,7 @@ _LIBRARIES = [
 ]
 
 
-def describe(error: Exception) -> str:
+def describe(error: BaseException) -> str:
     """The message, and for an exception of someone's code, the last line of theirs that ran."""
     if isinstance(error, QtoolError):
         return str(error)
@@ -25,6 +25,10 @@ def describe(error: Exception) -> str:
         frame = (theirs or frames)[-1]
         lines += [f"  in {frame.filename}, line {frame.lineno}", f"    {frame.line}"]
     return "\n".join([*lines, "Set QTOOL_TRACEBACK=1 to see the whole traceback."])
+
+
+def is_from_the_user(error: BaseException) -> bool:
+    return any(_is_the_users(f.filename) for f in traceback.extract_tb(error.__traceback__))
 
 
 def _is_the_users(filename: str) -> bool:

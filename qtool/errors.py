@@ -16,6 +16,10 @@ class RunError(QtoolError):
     """A run that had started cannot go on. The command line exits with status 1."""
 
 
+class Diverged(RunError):
+    """The loss or a weight is not finite, so the weights are not worth saving."""
+
+
 class QtoolWarning(UserWarning):
     """Something that the user should know, and that does not stop the work."""
 

@@ -1,6 +1,8 @@
 """Small environments whose values are known, and ones that are wrong on purpose."""
 
+import os
 import random
+import sys
 
 import gymnasium
 import numpy as np
@@ -195,6 +197,12 @@ class Faulty(Scripted):
         self.steps += 1
         if self.fault == "prints":
             print("hello from the environment")
+        if self.is_now("exits"):
+            sys.exit()
+        if self.is_now("crashes"):
+            os._exit(3)
+        if self.is_now("pipe"):
+            raise BrokenPipeError("the simulator has gone")
         if self.is_now("raises"):
             raise ZeroDivisionError("[red]oops")
         return np.inf if self.is_now("reward") else 1.0, self.t == 5, False
@@ -313,23 +321,64 @@ class Flawed(Scripted):
     observation_space = spaces.Box(-1, 1, (2,))
 
     def __init__(self, flaw=None):
-        self.flaw, self.own = flaw, np.random.default_rng(0)
-        if flaw == "large_inputs":
-            self.observation_space = spaces.Box(-np.inf, np.inf, (2,))
+        self.flaw, self.hidden = flaw, []
+        if bound := {"large_inputs": np.inf, "wide_bounds": 1e4}.get(flaw):
+            self.observation_space = spaces.Box(-bound, bound, (2,))
 
     def reset(self, *, seed=None, options=None):
-        if self.flaw == "own_generator" and seed is not None:
-            self.own = np.random.default_rng(seed)
+        if seed is not None:
+            self.hidden = [np.random.default_rng(seed)]
         return super().reset(seed=None if self.flaw == "seed" else seed)
 
     def observe(self):
-        rng = self.own if self.flaw == "own_generator" else self.np_random
+        rng = self.hidden[0] if self.flaw == "hidden_generator" else self.np_random
         top = {"outside": 1.5, "large_inputs": 4000}.get(self.flaw, 1)
         return rng.uniform(0, [1, top])
 
     def outcome(self, action):
-        reward = {"large": 2000, "tiny": 1e-4, "global": random.random()}.get(self.flaw, 1)
+        reward = (
+            random.random()
+            if self.flaw == "global"
+            else {"large": 2000, "tiny": 1e-4}.get(self.flaw, 1)
+        )
         return reward, False, self.t == 20 and self.flaw != "endless"
+
+
+class LuckyAtTheEnd(Scripted):
+    """Its own generators, or a global one, show only in an episode's last reward."""
+
+    def __init__(self, draws_globally_at=None):
+        self.draws_globally_at, self.luck, self.python = draws_globally_at, 0, random.Random(0)
+
+    def reset(self, *, seed, options):
+        if seed is not None:
+            self.numpy = np.random.default_rng(seed)
+        return super().reset()[0], None
+
+    def outcome(self, action):
+        if self.t == self.draws_globally_at:
+            self.luck = random.random()
+        if self.t < 7:
+            return 0, False, False
+        return self.luck + self.numpy.random() + self.python.random(), True, False
+
+
+class Maze(Scripted):
+    def __init__(self):
+        self.pay = random.random()
+
+    def outcome(self, action):
+        return self.pay, True, False
+
+
+class DrawsWhenAsked(Truncated):
+    def __init__(self, render_mode=None):
+        self.render_mode = render_mode
+
+    def render(self):
+        print(f"showing {self.t}")
+        if self.render_mode == "rgb_array":
+            raise FileNotFoundError(2, "No such file", "sprite.png")
 
 
 class Painted(Truncated):

@@ -30,6 +30,19 @@ def with_its_own_layer(inputs):
     return Doubling()(plain(inputs))
 
 
+class Rigid(keras.Layer):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def call(self, inputs):
+        return self.factor * inputs
+
+
+def with_a_rigid_layer(inputs):
+    return Rigid(2)(inputs)
+
+
 def with_a_lambda(inputs):
     return keras.layers.Lambda(lambda tensor: 2 * tensor)(inputs)
 

@@ -12,6 +12,7 @@ from qtool.recipe.recipe import Recipe
 
 SLOW_STEP_SECONDS = 1e-3
 _LARGE_INPUT = 100
+_LEAST_SHARE_OF_BOUNDS = 0.005
 _UNREPEATABLE = {
     "reset": "`reset` ignores its seed: the same seed gave another first observation.",
     "step": "The same seed and the same actions gave another episode.",
@@ -55,12 +56,13 @@ def examine(found: Probe, recipe: Recipe) -> Iterator[Finding]:
             f"The rewards that are learned from reach ±{abs(rewards).max():.3g}, and a network "
             f"learns best from ones near 1. Set env.reward_scale = {scale * env.reward_scale:g}.",
         )
-    if (size := large_unscaled_input(found)) and not recipe.network.core.normalize_inputs:
+    network = recipe.network.core
+    if not network.normalize_inputs and (fault := badly_scaled(found, network.scale_inputs)):
         yield Finding(
             "warning",
             "input_scale",
-            f"An observation without finite bounds reaches ±{size:.3g}, and a network learns "
-            "best from inputs near 1. Give the space bounds, or set network.normalize_inputs.",
+            f"{fault}, and a network learns best from inputs that vary by about 1. "
+            "Give the space bounds that fit, or set network.normalize_inputs = true.",
         )
 
 
@@ -76,13 +78,20 @@ def fitting_scale(rewards: Iterable[float]) -> float:
     return 10.0 ** -round(math.log10(sizes.max()))
 
 
-def large_unscaled_input(found: Probe) -> float | None:
-
+def badly_scaled(found: Probe, is_scaled_by_bounds: bool = True) -> str | None:
     for leaf in found.spaces.leaves:
-        is_unbounded = ~np.isfinite(leaf.bounds).all(axis=0)
-        largest = np.abs(found.extremes[leaf.name])[:, is_unbounded].max(initial=0)
-        if largest > _LARGE_INPUT and leaf.picture_axis is None:
-            return float(largest)
+        if leaf.categorical or leaf.picture_axis is not None:
+            continue
+        extremes = np.array(found.extremes[leaf.name], float)
+        seen, width = np.ptp(extremes, axis=0), np.ptp(leaf.bounds, axis=0)
+        scaled = np.isfinite(width) & is_scaled_by_bounds
+        if (largest := np.abs(extremes)[:, ~scaled].max(initial=0)) > _LARGE_INPUT:
+            return f"`{leaf.name}` reaches ±{largest:.3g} unscaled"
+        for index in np.flatnonzero(scaled & (seen > 0) & (seen < _LEAST_SHARE_OF_BOUNDS * width)):
+            return (
+                f"An element of `{leaf.name}` varies by {seen[index]:.3g}, but is scaled by "
+                f"bounds that are {width[index]:g} apart"
+            )
     return None
 
 

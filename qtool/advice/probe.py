@@ -1,6 +1,7 @@
 """A short spell of random play, and what it shows of an environment."""
 
 import warnings
+import zlib
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from time import perf_counter
@@ -61,7 +62,7 @@ def probe(choice: Choice[EnvTable]) -> Probe:
         )
         _play(env, found)
         # A slow environment is asked for fewer steps, to answer in about the same time.
-        steps = min(_STEPS_REPEATED, len(found.rewards) // (2 * len(_SEEDS_REPEATED)) + 1)
+        steps = min(_STEPS_REPEATED, len(found.rewards) // 20 + 1)
         found.unrepeatable = _first_difference(env, steps) or _try_resuming(env, choice, steps)
     return found
 
@@ -92,9 +93,7 @@ def _play(env: Environment, found: Probe) -> None:
 def _first_difference(env: Environment, steps: int) -> str | None:
     def course(seed: int) -> list[Any]:
         env.reset([seed])
-        rng, start = np.random.default_rng(seed), _bytes(env.observe(_ONLY_COPY).observations)
-        later = (_step(env, rng) for _ in range(steps))
-        return [start, *((_bytes(s.next_observations), s.rewards.tolist()) for s in later)]
+        return _course(env, seed, steps)
 
     pairs = [(course(seed), course(seed)) for seed in _SEEDS_REPEATED]
     if any(first[0] != second[0] for first, second in pairs):
@@ -103,20 +102,25 @@ def _first_difference(env: Environment, steps: int) -> str | None:
 
 
 def _try_resuming(env: Environment, choice: Choice[EnvTable], steps: int) -> str | None:
-    """From a later episode than the first, which alone has a seed."""
-    rng, is_later = np.random.default_rng(0), False
-    for _ in range(20 * steps):
-        is_later = bool(_step(env, rng).episode_over.any())
-        if is_later:
+    """From a later episode than the first, which alone has a seed. Both then play on."""
+    rng = np.random.default_rng(0)
+    for _ in range(10 * steps):
+        if _step(env, rng).episode_over.any():
             _step(env, rng)
             break
-    with closing(make_environment(choice)) as other, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", QtoolWarning)
+    with closing(make_environment(choice)) as other, warnings.catch_warnings():
+        warnings.simplefilter("ignore", QtoolWarning)
         other.reset([1])
         other.observe(_ONLY_COPY)
         other.set_state(env.get_state())
-    return "resume" if any(warning.category is QtoolWarning for warning in caught) else None
+        return None if _course(env, 0, 5 * steps) == _course(other, 0, 5 * steps) else "resume"
 
 
-def _bytes(observations: Observations) -> list[bytes]:
-    return [frames.tobytes() for frames in observations.frames.values()]
+def _course(env: Environment, seed: int, steps: int) -> list[Any]:
+    rng, start = np.random.default_rng(seed), _checksums(env.observe(_ONLY_COPY).observations)
+    later = (_step(env, rng) for _ in range(steps))
+    return [start, *((_checksums(s.next_observations), s.rewards.tolist()) for s in later)]
+
+
+def _checksums(observations: Observations) -> list[int]:
+    return [zlib.crc32(frames.tobytes()) for frames in observations.frames.values()]

@@ -17,14 +17,16 @@ _LARGEST_TABLE = 1000
 _COPIES = 8
 
 
-def starter_recipe(env_id: str, found: Probe) -> str:
+def starter_recipe(env: dict[str, Any], found: Probe) -> str:
+    """`env` has what the user has said of the environment."""
     leaves = found.spaces.leaves
     has_pictures = any(leaf.picture_axis is not None for leaf in leaves)
     is_table = len(leaves) == 1 and leaves[0].categorical and not leaves[0].shape
     is_table = is_table and int(leaves[0].bounds[1][0] - leaves[0].bounds[0][0]) < _LARGEST_TABLE
     rate = 1e-2 if is_table else 5e-4 if has_pictures else 1e-3
     tables: dict[str, list[Line]] = {
-        "env": _env(env_id, found),
+        "env": [(key, value, "") for key, value in env.items()]
+        + [line for line in _env(found) if line[0] not in env],
         "network": _network(found, is_table=is_table, has_pictures=has_pictures),
         "replay": [
             ("capacity", _capacity(found), "steps that are kept to learn from"),
@@ -67,12 +69,21 @@ def _write(line: Line) -> str:
 
 def _as_toml(value: Any) -> str:
     if isinstance(value, dict):
-        return f"{{ {', '.join(f'{key} = {item:g}' for key, item in value.items())} }}"
+        pairs = (f"{_as_key(key)} = {_as_toml(item)}" for key, item in value.items())
+        return f"{{ {', '.join(pairs)} }}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_as_toml, value))}]"
+    if isinstance(value, float):
+        return repr(value)
     return f"{value:_}" if type(value) is int else json.dumps(value, ensure_ascii=False)
 
 
-def _env(env_id: str, found: Probe) -> list[Line]:
-    lines: list[Line] = [("id", env_id, ""), ("count", _COPIES, "copies, stepped together")]
+def _as_key(key: str) -> str:
+    return key if key.isascii() and key.isidentifier() else _as_toml(key)
+
+
+def _env(found: Probe) -> list[Line]:
+    lines: list[Line] = [("count", _COPIES, "copies, stepped together")]
     if found.seconds_per_step > findings.SLOW_STEP_SECONDS:
         why = f"processes, as a step takes {1000 * found.seconds_per_step:.1f} ms"
         lines.append(("workers", min(os.cpu_count() or 1, _COPIES), why))
@@ -98,8 +109,8 @@ def _network(found: Probe, *, is_table: bool, has_pictures: bool) -> list[Line]:
         ("hidden", [128] if has_pictures else [64, 64], ""),
         ("layer_norm", True, "steadies learning"),
     ]
-    if findings.large_unscaled_input(found):
-        lines.append(("normalize_inputs", True, "the observation is large, and has no bounds"))
+    if findings.badly_scaled(found):
+        lines.append(("normalize_inputs", True, "the space's bounds do not give the scale"))
     return lines
 
 

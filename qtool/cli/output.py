@@ -13,7 +13,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from qtool.blame import describe
+from qtool.blame import describe, is_from_the_user
 from qtool.errors import InputError
 
 
@@ -41,12 +41,16 @@ def command(*, as_json: bool) -> Iterator[Output]:
             yield output
         except KeyboardInterrupt:
             raise typer.Exit(130) from None
-        except (typer.Exit, typer.Abort, BrokenPipeError):
+        except (typer.Exit, typer.Abort):
             raise
-        except Exception as error:
-            if os.environ.get("QTOOL_TRACEBACK"):
+        except (Exception, SystemExit) as error:
+            notes = getattr(error, "__notes__", ())
+            # As rich and print say that the reader of our output has gone.
+            is_unread = isinstance(error, BrokenPipeError | SystemExit)
+            is_unread = is_unread and not (notes or is_from_the_user(error))
+            if is_unread or os.environ.get("QTOOL_TRACEBACK"):
                 raise
-            _say("error", "red", "\n".join([describe(error), *getattr(error, "__notes__", ())]))
+            _say("error", "red", "\n".join([describe(error), *notes]))
             raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
 
 

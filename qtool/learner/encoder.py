@@ -47,10 +47,12 @@ def encode(
         if leaf.categorical:
             parts.append(flat(_one_hot(raw, leaf)))
             continue
-        numbers = _numbers(raw, leaf, settings.scale_inputs)
-        if settings.convolve and leaf.picture_axis is not None:
-            parts.append(network.picture(_channels_last(numbers, leaf, leaf.picture_axis)))
-        elif settings.normalize_inputs:
+        axis = leaf.picture_axis if settings.convolve else None
+        is_normalised = settings.normalize_inputs and axis is None
+        numbers = _numbers(raw, leaf, settings.scale_inputs and not is_normalised)
+        if axis is not None:
+            parts.append(network.picture(_channels_last(numbers, leaf, axis)))
+        elif is_normalised:
             # Frozen, it only applies its statistics. The update is what keeps them.
             layer = layers.BatchNormalization(
                 center=False, scale=False, epsilon=1e-8, trainable=False

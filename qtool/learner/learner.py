@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from qtool.errors import InputError, RunError
+from qtool.errors import Diverged, InputError
 from qtool.experience.records import Array, Batch, Observations, State
 from qtool.learner.driver import Driver
 from qtool.learner.model import Models
@@ -132,8 +132,8 @@ def _driver_class() -> type[Driver]:
     return TensorFlowDriver
 
 
-def _diverged(symptom: str) -> RunError:
-    return RunError(
+def _diverged(symptom: str) -> Diverged:
+    return Diverged(
         f"{symptom}: learning has diverged. Lower optimizer.learning_rate, set "
         "optimizer.clip_norm, or shrink large rewards with env.reward_scale."
     )

@@ -1,9 +1,6 @@
 """Options that name a user's code: `file.py:Name` or `package.module:name`."""
 
-import hashlib
 import importlib
-import importlib.util
-import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any
@@ -12,8 +9,7 @@ from pydantic import AfterValidator, ValidationInfo
 
 from qtool.errors import InputError, suggest
 from qtool.plugin.options import Surroundings
-
-_PREFIX = "_qtool_user_"
+from qtool.plugin.user_files import import_file, is_installed
 
 
 def names_a_file(reference: Any) -> bool:
@@ -24,10 +20,16 @@ def anchor(reference: str, folder: Path) -> str:
     """With the path of its file, if it has one, made absolute."""
     if reference.endswith(".py"):
         raise ValueError(f'must also name what to use from the file, as in "{reference}:MyClass"')
-    if not names_a_file(reference):
-        return reference
-    file, _, name = reference.rpartition(":")
-    return f"{(folder / Path(file).expanduser()).resolve()}:{name}"
+    place, _, name = reference.rpartition(":")
+    if names_a_file(reference):
+        return f"{(folder / Path(place).expanduser()).resolve()}:{name}"
+    parts = place.split(".")
+    if all(map(str.isidentifier, parts)):  # a module that is not installed may be in the folder
+        module = folder.joinpath(*parts)
+        for file in (module.with_suffix(".py"), module / "__init__.py"):
+            if file.is_file() and not is_installed(parts[0]):
+                return f"{file.resolve()}:{name}"
+    return reference
 
 
 def _anchor(reference: str, info: ValidationInfo) -> str:
@@ -50,7 +52,7 @@ FilePath = Annotated[str, AfterValidator(_absolute)]
 def import_reference(reference: str) -> Any:
     """The object that a reference names."""
     place, _, name = reference.rpartition(":")
-    module = _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+    module = import_file(Path(place)) if place.endswith(".py") else _import_module(place)
     if not hasattr(module, name):
         public = [attribute for attribute in vars(module) if not attribute.startswith("_")]
         raise InputError(f"{place} has no `{name}`. {suggest(name, public)}")
@@ -65,39 +67,3 @@ def _import_module(name: str) -> ModuleType:
             f"The module `{name}` cannot be imported ({error}). "
             'Install it, or name its file, as in "my_file.py:Name".'
         ) from error
-
-
-def is_imported(reference: str) -> bool:
-    """Whether the file of a `file.py:Name` has run already."""
-    return _module_name(Path(reference.rpartition(":")[0])) in sys.modules
-
-
-def users_modules() -> list[ModuleType]:
-    """The files that have been imported, oldest first."""
-    return [module for name, module in list(sys.modules.items()) if name.startswith(_PREFIX)]
-
-
-def _module_name(path: Path) -> str:
-    # From its whole path, so that a file called `random.py` replaces no other module.
-    return _PREFIX + hashlib.sha256(bytes(path)).hexdigest()[:16]
-
-
-def _import_file(path: Path) -> ModuleType:
-    name = _module_name(path)
-    if name in sys.modules:
-        return sys.modules[name]
-    spec = importlib.util.spec_from_file_location(name, path)
-    if not (path.is_file() and spec and spec.loader):
-        raise InputError(
-            f"There is no file {path}. A path in a recipe is relative to the recipe. "
-            "If the file has moved, give its new place with --set."
-        )
-    if str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))  # so that it can import its neighbours
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except BaseException:
-        del sys.modules[name]
-        raise
-    return module

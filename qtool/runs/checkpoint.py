@@ -13,7 +13,7 @@ from typing import Any
 from qtool.backend import no_needless_tensorflow
 from qtool.errors import InputError
 from qtool.experience.spaces import Spaces
-from qtool.plugin.references import users_modules
+from qtool.plugin import user_files
 from qtool.runs.atomic import replacing
 
 FORMAT = 1
@@ -130,15 +130,15 @@ def load_model(path: Path) -> Any:
     except (*_DAMAGE, OSError) as error:
         reason = str(error).strip().rpartition("Exception encountered: ")[2].partition("\n")[0]
         raise InputError(
-            f"Keras cannot open {path}: {reason[:300]} If it has a plugin's own layers, "
-            "install that plugin."
+            f"Keras cannot open {path}: {reason[:300].rstrip('.')}. If it has a plugin's own "
+            "layers, install that plugin."
         ) from error
 
 
 def _users_own_parts(layer_class: type) -> dict[str, Any]:
     """What the user's files define, and the layers that they import. Few think to register them."""
     parts = {}
-    for module in users_modules():
+    for module in user_files.imported.values():
         for name, value in vars(module).items():
             origin = str(getattr(value, "__module__", ""))
             is_a_layer = isinstance(value, type) and issubclass(value, layer_class)

@@ -55,11 +55,13 @@ class RunFolder:
                 "Name the folder that `qtool train` wrote to."
             )
         try:
-            stored = json.loads(self.manifest.read_bytes())["format"]
+            stored = (
+                json.loads(self.manifest.read_bytes())["format"] if self.manifest.exists() else 1
+            )
             is_newer = stored > FORMAT
         except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
             raise InputError(
-                f"{self.manifest} is missing or damaged. Copy the whole run folder again, "
+                f"{self.manifest} is damaged. Copy the whole run folder again, "
                 "or begin a new run with `qtool train`."
             ) from error
         if is_newer:

@@ -12,10 +12,12 @@ from qtool.backend import choose_backend, prepare_for_keras
 from qtool.errors import InputError
 from qtool.experience.spaces import Spaces
 from qtool.plugin.environment import Environment
+from qtool.plugin.references import names_a_file
 from qtool.recipe.recipe import Recipe
 from qtool.runs import checkpoint
 from qtool.runs.display import make_display
 from qtool.runs.folder import RunFolder, make_next_free
+from qtool.runs.own_layers import check_that_it_can_be_stored
 from qtool.runs.result import Run
 from qtool.runs.session import Session
 from qtool.runs.state_store import StateStore
@@ -38,6 +40,7 @@ def launch(recipe: Recipe, out: Path | None, console: Console | None) -> Run:
         folder = make_next_free(recipe.name) if out is None else RunFolder(out)
         with folder.locked():
             folder.check_is_free()
+            folder.write_recipe(recipe.to_toml())
             StateStore(folder.state).save({})  # tells a run that is young from one that lost it
             return run_session(Session(recipe, loop, evaluator, folder), recipe, folder, console)
 
@@ -61,6 +64,8 @@ def built(
             if console is not None and console.is_terminal:
                 waiting.enter_context(console.status(f"Starting Keras on {recipe.backend}"))
             loop = assemble(recipe, environment, set_weights)
+        if names_a_file(recipe.network.kind.name) or names_a_file(recipe.agent.kind.name):
+            check_that_it_can_be_stored(loop.learner.q_model())
         # Seeded anew, because an import may or may not have drawn from them since.
         seeds.seed_globals(*seeds.integers(recipe.seed, "training", 1))
         yield loop, evaluator

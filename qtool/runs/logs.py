@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from qtool.errors import QtoolWarning
+from qtool.errors import InputError, QtoolWarning
 from qtool.runs.atomic import replacing, writing
 
 
@@ -56,8 +56,16 @@ class CsvLog:
         with replacing(self._path) as partial, partial.open("w", encoding="utf-8", newline="") as f:
             writer = csv.DictWriter(f, self.columns, extrasaction="ignore", lineterminator="\n")
             writer.writeheader()
-            with suppress(FileNotFoundError), self._path.open(encoding="utf-8-sig") as old:
+            with (
+                suppress(FileNotFoundError),
+                self._path.open(encoding="utf-8-sig", errors="replace") as old,
+            ):
                 for row in islice(csv.DictReader(old), self.rows):
+                    if self.columns[0] not in row:
+                        raise InputError(
+                            f"{self._path} is no longer as qtool wrote it. Save it as UTF-8 with "
+                            "commas, or move it away to go on without its rows."
+                        )
                     writer.writerow(row)
                     kept += 1
         return kept

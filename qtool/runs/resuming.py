@@ -41,7 +41,8 @@ def resume(recipe: Recipe, path: Path, console: Console | None) -> Run:
     folder = RunFolder(path)
     store = StateStore(folder.state)
     with folder.locked():
-        saved = store.outline()
+        is_new = not (store.exists() or folder.last.exists() or folder.best.exists())
+        saved = {} if is_new else store.outline()
         if not saved:  # it was killed before its first save
             with built(recipe, console, weights_to_start_from) as (loop, evaluator):
                 session = Session(recipe, loop, evaluator, folder)
@@ -49,15 +50,14 @@ def resume(recipe: Recipe, path: Path, console: Console | None) -> Run:
         changes = _changes(recipe, saved["recipe"], folder)
 
         def check_the_spaces(_: Recipe, spaces: Spaces) -> None:
-            if spaces.describe() != (trained_on := Spaces.from_json(saved["spaces"]).describe()):
-                raise InputError(
-                    f"{path} was trained on {trained_on}, but its environment now has "
-                    f"{spaces.describe()}. Put the environment back as it was, or begin a new run."
-                )
+            _check_the_spaces(Spaces.from_json(saved["spaces"]), spaces, folder)
 
         with built(recipe, console, check_the_spaces) as (loop, evaluator):
             session = Session(recipe, loop, evaluator, folder)
             session.set_state(store.fill(saved["session"], session.get_state()))
+            is_scored_anew = any(key.startswith("eval.env.") for key in changes)
+            if is_scored_anew or not (recipe.eval.every_steps and folder.best.exists()):
+                session.forget_the_best()
             if changes & _LIMITS:
                 session.ending = {}
                 if limit := limit_reached(recipe.train, loop):
@@ -68,6 +68,15 @@ def resume(recipe: Recipe, path: Path, console: Console | None) -> Run:
             if session.ending:
                 _warn_that_it_is_over(path, session.ending["stop_reason"])
             return run_session(session, recipe, folder, console)
+
+
+def _check_the_spaces(stored: Spaces, spaces: Spaces, folder: RunFolder) -> None:
+    if spaces != stored:  # the bounds too, as the inputs are scaled by them
+        now = "other bounds" if spaces.describe() == stored.describe() else spaces.describe()
+        raise InputError(
+            f"{folder.path} was trained on {stored.describe()}, but its environment now has "
+            f"{now}. Put the spaces back as they were, or begin a new run."
+        )
 
 
 def _changes(recipe: Recipe, stored: dict[str, Any], folder: RunFolder) -> set[str]:

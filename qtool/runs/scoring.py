@@ -48,7 +48,10 @@ def score_checkpoint(
     mode = "rgb_array" if video else "human" if render else None
     count = 1 if mode else min(choice.core.count, episodes)
     choice = replace(choice, core=choice.core.model_copy(update={"count": count}))
-    with seeds.globals_set_aside(seed), closing(make_environment(choice, mode)) as env:
+    # A constructor that draws its world from the global generators draws the run's again.
+    built_with = description.recipe.get("seed")
+    built_with = built_with if isinstance(built_with, int) and built_with >= 0 else 0
+    with seeds.globals_set_aside(built_with), closing(make_environment(choice, mode)) as env:
         if (given := env.spaces.describe()) != (expected := description.spaces.describe()):
             raise InputError(
                 f"{path} was trained on {expected}, but this environment has {given}. "
@@ -56,7 +59,7 @@ def score_checkpoint(
             )
         q = open_q_function(path, backend)
         policy = epsilon_greedy(q, epsilon, seeds.generator(seed, "epsilon"))
-        seeds.seed_globals(seed)  # building the model has drawn from them
+        seeds.seed_globals(seed)
         evaluator = Evaluator(env, choice.core, cap_steps=settings.cap_steps)
         starts = seeds.integers(seed, "scoring", episodes)
         if video:

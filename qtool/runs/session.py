@@ -6,7 +6,7 @@ from copy import copy
 from time import perf_counter
 from typing import Any
 
-from qtool.errors import QtoolWarning
+from qtool.errors import Diverged, QtoolWarning
 from qtool.experience.records import Episode, State
 from qtool.recipe.recipe import Recipe
 from qtool.runs import checkpoint
@@ -24,6 +24,7 @@ from qtool.training import seeds
 from qtool.training.cadence import passes_multiple
 from qtool.training.evaluation import Evaluator
 from qtool.training.loop import Loop
+from qtool.training.selection import BestPolicy
 
 TICK_SECONDS = 0.25
 NO_UPDATES = (
@@ -61,18 +62,22 @@ class Session:
         """No evaluation is still owed for a step up to this one."""
         self._shown_means = RecentMeans()
         self._next_tick = self._saved_at_second = 0.0
+        self._saved_at_step = 0
         self._stop = StopRequest()
+
+    def forget_the_best(self) -> None:
+        self._examiner.best = BestPolicy()
 
     def run(self, display: Display) -> Run:
         self._display = display
         with self._stop:
+            self._journal.begin()
             try:
-                self._journal.begin()
                 with suppress(_Stopped):
                     self._examiner.score_baseline()
                     self.ending = self.ending or self._train()
                     self._examiner.play_at_the_end()
-            except Exception as error:
+            except (Exception, SystemExit) as error:  # games call sys.exit when they are closed
                 self._save_what_is_left(error)
                 raise
             return self._finish()
@@ -153,22 +158,27 @@ class Session:
         self._journal.flush(to_disk=True)
         self._saver.save_last(is_best=self._examiner.best.step is None, is_numbered=is_numbered)
         self._saver.save_state(self.get_state())
-        self._saved_at_second = self._loop.stopwatch.elapsed
+        self._note_saved()
 
-    def _save_what_is_left(self, error: Exception) -> None:
+    def _note_saved(self) -> None:
+        self._saved_at_second = self._loop.stopwatch.elapsed
+        self._saved_at_step = self._progress.steps
+
+    def _save_what_is_left(self, error: BaseException) -> None:
         """Of a step that broke off while it was learned from, only the weights can be kept."""
         loop = self._loop
         with suppress(Exception):
             self._journal.flush()
-            self._saver.save_last(is_best=self._examiner.best.step is None)
+            if not isinstance(error, Diverged):
+                self._saver.save_last(is_best=self._examiner.best.step is None)
             if loop.stage == "playing":  # some copies may have taken the step, and others not
                 count, steps = self._recipe.env.core.count, self._progress.steps
                 loop.environment.reset(seeds.integers(self._recipe.seed, "restart", count, steps))
-            if loop.stage != "learning" and not isinstance(error, WriteError):
+            if loop.stage != "learning" and not isinstance(error, WriteError | Diverged):
                 self._save()
         error.add_note(
             f"The run stopped after step {self._progress.steps:,}. "
-            f"What it had saved is in {self._folder.path}, for `qtool resume`."
+            f"`qtool resume` continues {self._folder.path} from step {self._saved_at_step:,}."
         )
 
     def _finish(self) -> Run:
@@ -221,5 +231,5 @@ class Session:
         seeds.set_globals(state["globals"])  # last, as an environment may draw while it catches up
         self.ending, self._milestones = dict(state["ending"]), dict(state["milestones"])
         self._examined_step = state["examined_step"]
-        self._saved_at_second = self._loop.stopwatch.elapsed
+        self._note_saved()
         self._shown_means.read(self._loop.learner.metric_totals, self._progress.updates)

@@ -35,16 +35,24 @@ def check_can_film(path: Path) -> None:
 @contextmanager
 def filming(path: Path, frames_per_second: float) -> Iterator[Callable[[Any], None]]:
     """A function that takes the next frame. The file appears when the block ends well."""
-    with replacing(path) as partial, TemporaryFile() as complaints:
-        encoder = _Encoder(partial, frames_per_second, complaints)
+    unfinished = path.with_name(f".unfinished-{path.name}")
+    with TemporaryFile() as complaints:
+        encoder = _Encoder(unfinished, frames_per_second, complaints)
         try:
-            with suppress(BrokenPipeError):  # it has ended, and its complaint says why
+            with suppress(_EncoderEnded):
                 yield encoder.write
+            with replacing(path) as partial:
+                if encoder.close():
+                    complaints.seek(0)
+                    raise OSError(complaints.readline().decode(errors="replace").strip())
+                unfinished.replace(partial)
         finally:
-            status = encoder.close()
-        if status:
-            complaints.seek(0)
-            raise OSError(complaints.readline().decode(errors="replace").strip())
+            encoder.close()
+            unfinished.unlink(missing_ok=True)
+
+
+class _EncoderEnded(Exception):
+    """Its complaint says why."""
 
 
 class _Encoder:
@@ -69,12 +77,16 @@ class _Encoder:
                 f"The environment's `render` gave shape {self._shape} and then {picture.shape}. "
                 "For --video it must keep to one size."
             )
-        self._process.stdin.write(picture[..., :3].tobytes())
+        try:
+            self._process.stdin.write(picture[..., :3].tobytes())
+        except OSError:
+            raise _EncoderEnded from None
 
     def close(self) -> int:
         if self._process is None:
             return 0
-        self._process.communicate()
+        if not self._process.stdin.closed:
+            self._process.communicate()
         return self._process.returncode
 
     def _start(self, shape: tuple[int, ...]) -> None:

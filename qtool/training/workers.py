@@ -16,8 +16,9 @@ from qtool.experience.records import Array, Progress, State, Steps, View
 from qtool.plugin.environment import Environment, EnvironmentSetup
 from qtool.recipe.recipe import Choice
 from qtool.recipe.tables import EnvTable
+from qtool.training.seeds import get_globals
+from qtool.training.worker import CLOSING_SECONDS
 
-_CLOSING_SECONDS = 2.0
 # Not multiprocessing, whose children would run the user's script again. The path comes first,
 # because it says where qtool and the user's modules are.
 _PROGRAM = (
@@ -32,9 +33,16 @@ class _Worker:
     def __init__(self, copies: Array) -> None:
         self.copies = copies
         self._process: Any = subprocess.Popen(
-            [sys.executable, "-P", "-c", _PROGRAM], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+            [sys.executable, "-P", "-c", _PROGRAM],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C must not end a simulator before the run is saved
         )
         self.send(*sys.path)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._process.poll() is not None
 
     def send(self, *message: Any) -> None:
         with suppress(OSError):  # `receive` says that it has ended
@@ -47,7 +55,7 @@ class _Worker:
         except (EOFError, pickle.UnpicklingError):
             return None, RunError(
                 f"A worker process of the environment ended with status {self._process.wait()}. "
-                "It may have crashed or run out of memory. Try env.workers = 0 to see why."
+                "It may have crashed or run out of memory. To see why, train with env.workers = 0."
             )
         for message, category in caught:
             warnings.warn(message, category, stacklevel=1)
@@ -72,15 +80,23 @@ class WorkerPool(Environment):
         super().__init__(choice.options, setup)
         shares = np.array_split(np.arange(setup.count), min(choice.core.workers, setup.count))
         self._workers = [_Worker(copies) for copies in shares]
+        self._table, self._globals = choice.to_table(), get_globals()
         self._is_waiting = False
         try:
-            jobs = {w: (choice.to_table(), len(w.copies)) for w in self._workers}
-            self.spaces, self.max_episode_steps = self._ask("create", jobs)[0]
+            self.spaces, self.max_episode_steps = self._create(self._workers)[0]
         except BaseException:
             self.close()
             raise
 
+    def _create(self, workers: list[_Worker]) -> list[Any]:
+        return self._ask("create", {w: (self._table, w.copies, self._globals) for w in workers})
+
     def reset(self, seeds: Sequence[int]) -> None:
+        for index, worker in enumerate(self._workers):
+            if worker.has_ended:  # replaced, so that the run that it broke off can still be saved
+                worker.close()
+                self._workers[index] = _Worker(worker.copies)
+                self._create([self._workers[index]])
         self._ask("reset", {w: ([seeds[copy] for copy in w.copies],) for w in self._workers})
 
     def observe(self, copies: Array) -> View:
@@ -108,7 +124,7 @@ class WorkerPool(Environment):
         for worker in self._workers:
             worker.close()
         for worker in self._workers:
-            worker.wait(0 if self._is_waiting else _CLOSING_SECONDS)
+            worker.wait(0 if self._is_waiting else CLOSING_SECONDS)
 
     def _ask(self, method: str, arguments: dict[_Worker, tuple[Any, ...]]) -> list[Any]:
         self._is_waiting = True

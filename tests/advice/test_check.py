@@ -27,11 +27,12 @@ def check(cli):
         ("outside", "observation", "observation[1] was 1.4", None),
         ("seed", "seed", "`reset` ignores its seed", None),
         ("global", "seed", "same actions gave another episode", None),
-        ("own_generator", "seed", "played again in a new copy", None),
+        ("hidden_generator", "seed", "played again in a new copy", None),
         ("endless", "step_limit", "No episode ended", "env.max_episode_steps=50"),
         ("large", "reward_scale", "env.reward_scale = 0.001", "env.reward_scale=0.001"),
         ("large", "reward_scale", "±2e+03", "env.reward_clip=true"),
         ("tiny", "reward_scale", "env.reward_scale = 10000", "env.reward_scale=10000"),
+        ("wide_bounds", "input_scale", "20000 apart", "network.scale_inputs=false"),
         ("large_inputs", "input_scale", "normalize_inputs", "network.normalize_inputs=true"),
     ],
 )

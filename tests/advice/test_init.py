@@ -32,6 +32,12 @@ def test_the_recipe_suits_the_environment_passes_the_check_and_trains(cli, env_i
     assert cli("train", path, *brief).exit_code == 0
 
 
+def test_the_constructors_arguments_go_into_the_recipe(cli):
+    given = {"shape": [8, 8], "dtype": "float32"}
+    cli("init", f"{ENVS}:Spot", "--set", "env.kwargs={shape=[8, 8], dtype='float32'}")
+    assert tomllib.loads(Path("spot.toml").read_text("utf-8"))["env"]["kwargs"] == given
+
+
 def test_it_names_the_file_itself_and_never_overwrites_one(cli):
     assert "train frozenlake.toml" in cli("init", "FrozenLake-v1").stdout
     Path("frozenlake.toml").write_text("mine")

@@ -111,6 +111,8 @@ def test_wrong_input_gets_one_message_and_leaves_no_folder(cli, tmp_path, flags,
         ("reward", "inf in `reward`"),
         ("observation", "nan in `observation`"),
         ("shape", "has shape (1,), but its space has shape (2,)"),
+        ("exits", f"SystemExit: \n  in {ENVS}, line"),
+        ("pipe", "BrokenPipeError: the simulator has gone"),
         ("raises", f"ZeroDivisionError: [red]oops\n  in {ENVS}, line"),
     ],
 )
@@ -120,6 +122,13 @@ def test_a_failing_environment_is_explained_and_the_agent_is_saved(cli, fault, w
     assert words in result.stderr
     assert "after step 150" in result.stderr
     assert read_description(Path("run/last.keras")).steps == 150
+
+
+def test_eval_builds_the_world_that_the_run_had(cli):
+    flags = ["--set", f"env.id={env('Maze')}", "--seed", 4, "--json"]
+    run = json.loads(cli("train", QUICK, *flags).stdout)
+    score = json.loads(cli("eval", run["run_dir"], "--trust", "--json").stdout)
+    assert score["mean"] == pytest.approx(run["mean_return"])
 
 
 def test_plugins_lists_the_built_ins_with_their_options(cli):

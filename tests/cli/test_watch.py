@@ -56,17 +56,25 @@ def test_render_shows_one_copy(cli, run):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
+        (["--render", "--set", f"env.id={env('Truncated')}"], "no `render` method"),
         (["--video", "a.avi"], ".mp4 or .gif"),
         (["--video", "nowhere/a.mp4"], "a folder that exists"),
         (["--video", "a.mp4", "--render"], "Pick one"),
         (["--video", "a.mp4", "--set", f"env.id={env('Truncated')}"], "`render` gave nothing"),
     ],
 )
-def test_what_cannot_be_filmed_gets_one_message_and_no_file(cli, run, flags, words):
+def test_what_cannot_be_shown_gets_one_message_and_no_file(cli, run, monkeypatch, flags, words):
+    monkeypatch.setenv("DISPLAY", "")
     result = cli("eval", run, "--trust", *flags)
     assert (result.exit_code, len(result.stderr.splitlines())) == (2, 1)
     assert words in result.stderr
     assert not list(Path().iterdir())
+
+
+def test_an_environment_that_draws_only_when_asked_is_asked_and_its_failure_is_its_own(cli, run):
+    flags = ["--set", f"env.id={env('DrawsWhenAsked')}", "--episodes", 1]
+    assert cli("eval", run, "--render", *flags).stdout.count("showing") == 5
+    assert "sprite.png" in cli("eval", run, "--video", "a.gif", *flags).stderr
 
 
 def test_the_interval_is_students(cli, run):

@@ -9,7 +9,15 @@ import numpy as np
 import pytest
 
 import qtool
+from qtool.plugin import user_files
 from tests.helpers import ENVS, OWN_PARTS, QUICK, env, rows
+
+WORLD = """
+import gymnasium
+{}
+def make():
+    return gymnasium.wrappers.TransformReward(gymnasium.make("MountainCar-v0"), lambda _: PAY)
+"""
 
 
 @pytest.fixture
@@ -20,8 +28,7 @@ def mine(tmp_path):
 
 
 def forget_the_users_files():
-    for name in [name for name in sys.modules if name.startswith("_qtool_user_")]:
-        del sys.modules[name]
+    user_files.imported.clear()
 
 
 def test_every_table_takes_a_kind_from_a_file_beside_the_recipe(cli, write_recipe, tmp_path):
@@ -98,6 +105,37 @@ def test_wrappers_apply_in_order_and_only_the_users_need_trust(cli, write_recipe
 
 
 @pytest.mark.parametrize(
+    ("env_id", "importing", "is_a_package"),
+    [
+        ("lands/world.py:make", "from pay import PAY", False),
+        ("lands/world.py:make", "from .pay import PAY", True),
+        ("lands/world.py:make", "from lands.pay import PAY", True),
+        ("lands.world:make", "from lands.pay import PAY", True),
+    ],
+)
+def test_two_projects_each_get_their_own_neighbours(
+    cli, monkeypatch, env_id, importing, is_a_package
+):
+    for pay in (3, 4):
+        monkeypatch.setattr(sys, "path", [place for place in sys.path if "project" not in place])
+        (lands := Path(f"project{pay}/lands")).mkdir(parents=True)
+        (lands / "pay.py").write_text(f"PAY = {pay}")
+        (lands / "world.py").write_text(WORLD.format(importing))
+        if is_a_package:
+            (lands / "__init__.py").touch()
+        (recipe := lands.with_name("recipe.toml")).write_text(f'env.id = "{env_id}"')
+        report = json.loads(cli("check", recipe, "--json").stdout)
+        assert report["random_return"] == 200 * pay
+
+
+def test_a_wrapper_with_statistics_gets_a_warning(cli):
+    result = cli(
+        "check", QUICK, "--set", "env.wrappers=['gymnasium.wrappers:NormalizeObservation']"
+    )
+    assert "Use network.normalize_inputs" in result.stderr
+
+
+@pytest.mark.parametrize(
     ("settings", "words"),
     [
         (["network.kind=mine.py:plane"], "Did you mean `plain`?"),
@@ -106,6 +144,7 @@ def test_wrappers_apply_in_order_and_only_the_users_need_trust(cli, write_recipe
         (["network.kind=mine.py:plain", "network.widht=3"], "Did you mean `width`?"),
         (["network.kind=mine.py:with_a_lambda"], "`Lambda` layer"),
         (["network.kind=mine.py:returns_a_layer"], "Dense(64)(inputs)"),
+        (["network.kind=mine.py:with_a_rigid_layer"], "pass `**kwargs`"),
         (["replay.kind=mine.py:Fixed"], "subclass of `qtool.plugin.Replay`"),
         (["optimizer.kind=mine.py:plain"], "keras.optimizers.Optimizer"),
         (["exploration.kind=mine.py:Fixed", "exploration.chance=2"], "at most 1"),

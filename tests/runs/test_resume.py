@@ -67,6 +67,7 @@ def broken_off(how, call):
     [
         {"replay.kind": "prioritized", "network.normalize_inputs": True},
         {"network.kind": f"{OWN_PARTS}:with_dropout_and_batch_norm"},
+        {"env.id": env("LuckyAtTheEnd"), "eval.every_steps": 0},
         pytest.param({"replay.n_step": 3, "env.id": "Taxi-v4"}, marks=SLOW),
         pytest.param({"replay.kind": "episodes", "exploration.kind": "on_success"}, marks=SLOW),
         pytest.param({"replay.kind": "sweep", "exploration.kind": "per_episode"}, marks=SLOW),
@@ -162,7 +163,7 @@ def test_an_environment_that_cannot_be_brought_back_begins_a_new_episode_and_say
     assert ends == [(str(step), "30") for step in (60, 160, 220, 280, 340, 400)]
 
 
-def test_after_an_exception_the_mended_and_moved_environment_goes_on(cli):
+def test_after_an_exception_the_mended_and_moved_environment_goes_on():
     source = ENVS.read_text("utf-8")
     Path("mine.py").write_text(source, "utf-8")
     with pytest.raises(ZeroDivisionError):
@@ -172,10 +173,40 @@ def test_after_an_exception_the_mended_and_moved_environment_goes_on(cli):
     with pytest.raises(qtool.InputError) as refusal:
         resume(env__id="grown.py:Faulty")
     assert "now has observation (3,)" in str(refusal.value)
+    Path("wider.py").write_text(source.replace("Box(-1, 1, (2,))", "Box(-1, 9, (2,))"), "utf-8")
+    with pytest.raises(qtool.InputError, match="other bounds"):
+        resume(env__id="wider.py:Faulty")
     with broken_off(interrupt, 1):
         resume(env__id="mended.py:Faulty")
     assert json.loads(Path("run/run.json").read_text())["result"]["steps"] == 300 + 2
     assert resume().episodes == len(rows("run/episodes.csv")) == 80
+
+
+def test_a_draw_from_a_global_generator_that_has_not_shown_yet_gets_the_warning_too():
+    train("run", {"env.id": env("LuckyAtTheEnd"), "env.kwargs.draws_globally_at": 1})
+    with pytest.warns(qtool.QtoolWarning, match="new episode"):
+        resume(train__steps=420)
+
+
+def test_the_best_is_chosen_anew_when_the_old_one_is_no_measure():
+    train("run", {"env.id": env("Truncated")})
+    assert resume(train__steps=420, eval__env__max_episode_steps=2).best_return == 2
+    assert resume(train__steps=440, eval__every_steps=0).best_step == 440
+    Path("run/best.keras").unlink()
+    assert resume(train__steps=460).best_step == 460
+
+
+def test_logs_that_a_spreadsheet_saved_go_on_or_are_refused_whole():
+    train("run", {"env.id": env("Truncated"), "eval.every_steps": 0})
+    log = Path("run/episodes.csv")
+    written = log.read_bytes()
+    log.write_bytes(semicolons := written.replace(b",", b";"))
+    with pytest.raises(qtool.InputError, match="with commas"):
+        resume(train__steps=420)
+    assert log.read_bytes() == semicolons
+    log.write_bytes(b"\xef\xbb\xbf" + written.replace(b"\n", b"\r\n"))
+    assert resume().episodes == len(rows(log)) == 84
+    assert log.read_bytes().startswith(written)
 
 
 def test_a_slow_run_is_saved_by_the_clock():

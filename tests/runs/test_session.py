@@ -9,6 +9,8 @@ import qtool
 from qtool.runs import checkpoint
 from tests.helpers import QUICK, contents, env, rows, weights
 
+pytestmark = pytest.mark.filterwarnings("ignore:The run ends before its first", "ignore:overflow")
+
 
 def train(overrides=None, **arguments):
     overrides = {"network.hidden": [8], **(overrides or {})}
@@ -126,11 +128,13 @@ def test_a_run_is_never_overwritten_and_default_folders_are_numbered():
         train(brief, out="runs/quick/run.json/inside")
 
 
-def test_divergence_keeps_the_last_good_checkpoint():
-    rate = {"start": 1e-3, "end": 1e30, "delay_steps": 250, "decay_steps": 0}
+@pytest.mark.parametrize("too_high", [1e30, 1e3])  # the second overflows the loss, but no weight
+def test_divergence_keeps_the_last_good_checkpoint(too_high):
+    rate = {"start": 1e-3, "end": too_high, "delay_steps": 250, "decay_steps": 0}
     optimizer = {"kind": "sgd", "learning_rate": rate, "clip_norm": False}
+    saves = {"train.checkpoint_every_steps": 100, "train.updates": 1, "train.every_steps": 1}
     with pytest.raises(qtool.RunError, match="diverged"):
-        train({"optimizer": optimizer, "train.checkpoint_every_steps": 100}, out="run")
+        train({"optimizer": optimizer, "agent.loss": "mse", **saves}, out="run")
     assert checkpoint.read_description(checkpoint.locate("run/last.keras")).steps == 200
     assert np.isfinite(weights("run/last.keras")).all()
 

@@ -1,12 +1,12 @@
-import os
-import signal
+import sys
+import time
+from pathlib import Path
 
 import psutil
 import pytest
 
 import qtool
-from qtool.training.assembly import make_environment
-from tests.helpers import ENVS, QUICK, env, outcome, quick_recipe
+from tests.helpers import ENVS, QUICK, env, outcome
 
 
 def train(out, overrides):
@@ -34,13 +34,51 @@ def test_an_exception_in_a_worker_names_the_users_line():
     assert not psutil.Process().children()
 
 
-@pytest.mark.skipif(os.name == "nt", reason="it needs SIGKILL")
-def test_a_worker_that_dies_is_reported():
-    pool = make_environment(quick_recipe({"env.workers": 1}).env)
+def test_a_worker_that_dies_is_reported_and_the_run_is_saved():
+    faulty = {"env.id": env("Faulty"), "env.kwargs.fault": "crashes", "train.steps": 600}
+    with pytest.raises(qtool.RunError, match=r"(?s)ended with status 3.*from step 450"):
+        train("run", faulty | {"env.workers": 1, "eval.every_steps": 0})
+    assert qtool.resume("run", quiet=True).steps == 600
+
+
+def test_a_workers_global_generators_resume_too():
+    same = {"env.id": env("LuckyAtTheEnd"), "env.kwargs.draws_globally_at": 7, "env.workers": 1}
+    train("run", same | {"eval.every_steps": 0})
+    qtool.train("run/recipe.toml", out="whole", overrides={"train.steps": 500}, quiet=True)
+    qtool.resume("run", overrides={"train.steps": 500}, quiet=True)
+    assert outcome("run") == outcome("whole")
+
+
+STUCK = """
+import pathlib, subprocess, sys, time
+from gymnasium.envs.classic_control import CartPoleEnv
+class Stuck(CartPoleEnv):
+    def reset(self, **_):
+        self.simulator = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(200)"])
+        pathlib.Path("stuck").touch()
+        time.sleep(200)
+"""
+
+
+def test_a_stuck_worker_and_its_simulator_end_with_a_killed_run():
+    Path("stuck.py").write_text(STUCK)
+    settings = ["--set", "env.id=stuck.py:Stuck", "--set", "env.workers=1"]
+    with psutil.Popen([sys.executable, "-m", "qtool", "train", QUICK, *settings]) as run:
+        while not Path("stuck").exists() and run.poll() is None:
+            time.sleep(0.1)
+        started = run.children(recursive=True)
+        run.kill()
+    deadline = time.monotonic() + 60
+    while (left := list(filter(is_at_work, started))) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    for process in left:
+        process.kill()
+    assert len(started) >= 2
+    assert not left
+
+
+def is_at_work(process):
     try:
-        (worker,) = psutil.Process().children()
-        worker.send_signal(signal.SIGKILL)
-        with pytest.raises(qtool.RunError, match="ended with status -9"):
-            pool.reset([0])
-    finally:
-        pool.close()
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from functools import wraps
 from typing import Any
 
 import gymnasium
@@ -29,14 +30,10 @@ class _Foreign(gymnasium.Env[Any, Any]):
     """Stands for an object of another class, where Gymnasium's wrappers insist on their own."""
 
     def __init__(self, env: Any) -> None:
-        self._env = env
+        self.foreign = env
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.__dict__.get("_env"), name)
-
-    @property  # type: ignore[misc]
-    def np_random(self) -> Any:
-        return getattr(self._env, "np_random", None)
+        return getattr(self.__dict__.get("foreign"), name)
 
 
 class _AnyApi(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -45,22 +42,44 @@ class _AnyApi(gymnasium.Wrapper[Any, Any, Any, Any]):
     def __init__(self, base: gymnasium.Env[Any, Any], env: Any, render_mode: str | None) -> None:
         super().__init__(base)
         self._env, self._takes_a_seed = env, takes(env.reset, "seed")
+        options = inspect.signature(env.reset).parameters.get("options")
+        self._other_arguments = (
+            {"options": None} if options and options.default is options.empty else {}
+        )
         self.observation_space = _space(env, "observation_space")
         self.action_space = _space(env, "action_space")
         # An environment that was not told its mode draws only when it is asked to.
         self._untold_mode = None if getattr(env, "render_mode", None) else render_mode
         if self._untold_mode:
             getattr(env, "unwrapped", env).render_mode = render_mode
+        self._is_watched, self._has_drawn = render_mode == "human", False
+        if self._is_watched:
+            self._notice_drawing(getattr(env, "unwrapped", env))
+
+    def _notice_drawing(self, env: Any) -> None:
+        """Some draw in `step`, as Gymnasium asks, and some only when `render` is called."""
+        draw = getattr(env, "render", None)
+        if draw is None or getattr(draw, "__func__", None) is gymnasium.Env.render:
+            raise InputError("It has no `render` method, so there is nothing to watch.")
+
+        @wraps(draw)
+        def noticed(*arguments: Any, **keywords: Any) -> Any:
+            self._has_drawn = True
+            return draw(*arguments, **keywords)
+
+        env.render = noticed
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         if self._takes_a_seed:
-            result = self._env.reset(seed=seed)
+            result = self._env.reset(seed=seed, **self._other_arguments)
         else:
             if seed is not None and callable(getattr(self._env, "seed", None)):
                 self._env.seed(seed)
             elif seed is not None:
                 gymnasium.Env.reset(self.env.unwrapped, seed=seed)  # for its `np_random`
             result = self._env.reset()
+        if isinstance(result, tuple) and len(result) == 2 and result[1] is None:
+            return result[0], {}
         return result if self._has_info(result) else (result, {})
 
     def _has_info(self, result: Any) -> bool:
@@ -71,13 +90,14 @@ class _AnyApi(gymnasium.Wrapper[Any, Any, Any, Any]):
         return not (isinstance(last, spaces.Dict) and set(last.spaces) <= set(result[1]))
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        self._has_drawn = False
         result = self._env.step(action)
         if not (isinstance(result, tuple | list) and len(result) in (4, 5)):
             raise RunError(
                 f"The environment's `step` returned {repr(result)[:80]}. It must return "
                 "(observation, reward, terminated, truncated, info)."
             )
-        if self._untold_mode == "human":
+        if self._is_watched and not self._has_drawn:
             self.render()
         info = result[-1] or {}
         if not isinstance(info, Mapping):

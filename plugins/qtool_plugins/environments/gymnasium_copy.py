@@ -6,13 +6,18 @@ from typing import Any
 import numpy as np
 
 from qtool.plugin import Array, RunError, Spaces, State
+from qtool_plugins.environments.gymnasium_generators import (
+    get_generators,
+    globals_fingerprint,
+    set_generators,
+)
 
 
 class Copy:
     """An environment and its latest episode.
 
-    An environment cannot be stored without pickle, but an episode can: it is the seed or the
-    generator's state at its reset, and the actions since.
+    An environment cannot be stored without pickle, but an episode can: it is the seed and the
+    generators' states at its reset, and the actions since.
     """
 
     def __init__(self, env: Any, spaces: Spaces) -> None:
@@ -32,7 +37,7 @@ class Copy:
 
     def begin_episode(self) -> None:
         seed = self._next_seed
-        self._origin = {"generator": self._generator()} if seed is None else {"seed": seed}
+        self._origin = {"seed": seed, "generators": get_generators(self.env)}
         observation, info = self.env.reset(seed=seed)
         self.leaves = self._spaces.read(observation)
         self.mask = self._spaces.read_mask(observation, info)
@@ -58,12 +63,6 @@ class Copy:
         self._total_reward += reward
         return reward, bool(terminated), self.is_over, info
 
-    def _generator(self) -> State | None:
-        rng = self.env.np_random
-        if isinstance(rng, np.random.RandomState):
-            return dict(rng.get_state(legacy=False))
-        return dict(rng.bit_generator.state) if isinstance(rng, np.random.Generator) else None
-
     def get_state(self) -> State:
         if self._next_seed is not None:
             return {"next_seed": self._next_seed}
@@ -83,9 +82,9 @@ class Copy:
         if "next_seed" in state:
             self.end_episode(state["next_seed"])
             return True
-        self.end_episode(state["origin"].get("seed"))
-        if generator := state["origin"].get("generator"):
-            self._set_generator(generator, spare_seed)
+        set_generators(self.env, state["origin"]["generators"])
+        self.end_episode(state["origin"]["seed"])
+        untouched = globals_fingerprint()
         self.begin_episode()
         for action in state["actions"].tolist():
             if self.is_over or not (self.mask is None or self.mask[action]):
@@ -93,16 +92,9 @@ class Copy:
             self.step(action)
         outcome = len(self.actions), self._total_reward, self.is_over
         is_back = outcome == (len(state["actions"]), state["total_reward"], state["is_over"])
+        # What it drew from the global generators is not known, and may not have shown yet.
+        is_back = is_back and globals_fingerprint() == untouched
         if is_back and all(map(np.array_equal, self.leaves, state["leaves"])):
             return True
         self.end_episode(spare_seed)
         return False
-
-    def _set_generator(self, state: State, spare_seed: int) -> None:
-        if self.env.np_random is None:  # some make theirs only when they are seeded
-            self.env.reset(seed=spare_seed)
-        rng = self.env.np_random
-        if isinstance(rng, np.random.RandomState):
-            rng.set_state(state)
-        else:
-            rng.bit_generator.state = state

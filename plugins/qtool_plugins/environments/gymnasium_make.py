@@ -5,6 +5,8 @@ import inspect
 import math
 import os
 import re
+import traceback
+import warnings
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
@@ -14,11 +16,15 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from qtool.plugin import InputError, import_reference, suggest
+from qtool.plugin import InputError, QtoolWarning, import_reference, suggest
 from qtool_plugins.environments.gymnasium_any_api import adapt, takes
 from qtool_plugins.environments.gymnasium_options import GymnasiumOptions, WrapperOptions
 
 _PACKAGES = {"Box2D": '"gymnasium[box2d]"', "mujoco": '"gymnasium[mujoco]"', "pygame": "pygame-ce"}
+_WITH_STATISTICS = {
+    "gymnasium.wrappers:NormalizeObservation": "network.normalize_inputs",
+    "gymnasium.wrappers:NormalizeReward": "env.reward_scale",
+}
 _NO_LIMIT = -1  # as Gymnasium writes it
 
 
@@ -40,7 +46,7 @@ def make(options: GymnasiumOptions, render_mode: str | None) -> Any:
             env = _from_registry(_spec(name), options.kwargs, limit, render_mode)
         for wrapper in options.wrappers:
             env = _wrap(env, wrapper)
-    except (gymnasium.error.DependencyNotInstalled, ImportError) as error:
+    except (gymnasium.error.DependencyNotInstalled, ModuleNotFoundError) as error:
         raise _missing_package(options.id, error) from error
     return env
 
@@ -49,7 +55,11 @@ def _missing_package(env_id: str, error: Exception) -> InputError:
     package = next((pip for word, pip in _PACKAGES.items() if word in str(error)), None)
     if package:
         return InputError(f"`{env_id}` needs a package. Run: pip install {package}")
-    return InputError(f"`{env_id}` needs a package that is missing: {error}")
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return InputError(
+        f"`{env_id}` needs something that is missing: {error} ({frame.filename}, line "
+        f"{frame.lineno}). Install it, or put it beside the file."
+    )
 
 
 def time_limit(env: Any) -> int | None:
@@ -104,6 +114,13 @@ def _from_registry(
 
 
 def _wrap(env: Any, options: WrapperOptions) -> Any:
+    if instead := _WITH_STATISTICS.get(options.id):
+        warnings.warn(
+            f"The statistics of {options.id} are not saved, so evaluation, a resumed run and the "
+            f"checkpoint would each get other numbers. Use {instead} instead.",
+            QtoolWarning,
+            stacklevel=1,
+        )
     try:
         wrapper = import_reference(options.id)
         if not callable(wrapper):

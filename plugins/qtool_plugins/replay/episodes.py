@@ -105,7 +105,7 @@ class Episodes(Replay):
         """How many fresh steps each update takes: as nearly the same number as can be."""
         updates = sum(sizes)
         steps = min(updates * self.setup.every_steps // self.setup.updates, len(self._fresh))
-        shares = np.diff(np.arange(updates + 1) * steps // updates)
+        shares = np.diff(np.arange(updates + 1) * steps // max(updates, 1))
         return [
             shares[end - size : end] for size, end in zip(sizes, accumulate(sizes), strict=True)
         ]

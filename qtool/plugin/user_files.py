@@ -1,0 +1,85 @@
+"""Importing a user's file, as if it were run in its own folder."""
+
+import hashlib
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import takewhile
+from pathlib import Path
+from types import ModuleType
+
+from qtool.errors import InputError
+
+imported: dict[Path, ModuleType] = {}
+"""The files that have run, oldest first."""
+_roots: set[Path] = set()
+
+
+def import_file(path: Path) -> ModuleType:
+    if path not in imported:
+        if not path.is_file():
+            raise InputError(
+                f"There is no file {path}. A path in a recipe is relative to the recipe. "
+                "If the file has moved, give its new place with --set."
+            )
+        packages = list(takewhile(lambda up: (up / "__init__.py").is_file(), path.parents))
+        root = (packages[-1] if packages else path).parent
+        parts = path.with_suffix("").relative_to(root).parts
+        with _searching(path.parent), _searching(root):
+            if packages and all(map(str.isidentifier, parts)) and _home_of(parts[0]) == root:
+                imported[path] = importlib.import_module(".".join(parts).removesuffix(".__init__"))
+            else:
+                imported[path] = _run_alone(path)
+    return imported[path]
+
+
+def is_installed(module: str) -> bool:
+    """Rather than missing, or found only because a user's file was imported from beside it."""
+    return _home_of(module) not in {None, *_roots}
+
+
+def _home_of(module: str) -> Path | None:
+    """The folder in which Python finds a top-level module or package."""
+    if not (spec := importlib.util.find_spec(module)):
+        return None
+    return Path(next(iter(spec.submodule_search_locations or [spec.origin or ""]))).resolve().parent
+
+
+def _run_alone(path: Path) -> ModuleType:
+    # Named by its whole path, so that a file called `random.py` replaces no other module.
+    name = f"_qtool_user_{hashlib.sha256(bytes(path)).hexdigest()[:16]}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+@contextmanager
+def _searching(folder: Path) -> Iterator[None]:
+    """The folder comes first while the file runs. Later it is last, so it hides no library."""
+    _forget_namesakes_of(folder)
+    _roots.add(folder)
+    for place in (str(folder), str(Path.cwd())):
+        if place not in sys.path:
+            sys.path.append(place)
+    sys.path.insert(0, str(folder))
+    importlib.invalidate_caches()
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+
+
+def _forget_namesakes_of(folder: Path) -> None:
+    """Else a second project in this process would get the first one's `config.py`."""
+    for name, module in list(sys.modules.items()) if _roots - {folder} else ():
+        top = name.partition(".")[0]
+        if (folder / f"{top}.py").is_file() or (folder / top).is_dir():
+            file = Path(getattr(module, "__file__", None) or "")
+            places = (root / own for root in _roots - {folder} for own in (top, f"{top}.py"))
+            if any(map(file.is_relative_to, places)):
+                del sys.modules[name]

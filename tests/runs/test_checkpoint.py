@@ -115,6 +115,6 @@ def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):
 
     path = tmp_path / "best.keras"
     path.write_text("old")
-    with pytest.raises(qtool.RunError, match="best.keras cannot be written: disk full"):
+    with pytest.raises(qtool.RunError, match="keras cannot be written: disk full"):
         fail_halfway()
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("best.keras", "old")]

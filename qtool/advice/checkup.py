@@ -8,7 +8,6 @@ from qtool.advice.findings import Finding, examine
 from qtool.advice.probe import probe
 from qtool.backend import choose_backend, prepare_for_keras
 from qtool.errors import InputError
-from qtool.experience.records import Progress
 from qtool.plugin.references import names_a_file
 from qtool.recipe.kinds import SLOTS
 from qtool.recipe.recipe import Recipe
@@ -16,7 +15,7 @@ from qtool.runs.launch import built, make_evaluation_environment
 from qtool.runs.session import NO_UPDATES
 from qtool.runs.warm_start import weights_to_start_from
 from qtool.training import memory, seeds
-from qtool.training.assembly import begin, make_environment
+from qtool.training.assembly import action_costs, begin, make_environment, random_shift
 from qtool.training.cadence import Cadence
 
 
@@ -28,7 +27,8 @@ class Checkup:
     probed_steps: int
     probed_episodes: int
     random_return: float | None
-    env_steps_per_second: float
+    env_steps_per_second: float | None
+    """None in real time, where nothing is played."""
     updates: int | None
     """In a run that reaches train.steps."""
     replay_bytes: int
@@ -49,6 +49,8 @@ def check_up(recipe: Recipe) -> Checkup:
             setup = begin(recipe, environment)
         if recipe.eval.env:
             make_evaluation_environment(recipe, found.spaces).close()
+    action_costs(recipe, setup)
+    random_shift(recipe, setup)
     findings = list(examine(found, recipe))
     try:
         memory.check_that_the_replay_fits(recipe, setup)
@@ -60,7 +62,7 @@ def check_up(recipe: Recipe) -> Checkup:
             with built(recipe, None, weights_to_start_from):
                 pass
     steps = recipe.train.steps
-    updates = steps and Cadence.of(recipe.train).due(Progress(steps=steps))
+    updates = steps and Cadence.of(recipe.train).updates_by(steps)
     if updates == 0:
         findings.append(Finding("warning", "updates", NO_UPDATES))
     return Checkup(
@@ -70,7 +72,7 @@ def check_up(recipe: Recipe) -> Checkup:
         probed_steps=len(found.rewards),
         probed_episodes=len(found.returns),
         random_return=fmean(found.returns) if found.returns else None,
-        env_steps_per_second=1 / found.seconds_per_step,
+        env_steps_per_second=1 / found.seconds_per_step if found.rewards else None,
         updates=updates,
         replay_bytes=memory.replay_bytes(recipe, setup),
         memory_bytes=memory.memory_limit(),

@@ -28,6 +28,8 @@ class Finding:
 
 
 def examine(found: Probe, recipe: Recipe) -> Iterator[Finding]:
+    if not found.rewards:
+        return
     yield from _observations_outside_their_space(found)
     if found.unrepeatable:
         yield Finding(

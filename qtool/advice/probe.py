@@ -60,6 +60,8 @@ def probe(choice: Choice[EnvTable]) -> Probe:
             max_episode_steps=env.max_episode_steps,
             solved_return=env.solved_return,
         )
+        if env.is_real_time:  # no key is pressed
+            return found
         _play(env, found)
         # A slow environment is asked for fewer steps, to answer in about the same time.
         steps = min(_STEPS_REPEATED, len(found.rewards) // 20 + 1)

@@ -50,26 +50,35 @@ def _print(console: Console, recipe: Recipe, checkup: Checkup) -> None:
         console.print("Nothing wrong was found.", style="bold green")
 
 
+def _random_play(checkup: Checkup) -> str:
+    if (rate := checkup.env_steps_per_second) is None:
+        return "none, as it would be in real time"
+    mean = checkup.random_return
+    return (
+        f"{checkup.probed_episodes:,} episodes in {checkup.probed_steps:,} steps, "
+        + ("" if mean is None else f"mean return {number(mean)}, ")
+        + f"{number(rate)} steps/s"
+    )
+
+
 def _plan(recipe: Recipe, checkup: Checkup) -> dict[str, str]:
     train, evaluation, env = recipe.train, recipe.eval, recipe.env.core
     limits = {"steps": train.steps, "episodes": train.episodes, "minutes": train.max_minutes}
-    longest, mean = checkup.max_episode_steps, checkup.random_return
+    longest = checkup.max_episode_steps
+    when = f"every {evaluation.every_steps:,} steps" if evaluation.every_steps else None
+    when = when and ("after training" if recipe.env.kind.plugin.is_real_time else when)
     return {
         "Spaces": checkup.spaces + (", masked" if checkup.masked else ""),
         "Episodes": f"{env.count:,} at a time"
         + (f", of at most {longest:,} steps" if longest else ""),
-        "Random play": f"{checkup.probed_episodes:,} episodes in {checkup.probed_steps:,} steps, "
-        + ("" if mean is None else f"mean return {number(mean)}, ")
-        + f"{number(checkup.env_steps_per_second)} steps/s",
+        "Random play": _random_play(checkup),
         "Parts": ", ".join(f"{getattr(recipe, name).kind.name} {name}" for name in list(SLOTS)[1:]),
         "Length": " or ".join(f"{limit:,} {unit}" for unit, limit in limits.items() if limit)
         + f", the first {train.warmup_steps:,} steps at random",
         "Updates": f"{train.updates:,} batches of {train.batch_size} "
         f"every {train.every_steps:,} steps"
         + (f", {checkup.updates:,} in all" if checkup.updates else ""),
-        "Evaluation": f"{evaluation.episodes:,} episodes every {evaluation.every_steps:,} steps"
-        if evaluation.every_steps
-        else "none",
+        "Evaluation": f"{evaluation.episodes:,} episodes {when}" if when else "none",
         "Memory": f"{gigabytes(checkup.replay_bytes)} for a replay of "
         f"{recipe.replay.core.capacity:,} steps, of {gigabytes(checkup.memory_bytes)}",
     }

@@ -126,7 +126,9 @@ class Driver(ABC):
 
     def _pure_forward(self, vectors: Vectors, frames: Mapping[str, Tensor]) -> Tensor:
         inputs = self._q_model.input
-        with self._scope(self._split(vectors)):
+        values = self._split(vectors)
+        acting = (self._update.acting(variable) for variable in self._variables)
+        with self._scope([values[self._index[id(variable)]] for variable in acting]):
             return self._q_model(dict(frames) if isinstance(inputs, dict) else frames[inputs.name])
 
     def _scope(self, values: Values) -> Any:

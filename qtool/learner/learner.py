@@ -39,7 +39,7 @@ class Learner:
         self._update = Update(models, agent, optimizer, rules)
         self._driver = _driver_class()(self._update, models.q)
         self._learn: Callable[[], Array] | None = None
-        self._published = list(models.q.weights)
+        self._published = list(map(self._update.acting, models.q.weights))
         try:
             self._forward = translate(models.q, self._lay_out_snapshot())
         except Untranslatable:
@@ -50,6 +50,12 @@ class Learner:
     def q(self, observations: Observations) -> Array:
         """[n, A]: the Q-values of n observations."""
         return self._forward(observations.frames)
+
+    def prepare_to_act(self, copies: int) -> None:
+        """Compile now whatever `q` would compile for up to this many observations."""
+        inputs = keras.tree.flatten(self._q_model.input)
+        for power in range((copies - 1).bit_length() + 1):
+            self._forward({i.name: np.zeros((2**power, *i.shape[1:]), i.dtype) for i in inputs})
 
     @property
     def is_compiled(self) -> bool:
@@ -70,13 +76,19 @@ class Learner:
         totals = np.add.reduce(reports[:, batch_size:], dtype=np.float64).tolist()
         if not math.isfinite(totals[0]):
             raise _diverged(f"The loss is {totals[0]}")
-        for name, total in zip(self._update.metric_names, totals, strict=True):
-            self.metric_totals[name] = self.metric_totals.get(name, 0.0) + total
+        earlier = self.metric_totals  # replaced whole, as another thread may be reading it
+        self.metric_totals = {
+            name: earlier.get(name, 0.0) + total
+            for name, total in zip(self._update.metric_names, totals, strict=True)
+        }
         return reports[:, :batch_size]
 
     def q_model(self) -> keras.Model:
-        """The model to save, with the current weights."""
+        """The model to save, with the weights that act."""
         self._driver.write_back()
+        for variable in self._q_model.weights:
+            if (acting := self._update.acting(variable)) is not variable:
+                variable.assign(acting.value)
         if not all(np.isfinite(weight).all() for weight in self._q_model.get_weights()):
             raise _diverged("A weight is no longer finite")
         return self._q_model
@@ -113,7 +125,7 @@ class Learner:
             end = start + math.prod(variable.shape)
             views[id(variable)] = self._snapshot[start:end].reshape(variable.shape)
             start = end
-        return lambda variable: views[id(variable)]
+        return lambda variable: views[id(self._update.acting(variable))]
 
     def _compiled_forward(self, frames: Mapping[str, Array]) -> Array:
         rows = len(next(iter(frames.values())))

@@ -18,6 +18,7 @@ class UpdateRules:
 
     target_sync_updates: int
     target_tau: float = 1.0
+    average_tau: float = 1.0
     clip_value: float | None = None
     batches_normalised: int = 0
     """How many batches the normalisers' starting statistics are worth."""
@@ -39,12 +40,21 @@ class Update:
         self._followed = [
             v for v in model.weights if rules.target_sync_updates and id(v) not in shared
         ]
-        self.target = [
-            keras.Variable(v.numpy(), dtype=v.dtype, trainable=False) for v in self._followed
+        self.target = list(map(_copy, self._followed))
+        self._averaged = [v for v in models.q.trainable_weights if rules.average_tau < 1]
+        self._averages = {id(v): _copy(v) for v in self._averaged}
+        self.variables = [
+            *learned.values(),
+            *self.target,
+            *self._averages.values(),
+            *optimizer.variables,
         ]
-        self.variables = [*learned.values(), *self.target, *optimizer.variables]
         self.metric_names: list[str] = []
         """Known once `loss` has been traced."""
+
+    def acting(self, variable: Any) -> Any:
+        """The variable whose value acts, and is saved, in this one's place."""
+        return self._averages.get(id(variable), variable)
 
     def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """What to descend, and a report [B + M]: each sample's error, then each metric's mean."""
@@ -66,6 +76,9 @@ class Update:
         self._optimizer.apply(gradients, self.trainable)
         if self._rules.target_sync_updates:
             self._sync_target()
+        for online in self._averaged:
+            average = self.acting(online)
+            average.assign(average.value + self._rules.average_tau * (online.value - average.value))
 
     def _sync_target(self) -> None:
         interval, tau = self._rules.target_sync_updates, self._rules.target_tau
@@ -97,3 +110,7 @@ class Update:
         with keras.StatelessScope([(v, values.get(id(v), v)) for v in self._model.variables]):
             outputs = self._online(observations, training)
         return {name: ops.stop_gradient(output) for name, output in outputs.items()}
+
+
+def _copy(variable: Any) -> Any:
+    return keras.Variable(variable.numpy(), dtype=variable.dtype, trainable=False)

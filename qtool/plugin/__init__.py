@@ -12,7 +12,7 @@ from qtool.plugin.exploration import EpsilonGreedy, Exploration
 from qtool.plugin.hooks import hookimpl
 from qtool.plugin.network import Network
 from qtool.plugin.options import Count, Fraction, Options, StepCount, as_written
-from qtool.plugin.references import Reference, import_reference
+from qtool.plugin.references import FilePath, Reference, import_reference
 from qtool.plugin.replay import Replay
 from qtool.plugin.schedule import FractionSchedule, Schedule
 
@@ -26,6 +26,7 @@ __all__ = [
     "EnvironmentSetup",
     "EpsilonGreedy",
     "Exploration",
+    "FilePath",
     "Fraction",
     "FractionSchedule",
     "InputError",

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from qtool.experience.records import Array, Steps, View
 from qtool.experience.spaces import Spaces
@@ -30,6 +30,10 @@ class Environment(Plugin, ABC):
     environment.close()
     """
 
+    is_real_time: ClassVar[bool] = False
+    """It goes on whether or not it is stepped. Then learning and saving are done in the background,
+    it is evaluated only after training, it has no masks, and it starts nothing until it is observed.
+    It may be closed twice, and is asked for its state and its metrics after that."""
     spaces: Spaces
     """Set by the constructor."""
     max_episode_steps: int | None = None
@@ -49,7 +53,7 @@ class Environment(Plugin, ABC):
 
     @abstractmethod
     def observe(self, copies: Array) -> View:
-        """Those of the copies that wait for an action: at least one.
+        """Those of the copies that wait for an action: at least one, unless in real time.
 
         A copy whose episode is over begins the next one here. Observing twice changes nothing.
         """
@@ -58,7 +62,8 @@ class Environment(Plugin, ABC):
     def step(self, actions: Array) -> Steps:
         """Give the copies of the last view their actions; return the steps that are finished.
 
-        A copy that is busy, such as a game that is restarting, is left out until it is ready.
+        A copy that is busy, such as a game that is restarting, is left out until it is ready. In real
+        time this returns as soon as any copy has news, and within a second even with none.
         """
 
     def render(self) -> Array | None:

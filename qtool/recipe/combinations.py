@@ -12,6 +12,8 @@ from qtool.recipe.recipe import Recipe
 def reconcile(recipe: Recipe, draft: Draft) -> Recipe:
     """Refuse a combination that has no meaning, and settle what one table implies for another."""
     _check_the_core(recipe, draft)
+    if recipe.env.kind.plugin.is_real_time:
+        _check_for_real_time(recipe, draft)
     for name, slot in SLOTS.items():
         choice = getattr(recipe, name)
         if slot.category:
@@ -41,6 +43,20 @@ def _check_the_core(recipe: Recipe, draft: Draft) -> None:
         raise draft.error(
             ("eval", "env", "history"),
             "eval.env.history cannot differ from env.history, which the network is built for.",
+        )
+
+
+def _check_for_real_time(recipe: Recipe, draft: Draft) -> None:
+    reason = f"env.kind = `{recipe.env.kind.name}` plays in real time"
+    if recipe.env.core.workers or recipe.eval_env.core.workers:
+        raise draft.error(
+            ("env", "workers"), f"{reason}, so its copies already play at once. Set env.workers = 0."
+        )
+    if recipe.eval.stop_at is not None:
+        raise draft.error(
+            ("eval", "stop_at"),
+            f"eval.stop_at cannot stop the run: {reason}, and is evaluated only after training. "
+            "Set it to false.",
         )
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Self
 
-from pydantic import Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, ValidationInfo, field_validator, model_validator
 
 from qtool.backend import Backend
 from qtool.plugin.options import DEFAULT_RUN_STEPS, Count, Fraction, Options, StepCount, as_written
@@ -33,6 +33,16 @@ class EnvTable(Options):
     """Multiplies the rewards, for learning only."""
     reward_clip: bool | float = False
     """Clips the scaled rewards to ± this (true: 1), for learning only."""
+    action_cost: float | list[float] = 0.0
+    """Taken off the reward, for learning only: of every action but the first, or one for each."""
+
+    @field_validator("action_cost", mode="plain")
+    @classmethod
+    def _is_a_cost(cls, value: Any) -> float | list[float]:
+        costs = value if isinstance(value, list) else [0 if value is False else value]
+        if not all(type(cost) in (int, float) and abs(cost) < 1e38 for cost in costs):
+            raise ValueError("must be a number, or a list with a number for each action")
+        return costs if isinstance(value, list) else costs[0]
 
     @field_validator("reward_clip", mode="plain")
     @classmethod
@@ -121,6 +131,10 @@ class TrainTable(Limits):
     target_tau: float = Field(default=1.0, gt=0, le=1)
     """Move the target only this share of the way (Polyak's update). Below 1, it is moved after
     every update unless target_sync_updates is written beside this or later."""
+    average_tau: float = Field(default=1.0, gt=0, le=1)
+    """Below 1: act on, and save, an average of the weights that each update moves this far."""
+    random_shift: tuple[NonNegativeFloat, NonNegativeFloat] = as_written(0)
+    """In updates, move each sample's pictures by up to this many pixels, or [sideways, upwards]."""
     report_every_steps: StepCount | None = as_written("1%")
     """How often progress.csv gets a row. 0: only at the end."""
     report_every_episodes: Count | None = None
@@ -151,6 +165,11 @@ class TrainTable(Limits):
             if table.get(f"{event}_every_episodes")
         }
         return defaults | table
+
+    @field_validator("random_shift", mode="before")
+    @classmethod
+    def _one_distance_serves_both_ways(cls, most: Any) -> Any:
+        return most if isinstance(most, list | tuple) else (most, most)
 
     @field_validator("target_tau")
     @classmethod

@@ -24,6 +24,7 @@ _LABELS = {
     "best_mean_return": "best mean",
     "learning_stopped_at_step": "learned until",
 }
+_FORMATS = {"success_rate": ".0%", "late_share": ".2%"}
 _ALWAYS_SHOWN = ("mean_return", "best_mean_return", "mean_length", "success_rate", "loss", "mean_q")
 # Figures that stand beside another, in its row, and how they read there.
 _BESIDE = {
@@ -32,9 +33,10 @@ _BESIDE = {
     "success_rate": {"successes": "{} successes", "failures": "{} failures"},
     "sampled_steps": {"sampled_successes": "{} successes", "sampled_failures": "{} failures"},
     "solved_at_step": {"solved_at_episode": "after {} episodes"},
+    "game_rate": {"late_share": "steps/s in each game, {} late"},
     "beta": {"highest_priority": "highest priority {}"},
 }
-_ALSO_IN_LINES = ("epsilon", "temperature", "beta", "priority")
+_ALSO_IN_LINES = ("epsilon", "temperature", "beta", "priority", "game_rate", "late_share")
 
 
 class Display:
@@ -71,7 +73,7 @@ class Display:
         if name not in self._metrics:
             return "-"
         value = self._metrics[name]
-        return f"{value:.0%}" if name == "success_rate" else number(value)
+        return format(value, _FORMATS[name]) if name in _FORMATS else number(value)
 
 
 class PlainLines(Display):

@@ -9,6 +9,7 @@ from qtool.recipe.recipe import Recipe
 from qtool.runs.journal import Journal
 from qtool.runs.result import Evaluation
 from qtool.training import seeds
+from qtool.training.cadence import passes_multiple
 from qtool.training.evaluation import Evaluator, Policy, Score, epsilon_greedy
 from qtool.training.loop import Loop
 from qtool.training.selection import BestPolicy
@@ -31,13 +32,16 @@ class Examiner:
         self._evaluator, self._journal = evaluator, journal
         self._after_step, self._save_best = after_step, save_best
         self._greedy = epsilon_greedy(loop.learner.q)
+        self._is_real_time = loop.environment.is_real_time
+        """Then it plays only after training, as there is one keyboard and no time to spare."""
         self.best = BestPolicy()
         self.latest: Evaluation | None = None
         self.random_return: float | None = None
         self._final_play_step: int | None = None
 
     def score_baseline(self) -> None:
-        if not (self._evaluator and self._settings.baseline and self.random_return is None):
+        is_wanted = self._evaluator and self._settings.baseline and not self._is_real_time
+        if not is_wanted or self.random_return is not None:
             return
         rng = seeds.generator(self._seed, "baseline")
         actions = self._loop.environment.spaces.actions
@@ -46,6 +50,11 @@ class Examiner:
             return random_actions(rng, len(view.copies), actions.count, view.observations.masks)
 
         self.random_return = self._score(act, "baseline", self._settings.episodes).mean
+
+    def is_due(self, examined_step: int) -> bool:
+        progress, interval = self._loop.progress, self._settings.every_steps
+        has_passed = passes_multiple(interval, examined_step, progress.steps)
+        return has_passed and progress.updates > 0 and not self._is_real_time
 
     def evaluate(self) -> bool:
         """Score the policy, keep it if it is the best, and tell whether the goal is met."""
@@ -76,7 +85,7 @@ class Examiner:
         fresh = seeds.integers(self._seed, purpose, episodes, self._loop.progress.steps)
         try:
             with seeds.globals_set_aside(fresh[0]):
-                return self._evaluator.score(policy, fresh, self._after_step)
+                return self._evaluator.score(policy, fresh, lambda _: self._after_step())
         finally:
             self._loop.stopwatch.lap("evaluation")
 

@@ -79,9 +79,13 @@ class Journal:
         for log in self._logs:
             log.begin()
 
-    def flush(self, *, to_disk: bool = False) -> None:
+    def flush(self) -> None:
         for log in self._logs:
-            log.flush(to_disk=to_disk)
+            log.flush()
+
+    def sync(self) -> None:
+        for log in self._logs:
+            log.sync()
 
     def get_state(self) -> State:
         return {

@@ -40,15 +40,17 @@ class CsvLog:
         self._waiting.append([row.get(name) for name in self.columns])
         self.rows += 1
 
-    def flush(self, *, to_disk: bool = False) -> None:
-        if not (self._waiting or to_disk):
+    def flush(self) -> None:
+        if not self._waiting:
             return
         with writing(self._path), self._path.open("a", encoding="utf-8", newline="") as file:
             rows, self._waiting = self._waiting, []
             csv.writer(file, lineterminator="\n").writerows(rows)
-            if to_disk:
-                file.flush()
-                os.fsync(file.fileno())
+
+    def sync(self) -> None:
+        """Wait until what was flushed is on the disk."""
+        with writing(self._path), self._path.open("ab") as file:
+            os.fsync(file.fileno())
 
     def _rewrite(self) -> int:
         """The number of rows that were there to keep."""

@@ -31,7 +31,7 @@ class Saver:
         spaces = self._loop.environment.spaces.to_json()
         state = {"recipe": self._recipe.to_tables(), "spaces": spaces, "session": session}
         StateStore(self._folder.state).save(state)
-        self._loop.stopwatch.lap("saving")
+        self._loop.learning.stopwatch.lap("saving")
 
     def _save(self, path: Path) -> None:
         description = checkpoint.Description(
@@ -41,4 +41,4 @@ class Saver:
             steps=self._loop.progress.steps,
         )
         checkpoint.save(self._loop.learner.q_model(), description, path)
-        self._loop.stopwatch.lap("saving")
+        self._loop.learning.stopwatch.lap("saving")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from qtool.backend import BACKENDS, choose_backend, is_installed, prepare_for_keras
 from qtool.errors import InputError
-from qtool.experience.records import Array, View
+from qtool.experience.records import Array, Steps, View
 from qtool.plugin.environment import Environment
 from qtool.recipe.sources import Source
 from qtool.recipe.stored import read_with_consent
@@ -77,4 +77,8 @@ def _film(
                 write(env.render())
             return policy(view)
 
-        return evaluator.score(act, starts, after_step=lambda: write(env.render()))
+        def after_step(steps: Steps) -> None:
+            if len(steps.copies):
+                write(env.render())
+
+        return evaluator.score(act, starts, after_step)

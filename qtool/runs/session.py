@@ -83,17 +83,18 @@ class Session:
             return self._finish()
 
     def _train(self) -> dict[str, Any]:
-        stepping, progress = self._loop.run(), self._progress
-        while not (reason := limit_reached(self._recipe.train, self._loop)):
-            self._stay_responsive()
-            steps, interval = progress.steps, self._recipe.eval.every_steps
-            is_due = passes_multiple(interval, self._examined_step, steps) and progress.updates
-            if is_due and self._meets_its_goal():
-                return {"stop_reason": "stop_at", "seconds": self._loop.stopwatch.elapsed}
-            self._examined_step = steps
-            self._loop.stopwatch.lap("reporting")
-            self._report_and_save(next(stepping), before=steps)
-        seconds = self._loop.stopwatch.elapsed
+        loop, stepping, progress = self._loop, self._loop.run(), self._progress
+        with loop.keeping_pace():
+            while not (reason := limit_reached(self._recipe.train, loop)):
+                self._stay_responsive()
+                if self._examiner.is_due(self._examined_step) and self._meets_its_goal():
+                    return {"stop_reason": "stop_at", "seconds": loop.stopwatch.elapsed}
+                self._examined_step = steps = progress.steps
+                loop.stopwatch.lap("reporting")
+                self._report_and_save(next(stepping), before=steps)
+        seconds = loop.stopwatch.elapsed
+        if loop.environment.is_real_time:  # its evaluation takes minutes
+            self._save()
         if not progress.updates:
             warnings.warn(NO_UPDATES, QtoolWarning, stacklevel=1)
         return {"stop_reason": "stop_at" if self._meets_its_goal() else reason, "seconds": seconds}
@@ -155,14 +156,16 @@ class Session:
         )
 
     def _save(self, *, is_numbered: bool = False) -> None:
-        self._journal.flush(to_disk=True)
-        self._saver.save_last(is_best=self._examiner.best.step is None, is_numbered=is_numbered)
-        self._saver.save_state(self.get_state())
-        self._note_saved()
-
-    def _note_saved(self) -> None:
+        self._journal.flush()
+        self._loop.helper.do(self._write, self._playing_state(), is_numbered)
         self._saved_at_second = self._loop.stopwatch.elapsed
-        self._saved_at_step = self._progress.steps
+
+    def _write(self, playing: State, is_numbered: bool) -> None:
+        """A job for the helper, which by then has learned from just the steps that were played."""
+        self._journal.sync()
+        self._saver.save_last(is_best=self._examiner.best.step is None, is_numbered=is_numbered)
+        self._saver.save_state(playing | {"learning": self._loop.learning.get_state()})
+        self._saved_at_step = playing["loop"]["progress"]["steps"]
 
     def _save_what_is_left(self, error: BaseException) -> None:
         """Of a step that broke off while it was learned from, only the weights can be kept."""
@@ -212,6 +215,9 @@ class Session:
         return run
 
     def get_state(self) -> State:
+        return self._playing_state() | {"learning": self._loop.learning.get_state()}
+
+    def _playing_state(self) -> State:
         return {
             "loop": self._loop.get_state(),
             "journal": self._journal.get_state(),
@@ -225,11 +231,13 @@ class Session:
 
     def set_state(self, state: State) -> None:
         self._loop.set_state(state["loop"])
+        self._loop.learning.set_state(state["learning"])
         self._journal.set_state(state["journal"])
         self._examiner.set_state(state["examiner"])
         self._loop.stopwatch.set_state(state["timings"])
         seeds.set_globals(state["globals"])  # last, as an environment may draw while it catches up
         self.ending, self._milestones = dict(state["ending"]), dict(state["milestones"])
         self._examined_step = state["examined_step"]
-        self._note_saved()
+        self._saved_at_second = self._loop.stopwatch.elapsed
+        self._saved_at_step = self._progress.steps
         self._shown_means.read(self._loop.learner.metric_totals, self._progress.updates)

@@ -9,6 +9,7 @@ import numpy as np
 from qtool.backend import choose_backend, no_needless_tensorflow, start_keras
 from qtool.errors import InputError
 from qtool.experience.history import History
+from qtool.experience.records import Array, Progress
 from qtool.plugin.agent import Agent
 from qtool.plugin.base import Setup
 from qtool.plugin.environment import Environment, EnvironmentSetup
@@ -18,8 +19,11 @@ from qtool.recipe.tables import EnvTable, OptimizerTable
 from qtool.training import seeds
 from qtool.training.cadence import Cadence
 from qtool.training.episodes import EpisodeCounter
+from qtool.training.helper import Helper
+from qtool.training.learning import Learning
 from qtool.training.loop import Loop
 from qtool.training.memory import check_that_the_replay_fits, gigabytes, replay_bytes
+from qtool.training.random_shift import RandomShift
 from qtool.training.stopwatch import Stopwatch
 from qtool.training.workers import WorkerPool
 
@@ -48,7 +52,8 @@ def begin(recipe: Recipe, environment: Environment) -> Setup:
     return Setup(
         spaces=environment.spaces,
         rng=seeds.generator(recipe.seed, "warmup"),
-        masked=environment.observe(np.arange(count)).observations.masks is not None,
+        masked=not environment.is_real_time  # observing it would start the game
+        and environment.observe(np.arange(count)).observations.masks is not None,
         **asdict(recipe.plan),
     )
 
@@ -76,6 +81,7 @@ def assemble(
         ) from error
     exploration = create("exploration")
     cadence = Cadence.of(recipe.train)
+    costs, shift = action_costs(recipe, setup), random_shift(recipe, setup)
     start_keras(choose_backend(recipe.backend))
     stopwatch = Stopwatch()
     # Not keras.utils.set_random_seed, which imports TensorFlow even on JAX.
@@ -86,21 +92,50 @@ def assemble(
         network, agent = create("network"), create("agent")
         learner = _make_learner(recipe, setup, network, agent, cadence, set_weights)
     stopwatch.lap("building")
+    progress, helper = Progress(), Helper()
+    learning = Learning(
+        replay=replay,
+        network=network,
+        agent=agent,
+        learner=learner,
+        learning_rate=recipe.optimizer.core.learning_rate,
+        shift=shift,
+        progress=progress,
+        helper=helper,
+        # In the background its time is none of the run's.
+        stopwatch=Stopwatch() if environment.is_real_time else stopwatch,
+    )
     return Loop(
         environment=environment,
         env_settings=env,
         history=History(setup.spaces.leaves, count=env.count, length=env.history),
         counter=EpisodeCounter(env.count, env.success_return),
         exploration=exploration,
-        replay=replay,
-        network=network,
-        agent=agent,
-        learner=learner,
+        learning=learning,
+        helper=helper,
         cadence=cadence,
-        learning_rate=recipe.optimizer.core.learning_rate,
+        action_costs=costs,
         warmup_rng=setup.rng,
         stopwatch=stopwatch,
+        progress=progress,
     )
+
+
+def action_costs(recipe: Recipe, setup: Setup) -> Array | None:
+    cost, actions = recipe.env.core.action_cost, setup.spaces.actions.count
+    if not isinstance(cost, list):
+        return cost * (np.arange(actions) > 0) if cost else None
+    if len(cost) != actions:
+        raise InputError(
+            f"{recipe.env.origin}: env.action_cost has {len(cost)} numbers, and there are "
+            f"{actions} actions. Give one for each."
+        )
+    return np.array(cost)
+
+
+def random_shift(recipe: Recipe, setup: Setup) -> RandomShift:
+    rng = seeds.generator(recipe.seed, "shift")
+    return RandomShift(setup.spaces.leaves, recipe.train.random_shift, rng)
 
 
 def _make_learner(
@@ -127,6 +162,7 @@ def _make_learner(
         UpdateRules(
             target_sync_updates=recipe.train.target_sync_updates or 0,
             target_tau=recipe.train.target_tau,
+            average_tau=recipe.train.average_tau,
             clip_value=recipe.optimizer.core.clip_value,
             batches_normalised=_BATCHES_IN_A_CHECKPOINT if recipe.train.init_from else 0,
         ),

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Self
 
-from qtool.experience.records import Progress
 from qtool.recipe.tables import TrainTable
 
 
@@ -21,9 +20,9 @@ class Cadence:
             warmup_steps=train.warmup_steps, every_steps=train.every_steps, updates=train.updates
         )
 
-    def due(self, progress: Progress) -> int:
-        rounds = max(progress.steps - self.warmup_steps, 0) // self.every_steps
-        return rounds * self.updates - progress.updates
+    def updates_by(self, step: int) -> int:
+        """All that have become due until then."""
+        return max(step - self.warmup_steps, 0) // self.every_steps * self.updates
 
     def most_due(self, count: int) -> int:
         """The most that one step of `count` copies can make due."""

@@ -12,7 +12,7 @@ import numpy as np
 from qtool.errors import QtoolWarning
 from qtool.experience.choices import greedy_actions, random_actions
 from qtool.experience.history import History
-from qtool.experience.records import Array, Episode, View
+from qtool.experience.records import Array, Episode, Steps, View
 from qtool.plugin.base import QFunction
 from qtool.plugin.environment import Environment
 from qtool.recipe.tables import EnvTable
@@ -20,6 +20,7 @@ from qtool.training.checks import check_steps, check_view
 from qtool.training.episodes import EpisodeCounter
 
 Policy = Callable[[View], Array]
+Listener = Callable[[Steps], None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,13 +85,15 @@ class Evaluator:
         self._environment = environment
         self._settings = settings
         self._cap = environment.max_episode_steps or cap_steps
+        self._plays_on = environment.is_real_time and bool(environment.max_episode_steps)
         self._has_warned = False
 
     def score(
-        self, policy: Policy, seeds: Sequence[int], after_step: Callable[[], None] = lambda: None
+        self, policy: Policy, seeds: Sequence[int], after_step: Listener = lambda _: None
     ) -> Score:
         episodes: list[Episode] = []
-        capped, count = 0, self._settings.count
+        # In real time seeds mean nothing, so a copy need not wait for the others to end theirs.
+        capped, count = 0, len(seeds) if self._plays_on else self._settings.count
         for start in range(0, len(seeds), count):
             ended = self._play(policy, seeds[start : start + count], after_step)
             for episode, is_capped in sorted(ended, key=lambda pair: pair[0].copy):
@@ -114,18 +117,20 @@ class Evaluator:
         )
 
     def _play(
-        self, policy: Policy, seeds: Sequence[int], after_step: Callable[[], None]
+        self, policy: Policy, seeds: Sequence[int], after_step: Listener
     ) -> Iterator[tuple[Episode, bool]]:
-        """An episode on each of the first copies, with whether it was cut off."""
+        """An episode for each seed, with whether it was cut off."""
         environment, count = self._environment, self._settings.count
         history = History(environment.spaces.leaves, count=count, length=self._settings.history)
         counter = EpisodeCounter(count, self._settings.success_return)
-        environment.reset([*seeds, *[0] * (count - len(seeds))])
-        playing, rounds = np.arange(len(seeds)), 0
+        environment.reset([*seeds, *[0] * count][:count])
+        playing, rounds = np.arange(min(len(seeds), count)), 0
+        not_begun = len(seeds) - len(playing)
         while playing.size:
             view = environment.observe(playing)
             check_view(view)
-            steps = environment.step(policy(history.push(view)))
+            actions = policy(history.push(view)) if len(view.copies) else view.copies
+            steps = environment.step(actions)
             check_steps(steps)
             ended = [(episode, False) for episode in counter.add(steps)]
             if (rounds := rounds + 1) >= self._cap:
@@ -136,9 +141,12 @@ class Evaluator:
                     if not is_over and counter.length(copy) >= self._cap
                 ]
             for episode, _ in ended:
-                playing = playing[playing != episode.copy]
+                if not_begun:
+                    not_begun -= 1
+                else:
+                    playing = playing[playing != episode.copy]
             yield from ended
-            after_step()
+            after_step(steps)
 
 
 def _mean_info(episodes: Sequence[Episode]) -> dict[str, float]:

@@ -1,7 +1,8 @@
 """The one training loop. Every method is a plugin of it."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -9,17 +10,14 @@ import numpy as np
 from qtool.experience.choices import random_actions
 from qtool.experience.history import History
 from qtool.experience.records import Array, Episode, Progress, State, Steps, View
-from qtool.plugin.agent import Agent
-from qtool.plugin.base import Part
 from qtool.plugin.environment import Environment
 from qtool.plugin.exploration import Exploration
-from qtool.plugin.network import Network
-from qtool.plugin.replay import Replay
-from qtool.plugin.schedule import Schedule
 from qtool.recipe.tables import EnvTable
-from qtool.training.cadence import Cadence, chunks
+from qtool.training.cadence import Cadence
 from qtool.training.checks import check_steps, check_view
 from qtool.training.episodes import EpisodeCounter
+from qtool.training.helper import Helper
+from qtool.training.learning import Learning
 from qtool.training.stopwatch import Stopwatch
 
 if TYPE_CHECKING:
@@ -35,19 +33,21 @@ class Loop:
     history: History
     counter: EpisodeCounter
     exploration: Exploration
-    replay: Replay
-    network: Network
-    agent: Agent
-    learner: "Learner"
+    learning: Learning
+    helper: Helper
     cadence: Cadence
-    learning_rate: Schedule
+    action_costs: Array | None
     warmup_rng: np.random.Generator
     stopwatch: Stopwatch
-    progress: Progress = field(default_factory=Progress)
+    progress: Progress
     is_learning: bool = True
     """Once this is False, the loop only plays."""
     stage: Literal["waiting", "playing", "learning"] = "waiting"
     """Where in a step the loop is, which after an exception tells what is still whole."""
+
+    @property
+    def learner(self) -> "Learner":
+        return self.learning.learner
 
     def run(self) -> Iterator[list[Episode]]:
         """Step and learn without end, yielding after each step the episodes that it finished."""
@@ -57,7 +57,7 @@ class Loop:
             view = self.environment.observe(copies)
             check_view(view)
             lap("environment")
-            actions = self._act(self.history.push(view))
+            actions = self._act(self.history.push(view)) if len(view.copies) else view.copies
             lap("acting")
             steps = self.environment.step(actions)
             check_steps(steps)
@@ -65,12 +65,21 @@ class Loop:
             episodes = self.counter.add(steps)
             steps = self._count(steps, episodes)
             lap("environment")
-            self.replay.add(self._for_learning(steps))
-            lap("replay")
-            if self.is_learning and (due := self.cadence.due(self.progress)):
-                self._learn(due)
+            if len(steps.copies):
+                updates = self.cadence.updates_by(self.progress.steps) if self.is_learning else 0
+                self.helper.do(self.learning.take, self._for_learning(steps), updates)
             self.stage = "waiting"
             yield episodes
+
+    @contextmanager
+    def keeping_pace(self) -> Iterator[None]:
+        """Around `run`. In real time, nothing that acting would wait for is left on its thread."""
+        if not self.environment.is_real_time:
+            yield
+            return
+        self.learner.prepare_to_act(self.env_settings.count)
+        with self.helper.in_the_background(), closing(self.environment):
+            yield
 
     def _act(self, view: View) -> Array:
         if self.progress.steps >= self.cadence.warmup_steps:
@@ -96,31 +105,20 @@ class Loop:
             rewards = rewards * settings.reward_scale
         if limit := float(settings.reward_clip):
             rewards = rewards.clip(-limit, limit)
+        if self.action_costs is not None:
+            rewards = rewards - self.action_costs[steps.actions]
         if (bonus := self.exploration.observe(steps, self.progress)) is not None:
             rewards = rewards + bonus
         is_unchanged = rewards is steps.learning_rewards
         return steps if is_unchanged else replace(steps, learning_rewards=rewards)
 
-    def _learn(self, due: int) -> None:
-        learner, progress, lap = self.learner, self.progress, self.stopwatch.lap
-        rate = self.learning_rate.at(progress)
-        sizes = chunks(due, learner.fused_updates)
-        for ids, batch in self.replay.batches(sizes, learner.q, progress):
-            lap("replay")
-            phase = "learning" if learner.is_compiled else "compiling"
-            errors = learner.update(batch, rate)
-            progress.updates += len(errors)
-            lap(phase)
-            self.replay.feedback(ids, errors)
-
     def metrics(self) -> dict[str, float]:
         """What the plugins and the schedules stand at."""
-        metrics = {"learning_rate": self.learning_rate.at(self.progress)}
-        for plugin in (self.environment, *self._plugins().values()):
-            metrics |= plugin.metrics(self.progress)
-        return metrics
+        environment, exploration, progress = self.environment, self.exploration, self.progress
+        return environment.metrics(progress) | exploration.metrics(progress) | self.learning.metrics()
 
     def get_state(self) -> State:
+        """Without the learning's, which only the helper can take."""
         return {
             "progress": asdict(self.progress),
             "is_learning": self.is_learning,
@@ -137,13 +135,9 @@ class Loop:
         for name, part in self._parts().items():
             part.set_state(state[name])
 
-    def _plugins(self) -> dict[str, Part]:
-        return {name: getattr(self, name) for name in ("exploration", "replay", "network", "agent")}
-
     def _parts(self) -> dict[str, Any]:
-        others = ("environment", "history", "counter", "learner")
-        return self._plugins() | {name: getattr(self, name) for name in others}
+        names = ("exploration", "environment", "history", "counter")
+        return {name: getattr(self, name) for name in names}
 
     def _rngs(self) -> dict[str, np.random.Generator]:
-        plugins = {name: plugin.setup.rng for name, plugin in self._plugins().items()}
-        return {"warmup": self.warmup_rng, **plugins}
+        return {"warmup": self.warmup_rng, "exploration": self.exploration.setup.rng}

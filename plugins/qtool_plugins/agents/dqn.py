@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Literal
 
+from pydantic import Field
+
 from qtool.plugin import Agent, Batch, Loss, NetworkCall, Options, Plan, Tensor
 
 
@@ -11,6 +13,11 @@ class DqnOptions(Options):
     """The online network picks the next action and the target values it, against overestimates."""
     loss: Literal["huber", "mse"] = "huber"
     """Of an error δ. "mse": δ². "huber": δ²/2 up to |δ| = 1, and |δ| − 1/2 beyond."""
+    advantage: float = Field(default=0.0, ge=0, lt=1)
+    """Advantage learning: take this share of V(s) − Q(s, a) off the target, which widens the gap
+    between the best action and the others. It helps where single steps are short."""
+    max_value: float | None = None
+    """No successor is taken to be worth more than this: 0, where no reward is positive."""
 
 
 class Dqn(Agent):
@@ -21,17 +28,22 @@ class Dqn(Agent):
 
     @classmethod
     def conflicts(cls, options: DqnOptions, plan: Plan) -> Iterator[str]:
-        if options.double and plan.batches_hold == "targets":
-            yield (
-                "agent.double has no meaning with this replay, which computes the targets itself, "
-                "from one network. Set agent.double = false, or choose another replay.kind."
-            )
+        used = {"double": options.double, "max_value": options.max_value is not None}
+        for name in used:
+            if used[name] and plan.batches_hold == "targets":
+                yield (
+                    f"agent.{name} has no meaning with this replay, which computes the targets "
+                    f"itself, from one network. Set agent.{name} = false, or choose another "
+                    "replay.kind."
+                )
 
     def loss(self, batch: Batch, online: NetworkCall, target: NetworkCall) -> Loss:
         from keras import ops
 
         chosen = _select(online(batch.observations, training=True)["q"], batch.actions)
         targets = self._targets(batch, online, target) if batch.targets is None else batch.targets
+        if self.options.advantage:
+            targets = targets - self.options.advantage * _gaps(batch, target)
         errors = ops.stop_gradient(targets) - chosen
         if self.options.loss == "mse":
             losses = ops.square(errors)
@@ -50,9 +62,25 @@ class Dqn(Agent):
         assert batch.successors is not None
         values = target(batch.successors)["q"]
         ranking = online(batch.successors)["q"] if self.options.double else values
-        if batch.successors.masks is not None:
-            ranking = ops.where(batch.successors.masks, ranking, float("-inf"))
-        return batch.rewards + batch.discounts * _select(values, ops.argmax(ranking, axis=-1))
+        best = _select(values, ops.argmax(_legal(ranking, batch.successors.masks), axis=-1))
+        if self.options.max_value is not None:
+            best = ops.minimum(best, self.options.max_value)
+        return batch.rewards + batch.discounts * best
+
+
+def _gaps(batch: Batch, target: NetworkCall) -> Tensor:
+    """[B]: V(s) − Q(s, a), by the target network (Bellemare et al. 2016)."""
+    from keras import ops
+
+    values = target(batch.observations)["q"]
+    best = ops.max(_legal(values, batch.observations.masks), axis=-1)
+    return best - _select(values, batch.actions)
+
+
+def _legal(q_values: Tensor, masks: Tensor | None) -> Tensor:
+    from keras import ops
+
+    return q_values if masks is None else ops.where(masks, q_values, float("-inf"))
 
 
 def _select(q_values: Tensor, actions: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Playing a desktop game through its pixels and the keyboard."""

@@ -43,6 +43,11 @@ class Environment(Plugin, ABC):
     frames_per_second: float = 30
     """Of a video, with a frame per step."""
 
+    @classmethod
+    def most_copies(cls, options: Any) -> int | None:
+        """How many can run at once, if there is a limit. A higher `env.count` is lowered to it."""
+        return None
+
     def __init__(self, options: Any, setup: EnvironmentSetup) -> None:
         self.options = options
         self.setup = setup

@@ -93,12 +93,13 @@ class _Reader:
         core_keys, option_keys = slot.core_keys(kind), set(kind.options.model_fields)
         self._refuse_unknown((name,), table, ["kind", *core_keys, *option_keys])
         writers = {self._draft.source_of((name, key)).label: None for key in table}
-        return Choice(
+        choice = Choice(
             kind=kind,
             core=self._validate((name,), slot.core, _only(table, core_keys)),
             options=self._validate((name,), kind.options, _only(table, option_keys)),
             origin=" and ".join(writers) or self._draft.source_of((name,)).label,
         )
+        return _with_copies_that_can_run(choice) if name == "env" else choice
 
     def _refuse_unknown(self, table: Key, values: dict[str, Any], known: list[str]) -> None:
         for key in values:
@@ -119,6 +120,15 @@ class _Reader:
             problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
             key = (*table, *problem["loc"])
             raise self._draft.error(key, explain(table, model, problem)) from None
+
+
+def _with_copies_that_can_run(env: Choice[Any]) -> Choice[Any]:
+    most = env.kind.plugin.most_copies(env.options)
+    if most is None or env.core.count <= most:
+        return env
+    message = f"env.count is lowered to {most}: no more copies of `{env.kind.name}` can run so."
+    warnings.warn(message, QtoolWarning, stacklevel=1)
+    return replace(env, core=env.core.model_copy(update={"count": most}))
 
 
 def _only(table: dict[str, Any], keys: set[str]) -> dict[str, Any]:

@@ -1,1 +1,11 @@
 """Playing a desktop game through its pixels and the keyboard."""
+
+from qtool.plugin import Environment, hookimpl
+
+
+@hookimpl
+def qtool_environments() -> dict[str, type[Environment]]:
+    from qtool_plugins.screen.dino import Dino
+    from qtool_plugins.screen.environment import Screen
+
+    return {"screen": Screen, "dino": Dino}

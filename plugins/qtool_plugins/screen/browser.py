@@ -10,8 +10,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from qtool.plugin import InputError, RunError
+from qtool.plugin import InputError
 from qtool_plugins.screen import processes
+from qtool_plugins.screen.game import Lost
 
 _NAMES = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable", "chrome")
 _USUAL_PLACES = (
@@ -35,13 +36,9 @@ _FLAGS = (
 _ANSWER_SECONDS = 30
 
 
-class BrowserGone(RunError):
-    """It has crashed, was closed, or does not answer."""
-
-
 def find_browser(setting: str | None) -> str:
     for name in [setting] if setting else [*_NAMES, *_USUAL_PLACES]:
-        if program := shutil.which(name):
+        if program := shutil.which(Path(name).expanduser()):
             return program
     raise InputError(
         (f"There is no browser {setting}. " if setting else "No Chromium or Chrome was found. ")
@@ -86,7 +83,7 @@ class Browser:
                     return answer.get("result", {})
         except (OSError, queue.Empty):
             pass
-        raise BrowserGone("The browser has ended or does not answer.")
+        raise Lost("The browser has ended or does not answer.")
 
     def evaluate(self, expression: str) -> Any:
         answer = self.call("Runtime.evaluate", expression=expression, returnByValue=True)

@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from qtool.cli.added import CommandShell, add_commands
 from qtool.cli.check import check
 from qtool.cli.eval import evaluate
 from qtool.cli.init import init
@@ -19,7 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode="markdown",
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={"help_option_names": ["-h", "--help"], "obj": CommandShell()},
 )
 app.command("init")(init)
 app.command("check")(check)
@@ -27,6 +28,7 @@ app.command("train")(train)
 app.command("resume")(resume)
 app.command("eval")(evaluate)
 app.command("plugins")(plugins)
+add_commands(app)
 
 
 def main() -> None:

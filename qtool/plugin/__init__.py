@@ -15,6 +15,7 @@ from qtool.plugin.options import Count, Fraction, Options, StepCount, as_written
 from qtool.plugin.references import FilePath, Reference, import_reference
 from qtool.plugin.replay import Replay
 from qtool.plugin.schedule import FractionSchedule, Schedule
+from qtool.plugin.shell import Shell
 
 __all__ = [
     "Actions",
@@ -47,6 +48,7 @@ __all__ = [
     "RunError",
     "Schedule",
     "Setup",
+    "Shell",
     "Spaces",
     "State",
     "StepCount",

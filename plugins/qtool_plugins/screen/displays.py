@@ -64,8 +64,8 @@ def private_display(size: tuple[int, int], folder: Path) -> Iterator[None]:
         processes.end(server)
 
 
-def focus_the_window() -> bool:
-    """A private display has no window manager to do it. False if there is no window yet."""
+def focus_the_window() -> tuple[int, int, int, int] | None:
+    """A private display has no window manager to do it. Gives the window's box, if there is one."""
     from Xlib import X
     from Xlib.display import Display
     from Xlib.error import XError
@@ -75,11 +75,11 @@ def focus_the_window() -> bool:
             for window in reversed(display.screen().root.query_tree().children):
                 if window.get_attributes().map_state == X.IsViewable:
                     window.set_input_focus(X.RevertToPointerRoot, X.CurrentTime)
-                    display.sync()
-                    return True
+                    place = window.get_geometry()
+                    return place.x, place.y, place.width, place.height
         except XError:  # a window that has just gone
             pass
-    return False
+    return None
 
 
 def _write_authority(path: Path, number: str, cookie: bytes) -> None:

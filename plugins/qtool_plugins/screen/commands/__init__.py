@@ -1,0 +1,110 @@
+"""`qtool screen`. Each command imports its work when it is run, to keep `--help` quick."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(help="Set up a desktop game.", no_args_is_help=True)
+
+Recipe = Annotated[
+    str, typer.Argument(metavar="RECIPE", help="A TOML file of a screen game, or `dino`.")
+]
+Set = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting.")
+]
+Seconds = Annotated[float, typer.Option(min=0.1, max=3600, metavar="S", help="How long to watch.")]
+Random = Annotated[
+    bool | None,
+    typer.Option(
+        "--random/--hands-off",
+        help="Play at random, or press nothing. Default: at random only on a private display.",
+        show_default=False,
+    ),
+]
+Visible = Annotated[bool, typer.Option("--visible", help="On the desktop, even under Linux.")]
+
+
+@app.command()
+def doctor(
+    context: typer.Context,
+    visible: Visible = False,
+    browser: Annotated[str | None, typer.Option(metavar="PATH", help="As `env.browser`.")] = None,
+) -> None:
+    """Check that this machine can read a game's picture and press its keys."""
+    from qtool_plugins.screen.commands.checkup import check_up
+
+    with context.obj.running() as console:
+        check_up(console, visible=visible, browser=browser)
+
+
+@app.command()
+def calibrate(
+    context: typer.Context,
+    recipe: Annotated[Path, typer.Argument(metavar="FILE", help="The recipe to write.")] = Path(
+        "game.toml"
+    ),
+    launch: Annotated[
+        str | None,
+        typer.Option(metavar="COMMAND", help="Starts the game. Default: it is on the desktop."),
+    ] = None,
+    visible: Visible = False,
+    monitor: Annotated[int, typer.Option(min=1, metavar="N", help="Of the desktop.")] = 1,
+    seconds: Seconds = 15,
+) -> None:
+    """Ask where a game is and how it is played, and write its recipe."""
+    from qtool_plugins.screen.commands.calibration import calibrate_game
+
+    with context.obj.running() as console:
+        path = recipe.expanduser()
+        calibrate_game(console, path, launch, visible=visible, monitor=monitor, seconds=seconds)
+        console.print(f"Wrote {path}. Next:", style="bold", markup=False, soft_wrap=True)
+        for name in ("screen preview", "train"):
+            line = context.obj.command_line(name, path)
+            console.print(f"  {line}", style="cyan", markup=False, soft_wrap=True)
+
+
+@app.command()
+def preview(
+    context: typer.Context,
+    recipe: Recipe,
+    set_: Set = None,
+    seconds: Seconds = 15,
+    random: Random = None,
+    frames: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Look at what `record` saved, not the game.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option("-o", "--out", metavar="FILE", help="Save the last view as PNG.")
+    ] = None,
+) -> None:
+    """Show what the agent sees, and what is read as the game's end and its score."""
+    from qtool_plugins.screen.commands.previewing import show
+    from qtool_plugins.screen.commands.recording import recorded
+    from qtool_plugins.screen.commands.rehearsal import game_of, watched
+
+    with context.obj.running() as console:
+        game = game_of(context.obj, recipe, set_)
+        seen = recorded(game, frames) if frames else watched(game, console, seconds, random)
+        show(console, game.options, seen, out and out.expanduser())
+
+
+@app.command()
+def record(
+    context: typer.Context,
+    recipe: Recipe,
+    out: Annotated[Path, typer.Option("-o", "--out", metavar="DIR", help="A new folder.")] = Path(
+        "frames"
+    ),
+    set_: Set = None,
+    seconds: Seconds = 15,
+    random: Random = None,
+) -> None:
+    """Save a game's frames as PNG, to tune a recipe on with `preview --frames`."""
+    from qtool_plugins.screen.commands.recording import save
+    from qtool_plugins.screen.commands.rehearsal import game_of, watched
+
+    with context.obj.running() as console:
+        game = game_of(context.obj, recipe, set_)
+        count = save(game.options, watched(game, console, seconds, random), out.expanduser())
+        console.print(f"Saved {count:,} frames in {out}.", markup=False, soft_wrap=True)

@@ -1,0 +1,94 @@
+"""The recipe that calibration writes."""
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from qtool.plugin import InputError
+from qtool_plugins.screen.pictures import unpack
+
+_CELLS = 256
+_PICTURES = {"game_over": "picture", "score": "digits"}
+_ORDER = ("launch", "visible", "monitor", "region", "actions", "start", "restart", *_PICTURES)
+_LEARNING = """\
+steps_per_second = 15
+history = 3               # enough to see movement
+action_cost = 0.01        # press no key without a reason
+
+[network]
+convolve = false          # so few cells need no convolutions
+hidden = [128, 128]
+layer_norm = true
+dueling = true
+
+[replay]
+n_step = 2
+
+[exploration]
+start = 0.2
+end = 0.001
+decay_steps = "20%"
+
+[agent]
+gamma = 0.95
+double = true
+loss = "mse"
+advantage = 0.5
+
+[optimizer]
+learning_rate = { start = 1e-3, end = 1e-4 }
+
+[train]
+steps = 15_000            # enough for a simple game; the dinosaur takes ten times as many
+every_steps = 2
+updates = 1
+average_tau = 0.01
+window_episodes = 20
+
+[eval]
+episodes = 3              # after training
+"""
+
+
+def _picture_path(path: Path, key: str) -> Path:
+    return path.with_name(f"{path.stem}-{key.replace('_', '-')}.png")
+
+
+def check_is_free(path: Path) -> None:
+    if os.path.lexists(path):
+        raise InputError(f"{path} exists, and is never overwritten. Name another recipe.")
+    for picture in (_picture_path(path, key) for key in _PICTURES):
+        if os.path.lexists(picture):
+            raise InputError(f"{picture} exists, and is never overwritten. Name another recipe.")
+    if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
+        raise InputError(f"{path.parent} is no folder that can be written to. Name another.")
+
+
+def write(path: Path, table: dict[str, Any], *, is_visible: bool, only_survives: bool) -> None:
+    """The pictures go beside it."""
+    check_is_free(path)
+    env: dict[str, Any] = {"kind": "screen"} | {key: table[key] for key in _ORDER if table.get(key)}
+    width, height = table["region"][2:]
+    shrinkage = max(math.sqrt(width * height / _CELLS), 1)
+    env["size"] = [max(round(side / shrinkage), 1) for side in (width, height)]
+    rest = {
+        "filters": ["contrast"],
+        "reward": {"score" if "score" in table else "step": 1},
+        "learning_reward": {"end": -1} if only_survives else {"score": 1, "end": -1},
+        **({} if only_survives else {"reward_clip": True}),
+        "count": 1 if is_visible else 3,
+    }
+    for key, name in _PICTURES.items():
+        if picture := table.get(key, {}).get(name):
+            unpack(picture).save(file := _picture_path(path, key))
+            env[key] = table[key] | {name: file.name}
+    lines = "".join(f"{key} = {_inline(value)}\n" for key, value in (env | rest).items())
+    path.write_text(f"[env]\n{lines}{_LEARNING}", encoding="utf-8")
+
+
+def _inline(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{ {', '.join(f'{key} = {_inline(item)}' for key, item in value.items())} }}"
+    return json.dumps(value, ensure_ascii=False)

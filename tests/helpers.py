@@ -66,7 +66,7 @@ def contents(folder):
     return {file: file.read_bytes() for file in files}
 
 
-def python(*arguments, **environment):
+def python(*arguments, timeout=300, **environment):
     """A new process, that has not inherited this one's settings for TensorFlow."""
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("TF")}
     return subprocess.run(
@@ -74,5 +74,5 @@ def python(*arguments, **environment):
         capture_output=True,
         encoding="utf-8",
         env={**inherited, "PYTHONUTF8": "1", **environment},
-        timeout=300,
+        timeout=timeout,
     )

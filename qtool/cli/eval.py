@@ -3,6 +3,8 @@
 import os
 import sys
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
@@ -10,6 +12,7 @@ from typing import Annotated
 
 import typer
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -33,7 +36,7 @@ def evaluate(
     ],
     episodes: Annotated[
         int | None,
-        typer.Option(min=1, max=1_000_000, metavar="N", help="Default: 100, or 3 to watch."),
+        typer.Option(min=1, max=1_000_000, metavar="N", help="Default: 100; 20 in real time; 3 to watch."),
     ] = None,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Decides the episodes.")] = 0,
     epsilon: Annotated[
@@ -62,22 +65,42 @@ def evaluate(
         if render and sys.platform == "linux" and not os.environ.keys() & _SCREENS:
             warnings.warn("There is no display. Try --video FILE.", QtoolWarning, stacklevel=1)
         path = locate(checkpoint)
-        score = score_checkpoint(
-            path,
-            episodes=episodes or (3 if render or video else 100),
-            seed=seed,
-            epsilon=epsilon,
-            changes=flags.assignments(set_),
-            backend=backend,
-            consent=lambda risks: None if trust else _ask(path, risks),
-            render=render,
-            video=video and video.expanduser(),
-        )
+        with _progress_bar(output.console) as show_progress:
+            score = score_checkpoint(
+                path,
+                episodes=episodes or (3 if render or video else None),
+                seed=seed,
+                epsilon=epsilon,
+                changes=flags.assignments(set_),
+                backend=backend,
+                consent=lambda risks: None if trust else _ask(path, risks),
+                render=render,
+                video=video and video.expanduser(),
+                show_progress=show_progress,
+            )
         _print_score(output.console, path, score)
         if video:
             output.console.print(Text(f"The video is {video}"), soft_wrap=True)
         summary = {name: getattr(score, name) for name in ("episodes", "mean", "std", "interval")}
         output.json(summary | asdict(score))
+
+
+@contextmanager
+def _progress_bar(console: Console) -> Iterator[Callable[[int, int], None]]:
+    """It appears at the first call, when no question is left to ask."""
+    columns = "episodes", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    task = bar.add_task("")
+
+    def show(done: int, total: int) -> None:
+        bar.update(task, completed=done, total=total)
+        bar.start()
+
+    try:
+        yield show
+    finally:
+        if console.is_terminal:
+            bar.stop()
 
 
 def _ask(path: Path, risks: list[str]) -> None:

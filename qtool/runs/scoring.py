@@ -1,6 +1,6 @@
 """Evaluating a checkpoint, from the file alone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -17,13 +17,15 @@ from qtool.runs.trained import open_q_function
 from qtool.runs.video import check_can_film, filming
 from qtool.training import seeds
 from qtool.training.assembly import make_environment
-from qtool.training.evaluation import Evaluator, Policy, Score, epsilon_greedy
+from qtool.training.evaluation import Evaluator, Listener, Policy, Score, epsilon_greedy
+
+EPISODES, EPISODES_IN_REAL_TIME = 100, 20
 
 
 def score_checkpoint(
     path: Path,
     *,
-    episodes: int,
+    episodes: int | None,
     seed: int,
     epsilon: float,
     changes: Source,
@@ -31,6 +33,7 @@ def score_checkpoint(
     consent: Consent,
     render: bool = False,
     video: Path | None = None,
+    show_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Score:
     if video:
         check_can_film(video)
@@ -45,8 +48,16 @@ def score_checkpoint(
         raise InputError(f"{path} is built for env.history = {description.history}. Keep that.")
     import_own_layers(path, description.recipe, consent, moved=changes.tables)
 
+    total = episodes or (EPISODES_IN_REAL_TIME if choice.kind.plugin.is_real_time else EPISODES)
+    done = 0
+
+    def count_the_endings(steps: Steps) -> None:
+        nonlocal done
+        if endings := int(steps.episode_over.sum()):
+            show_progress(done := done + endings, total)
+
     mode = "rgb_array" if video else "human" if render else None
-    count = 1 if mode else min(choice.core.count, episodes)
+    count = 1 if mode else min(choice.core.count, total)
     choice = replace(choice, core=choice.core.model_copy(update={"count": count}))
     # A constructor that draws its world from the global generators draws the run's again.
     built_with = description.recipe.get("seed")
@@ -61,14 +72,15 @@ def score_checkpoint(
         policy = epsilon_greedy(q, epsilon, seeds.generator(seed, "epsilon"))
         seeds.seed_globals(seed)
         evaluator = Evaluator(env, choice.core, cap_steps=settings.cap_steps)
-        starts = seeds.integers(seed, "scoring", episodes)
+        starts = seeds.integers(seed, "scoring", total)
+        show_progress(0, total)
         if video:
-            return _film(evaluator, policy, starts, env, video)
-        return evaluator.score(policy, starts)
+            return _film(evaluator, policy, starts, env, video, count_the_endings)
+        return evaluator.score(policy, starts, count_the_endings)
 
 
 def _film(
-    evaluator: Evaluator, policy: Policy, starts: Sequence[int], env: Environment, path: Path
+    evaluator: Evaluator, policy: Policy, starts: Sequence[int], env: Environment, path: Path, listener: Listener
 ) -> Score:
     with filming(path, env.frames_per_second) as write:
 
@@ -78,6 +90,7 @@ def _film(
             return policy(view)
 
         def after_step(steps: Steps) -> None:
+            listener(steps)
             if len(steps.copies):
                 write(env.render())
 

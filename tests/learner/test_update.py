@@ -105,6 +105,43 @@ def test_fused_updates_match_the_definition(double, loss, sync, fused, clip_norm
     np.testing.assert_allclose(learner.q_model().get_weights()[0], kernel, atol=1e-4)
 
 
+def test_advantage_learning_and_a_cap_on_values_match_their_definitions():
+    learner = make_learner(advantage=0.25, max_value=0.3, sync=100)
+    batch, kernel = random_batch(np.random.default_rng(2), 1), learner.q_model().get_weights()[0]
+    now, then = (
+        np.where(o.masks[0], o.frames["observation"][0] @ kernel, -np.inf).max(axis=1)
+        for o in (batch.observations, batch.successors)
+    )
+    chosen = (batch.observations.frames["observation"][0] @ kernel)[range(SIZE), batch.actions[0]]
+    assert then.min() < 0.3 < then.max()
+    wanted = batch.rewards[0] + batch.discounts[0] * np.minimum(then, 0.3) - 0.25 * (now - chosen)
+    np.testing.assert_allclose(learner.update(batch, 0.1)[0], wanted - chosen, atol=1e-5)
+
+
+@pytest.mark.parametrize("activation", ["linear", "hard_silu"])  # in NumPy, and compiled
+def test_the_average_of_the_weights_acts_and_is_saved_but_is_not_learned_from(activation):
+    class Wrapped(Network):
+        def body(self, inputs):
+            return keras.layers.Activation(activation)(inputs)
+
+    def learner_with(rules):
+        keras.utils.set_random_seed(0)
+        return make_learner(network=Wrapped(None, SETUP), rules=rules)
+
+    plain, averaging = learner_with({}), learner_with({"average_tau": 0.2})
+    rng, average = np.random.default_rng(0), plain.q_model().get_weights()
+    for _ in range(4):
+        batch = random_batch(rng, 1)
+        np.testing.assert_allclose(averaging.update(batch, 0.3), plain.update(batch, 0.3), 1e-5)
+        pairs = zip(average, plain.q_model().get_weights(), strict=True)
+        average = [mean + 0.2 * (weights - mean) for mean, weights in pairs]
+        inputs = np.float32(rng.normal(size=(2, FEATURES)))
+        expected = np.asarray(keras.activations.get(activation)(inputs)) @ average[0] + average[1]
+        acted = averaging.q(Observations(frames={"observation": inputs}))
+        np.testing.assert_allclose(acted, expected, atol=1e-5)
+        np.testing.assert_allclose(averaging.q_model()(inputs), expected, atol=1e-5)
+
+
 def test_finished_targets_and_the_metrics_of_the_used_rows():
     learner = make_learner(network=Linear(LinearOptions(), SETUP), loss="huber")
     batch = random_batch(np.random.default_rng(0), 1)

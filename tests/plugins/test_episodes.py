@@ -20,7 +20,8 @@ def rounds(played, number):
     )
     for _ in range(number):
         played.play(1)
-        for slots, batch in played.batches(chunks(cadence.due(played.progress), 3)):
+        due = cadence.updates_by(played.progress.steps) - played.progress.updates
+        for slots, batch in played.batches(chunks(due, 3)):
             played.progress.updates += len(slots)
             yield from zip(slots, batch.weights, strict=True)
 

@@ -101,6 +101,19 @@ def test_rewards_are_scaled_and_clipped_for_learning_only(replay):
     }
 
 
+@pytest.mark.parametrize(("cost", "values"), [(0.25, [1, 0.75]), ([0.5, -1], [0.5, 2])])
+def test_an_actions_cost_is_for_learning_only(cost, values):
+    run, agent = train("TerminatedAndTruncated", env__action_cost=cost, train__steps=300)
+    assert agent.q_values(0) == pytest.approx(values, abs=0.01)
+    assert run.mean_return == 1
+
+
+def test_advantage_learning_widens_the_gap_and_keeps_the_best_value(replay):
+    changes = {"env.action_cost": 0.25, "agent.advantage": 0.5, "train.steps": 600}
+    _, agent = train("TerminatedAndTruncated", replay, **changes)
+    assert agent.q_values(0) == pytest.approx([1, 1 - 0.25 / (1 - 0.5)], abs=0.01)
+
+
 def test_history_lets_an_agent_remember():
     run, agent = train(
         "Cue", env__history=3, env__count=2, eval__episodes=20, optimizer__learning_rate=0.1

@@ -22,6 +22,10 @@ def through_json(state):
     return json.loads(json.dumps(state, default=store), object_hook=revive)
 
 
+def state_of(loop):
+    return [loop.get_state(), loop.learning.get_state()]
+
+
 def returns(episodes):
     return [episode.total_reward for episode in episodes]
 
@@ -36,6 +40,7 @@ def as_text(state):
         {"env.count": 3, "env.history": 2, "replay.n_step": 3, "replay.capacity": 90},
         {"env.id": "Taxi-v4", "env.max_episode_steps": 25},
         {"env.id": env("Composed"), "env.count": 2},
+        {"env.id": env("Composed"), "train": {"average_tau": 0.1}, "agent.advantage": 0.5},
         *(
             {"env.count": 3, "replay": {"kind": kind, "capacity": 150}, "exploration.kind": other}
             for kind, other in [
@@ -52,9 +57,11 @@ def test_a_loop_continues_exactly_from_its_state(overrides):
     resumed = make_loop(SMALL | overrides | {"seed": 99})
     for steps in (30, 400):  # within the warm-up, and well after it
         advance(unbroken, steps)
-        resumed.set_state(through_json(unbroken.get_state()))
+        playing, learning = through_json(state_of(unbroken))
+        resumed.set_state(playing)
+        resumed.learning.set_state(learning)
         assert returns(advance(resumed, steps + 200)) == returns(advance(unbroken, steps + 200))
-        assert as_text(resumed.get_state()) == as_text(unbroken.get_state())
+        assert as_text(state_of(resumed)) == as_text(state_of(unbroken))
         advance(resumed, steps + 250)
 
 
@@ -84,7 +91,8 @@ def test_the_warm_up_is_random_even_for_a_greedy_exploration():
         {"network.kind": "linear", "exploration.kind": "greedy", "train.every_steps": 999}
     )
     advance(loop, 100)
-    actions = loop.replay.ring.actions[loop.replay.ring.is_step]
+    ring = loop.learning.replay.ring
+    actions = ring.actions[ring.is_step]
     assert (set(actions[:50]), set(actions[50:])) == ({0, 1}, {0})
 
 

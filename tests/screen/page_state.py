@@ -1,0 +1,57 @@
+"""The dinosaur's pixels against the page's own state: python -m tests.screen.page_state GAMES
+
+It plays in this process, as PyAutoGUI keeps to one display, and prints a line of JSON per game.
+Most games are put forward, so that they come to long scores, blinking digits and the night.
+"""
+
+import json
+import random
+import sys
+import time
+
+import numpy as np
+
+from qtool_plugins.screen.dino import Dino, DinoOptions
+from qtool_plugins.screen.messages import Job, Sight
+from qtool_plugins.screen.player import Player
+from qtool_plugins.screen.stage import open_stage
+
+RUNNER = "Runner.getInstance()"
+SCORES_TO_BEGIN_AT = (690, 0, 85, 683, 1385, 9985, 23456)
+
+
+class Referee:
+    """Stands in for the run."""
+
+    sleep = staticmethod(lambda seconds: time.sleep(max(seconds, 0)))
+
+    def __init__(self, stage, games):
+        self.stage, self.ask, self.games = stage, stage.game.browser.evaluate, games
+        self.played = self.steps_after_the_crash = 0
+
+    def receive(self):
+        return random.choice([0, 0, 0, 0, 1, 2])
+
+    def send(self, sight: Sight):
+        if sight.is_first:
+            self.steps_after_the_crash = 0
+            if score := SCORES_TO_BEGIN_AT[self.played % len(SCORES_TO_BEGIN_AT)]:
+                self.ask(f"{RUNNER}.distanceRan = {score / 0.025}")
+        crashed = self.ask(f"{RUNNER}.crashed")
+        self.steps_after_the_crash += crashed
+        if sight.is_over or self.steps_after_the_crash > 2:
+            page = int(self.ask(f"{RUNNER}.distanceMeter.digits.join('')"))
+            is_night = np.median(self.stage.grab()) < 128
+            seen = {"seen": [sight.is_over, sight.score], "page": [crashed, page]}
+            print(json.dumps(seen | {"night": bool(is_night)}), flush=True)
+            self.played += 1
+        if self.played == self.games:
+            sys.exit()
+
+
+if __name__ == "__main__":
+    random.seed(0)
+    game = Dino.game(DinoOptions())
+    with open_stage(game, time.sleep, print) as stage:
+        job = Job(game=game, sends_pictures=False, follows_a_crash=False)
+        Player(job, stage, Referee(stage, int(sys.argv[1]))).play()

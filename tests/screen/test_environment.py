@@ -1,0 +1,107 @@
+"""Dodge, on real X servers."""
+
+import json
+import shutil
+import sys
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import qtool
+from tests.helpers import rows
+from tests.screen.kit import LOG, all_end, dodge, family, logged, named, needs_xvfb, opened, playing
+
+pytestmark = needs_xvfb
+
+
+def test_rewards_endings_and_scores_agree_with_the_games_own(write_recipe):
+    rewards = {"reward": {"score": 10, "step": 0.001}, "learning_reward": {"end": -1}}
+    scores, total, length = [], 0, 0
+    with opened(write_recipe(dodge(**rewards))) as environment:
+        for steps, row in playing(environment):
+            assert steps.first[row] == (length == 0)
+            assert steps.learning_rewards[row] == -int(steps.terminal[row])
+            total, length = total + steps.rewards[row], length + 1
+            if steps.terminal[row]:
+                scores.append(steps.infos[row]["score"])
+                assert total == pytest.approx(10 * scores[-1] + 0.001 * (length - 1))
+                total = length = 0
+                if len(scores) == 4:
+                    break
+    assert logged("over") == [f"over {score}" for score in scores]
+
+
+def test_taps_holds_chords_and_clicks_reach_the_game(write_recipe):
+    actions = ["nothing", "a", "hold b", "hold shift+b", "right click 40 12"]
+    choices = iter([1, 1, 2, 2, 3, 0, 4, 2, 2, 2])
+    with opened(write_recipe(dodge("--endless", actions=actions, max_episode_steps=8))) as game:
+        with pytest.warns(qtool.QtoolWarning, match="not been seen to end in 8 steps"):
+            steps, row = list(islice(playing(game, choices.__next__), 8))[-1]
+        assert (steps.episode_over[row], steps.terminal[row]) == (True, False)
+    assert [line for line in logged("down", "up", "click") if "return" not in line][:10] == [
+        *["down a", "up a"] * 2,
+        *["down b", "down left shift", "up left shift", "up b"],
+        *["click 3 40 12", "down b"],
+    ]
+
+
+def test_a_crashed_copy_is_launched_again_while_the_other_plays_on(write_recipe):
+    with opened(write_recipe(dodge("--endless", count=2))) as environment:
+        play, seen = playing(environment), set()
+        while len(seen) < 2:
+            steps, row = next(play)
+            seen.add(steps.copies[row])
+        named("dodge.py", family())[0].kill()
+        copies = []
+        with pytest.warns(qtool.QtoolWarning, match="launched again"):  # noqa: PT031
+            for steps, row in play:
+                copies.append(steps.copies[row])
+                if steps.first[row] and len(copies) > 1:
+                    break
+        assert copies[-4:-1] == [1 - copies[-1]] * 3
+        assert environment.metrics(None)["game_crashes"] == 1
+        children = family()
+        assert len(named("Xvfb", children)) == 2
+    all_end(children)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"restart": ["space"]}, "does not restart"),
+        ({"game_over": None, "stuck_seconds": 0.5}, "has not changed in 0.5 seconds"),
+        ({"launch": [sys.executable, "-c", "exit('No disk')"]}, "It said: No disk"),
+    ],
+)
+def test_a_game_that_does_not_play_is_reported(write_recipe, changes, message):
+    recipe = write_recipe(dodge(**changes))
+    with opened(recipe) as environment, pytest.raises(qtool.RunError, match=message):
+        list(playing(environment))
+
+
+def test_a_run_trains_resumes_and_is_evaluated_from_the_checkpoint_alone(cli, write_recipe):
+    recipe = write_recipe(dodge(count=2, history=2))
+    assert "Nothing wrong" in cli("check", recipe).stdout
+    assert not LOG.exists()
+    sets = ["--set", "train.steps=80", "--set", "train.random_shift=0.5"]
+    run = json.loads(cli("train", recipe, *sets, "--out", "run", "--json").stdout)
+    report = rows("run/progress.csv")[-1]
+    assert run["updates"] + float(report.get("skipped_updates") or 0) == (run["steps"] - 10) // 4
+    assert 5 < float(report["game_rate"]) < 15.5
+    assert [row["step"] for row in rows("run/evaluations.csv")] == [str(run["steps"])]
+
+    Path("digits.png").unlink()
+    resumed = cli("resume", "run", "--set", "train.steps=120", "--json")
+    assert "new games begin" in resumed.stderr
+    assert json.loads(resumed.stdout)["steps"] >= 120
+
+    shutil.move("run/best.keras", "agent.keras")
+    LOG.unlink()
+    refused = cli("eval", "agent.keras")
+    assert (refused.exit_code, LOG.exists()) == (2, False)
+    assert "press keys" in " ".join(refused.stderr.split())
+    score = json.loads(cli("eval", "agent.keras", "--trust", "--episodes", 3, "--json").stdout)
+    assert sorted(score["returns"]) == sorted(int(line.split()[1]) for line in logged("over"))
+    assert score["info"] == {"score": pytest.approx(np.mean(score["returns"]))}

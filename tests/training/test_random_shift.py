@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from qtool.plugin import Batch, InputError, Observations, Spaces
+from qtool.training.random_shift import RandomShift, shifted
+
+
+def shifter(space, most):
+    leaves = Spaces.from_gymnasium(space, spaces.Discrete(2)).leaves
+    return RandomShift(leaves, most, np.random.default_rng(0))
+
+
+@pytest.mark.parametrize("axis", [-1, -2, -3])
+def test_a_shift_is_linear_interpolation_with_the_edge_repeated(axis):
+    rng = np.random.default_rng(0)
+    frames, offsets = np.float32(rng.random((2, 3, 4, 5, 6))), rng.uniform(-2.5, 2.5, (2, 3))
+    moved, pixels = shifted(frames, axis, offsets), np.arange(frames.shape[axis])
+    for index, offset in np.ndenumerate(offsets):
+        lines = np.moveaxis(frames[index], axis, -1).reshape(-1, len(pixels))
+        expected = [np.interp(pixels - offset, pixels, line) for line in lines]
+        found = np.moveaxis(moved[index], axis, -1).reshape(lines.shape)
+        np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dot"), [((9, 11), (4, 5)), ((9, 11, 3), (4, 5, ...)), ((3, 9, 11), (..., 4, 5))]
+)
+def test_a_samples_history_and_successor_move_alike_and_only_sideways(shape, dot):
+    picture = np.zeros(shape, np.uint8)
+    picture[dot] = 200
+    frames = Observations(frames={"observation": np.broadcast_to(picture, (1, 500, 2, *shape))})
+    zeros = np.zeros((1, 500))
+    batch = Batch(observations=frames, successors=frames, actions=zeros, weights=zeros)
+    batch = shifter(spaces.Box(0, 255, shape, np.uint8), (2, 0)).apply(batch)
+    moved = batch.observations.frames["observation"][0]
+    assert (moved == batch.successors.frames["observation"][0]).all()
+    assert (moved[:, 0] == moved[:, 1]).all()
+    channels = [1 + axis for axis, length in enumerate(shape) if length == 3]
+    grey = moved[:, 0].mean(axis=tuple(channels))
+    assert np.flatnonzero(grey.sum(axis=(0, 2))).tolist() == [4]
+    centres = grey[:, 4] @ np.arange(11) / 200
+    assert np.quantile(centres, [0, 0.25, 0.5, 1]) == pytest.approx([3, 4, 5, 7], abs=0.2)
+
+
+def test_it_is_refused_without_a_picture():
+    with pytest.raises(InputError, match="has none"):
+        shifter(spaces.Box(0, 1, (40,)), (1, 1))

@@ -36,7 +36,9 @@ def evaluate(
     ],
     episodes: Annotated[
         int | None,
-        typer.Option(min=1, max=1_000_000, metavar="N", help="Default: 100; 20 in real time; 3 to watch."),
+        typer.Option(
+            min=1, max=1_000_000, metavar="N", help="Default: 100; 20 in real time; 3 to watch."
+        ),
     ] = None,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Decides the episodes.")] = 0,
     epsilon: Annotated[

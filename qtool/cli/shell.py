@@ -10,7 +10,12 @@ from pathlib import Path
 
 def command_line(name: str, path: Path, *flags: str) -> str:
     """A qtool command on a path, quoted for this system's shell."""
-    words = [*_program(), *name.split(), f".{os.sep}{path}" if str(path)[0] == "-" else str(path), *flags]
+    words = [
+        *_program(),
+        *name.split(),
+        f".{os.sep}{path}" if str(path)[0] == "-" else str(path),
+        *flags,
+    ]
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 
 

@@ -31,8 +31,8 @@ class Environment(Plugin, ABC):
     """
 
     is_real_time: ClassVar[bool] = False
-    """It goes on whether or not it is stepped. Then learning and saving are done in the background,
-    it is evaluated only after training, it has no masks, and it starts nothing until it is observed.
+    """It goes on whether or not it is stepped. Then learning and saving are in the background,
+    it is evaluated only after training, it has no masks, and it starts nothing until observed.
     It may be closed twice, and is asked for its state and its metrics after that."""
     spaces: Spaces
     """Set by the constructor."""
@@ -67,8 +67,8 @@ class Environment(Plugin, ABC):
     def step(self, actions: Array) -> Steps:
         """Give the copies of the last view their actions; return the steps that are finished.
 
-        A copy that is busy, such as a game that is restarting, is left out until it is ready. In real
-        time this returns as soon as any copy has news, and within a second even with none.
+        A copy that is busy, such as a game that is restarting, is left out until it is ready. In
+        real time this returns as soon as any copy has news, and within a second even with none.
         """
 
     def render(self) -> Array | None:

@@ -50,7 +50,8 @@ def _check_for_real_time(recipe: Recipe, draft: Draft) -> None:
     reason = f"env.kind = `{recipe.env.kind.name}` plays in real time"
     if recipe.env.core.workers or recipe.eval_env.core.workers:
         raise draft.error(
-            ("env", "workers"), f"{reason}, so its copies already play at once. Set env.workers = 0."
+            ("env", "workers"),
+            f"{reason}, so its copies already play at once. Set env.workers = 0.",
         )
     if recipe.eval.stop_at is not None:
         raise draft.error(

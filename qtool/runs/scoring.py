@@ -80,7 +80,12 @@ def score_checkpoint(
 
 
 def _film(
-    evaluator: Evaluator, policy: Policy, starts: Sequence[int], env: Environment, path: Path, listener: Listener
+    evaluator: Evaluator,
+    policy: Policy,
+    starts: Sequence[int],
+    env: Environment,
+    path: Path,
+    listener: Listener,
 ) -> Score:
     with filming(path, env.frames_per_second) as write:
 

@@ -34,7 +34,8 @@ class Helper:
     @contextmanager
     def in_the_background(self) -> Iterator[None]:
         """The block ends when all its jobs are done."""
-        self._jobs = jobs = queue.SimpleQueue()
+        jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._jobs = jobs
         thread = threading.Thread(target=self._work, args=[jobs], name="helper", daemon=True)
         with _short_pauses():
             thread.start()

@@ -115,7 +115,9 @@ class Loop:
     def metrics(self) -> dict[str, float]:
         """What the plugins and the schedules stand at."""
         environment, exploration, progress = self.environment, self.exploration, self.progress
-        return environment.metrics(progress) | exploration.metrics(progress) | self.learning.metrics()
+        return (
+            environment.metrics(progress) | exploration.metrics(progress) | self.learning.metrics()
+        )
 
     def get_state(self) -> State:
         """Without the learning's, which only the helper can take."""

@@ -107,6 +107,8 @@ def test_calibration_writes_the_recipe_of_the_tutorial():
     shown["env"]["launch"] = launch
     assert tomllib.loads(Path("dodge.toml").read_text("utf-8")) == shown
 
-    preview = screen("preview", "dodge.toml", "--seconds", 8, "--set", f"env.launch={launch} --log game.log")
+    preview = screen(
+        "preview", "dodge.toml", "--seconds", 8, "--set", f"env.launch={launch} --log game.log"
+    )
     final_scores = re.search(r"final scores +(.*)", preview.stdout)[1].split()
     assert final_scores[0] == logged("over")[0].split()[1]

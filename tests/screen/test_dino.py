@@ -16,9 +16,13 @@ pytestmark = needs_a_browser
 ROOT = str(Path(__file__).parents[2])
 
 
-@pytest.mark.parametrize(("games", "misses"), [(3, 0), pytest.param(100, 1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("games", "misses"), [(3, 0), pytest.param(100, 1, marks=pytest.mark.slow)]
+)
 def test_the_end_and_the_score_agree_with_the_page(games, misses):
-    result = python("-m", "tests.screen.page_state", games, PYTHONPATH=ROOT, timeout=60 + 20 * games)
+    result = python(
+        "-m", "tests.screen.page_state", games, PYTHONPATH=ROOT, timeout=60 + 20 * games
+    )
     assert result.returncode == 0, result.stderr
     played = list(map(json.loads, result.stdout.splitlines()))
     assert {game["night"] for game in played} == {True, False}

@@ -90,7 +90,8 @@ def test_a_player_that_is_killed_takes_its_display_and_game_with_it(write_recipe
     with opened(write_recipe(dodge("--endless"))) as environment:
         next(playing(environment))
         (player,) = named("screen.player", family())
-        assert len(children := family(player.pid)) == 2
+        children = family(player.pid)
+        assert len(children) == 2
         player.kill()
         all_end(children)
 

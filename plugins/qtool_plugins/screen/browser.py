@@ -61,13 +61,17 @@ class Browser:
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._numbers, self._session = count(1), {}  # type: ignore[var-annotated]
         self.has_crashed = False
-        threading.Thread(target=self._listen, args=[os.fdopen(answers, "rb", 0)], daemon=True).start()
+        threading.Thread(
+            target=self._listen, args=[os.fdopen(answers, "rb", 0)], daemon=True
+        ).start()
 
     def attach(self) -> bool:
         """False if it has no page yet."""
         for target in self.call("Target.getTargets")["targetInfos"]:
             if target["type"] == "page":
-                found = self.call("Target.attachToTarget", targetId=target["targetId"], flatten=True)
+                found = self.call(
+                    "Target.attachToTarget", targetId=target["targetId"], flatten=True
+                )
                 self._session = {"sessionId": found["sessionId"]}
                 self.call("Inspector.enable")
                 return True

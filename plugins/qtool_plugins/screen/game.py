@@ -35,7 +35,10 @@ class Game:
         self._process: Any = None
 
     def risks(self) -> list[str]:
-        launch, place = self.options.launch, "the desktop" if self.options.is_visible else "its display"
+        launch, place = (
+            self.options.launch,
+            "the desktop" if self.options.is_visible else "its display",
+        )
         starting = [f"start `{shlex.join(launch.command)}` in {launch.folder}"] if launch else []
         return [*starting, f"press keys on {place}"]
 
@@ -112,7 +115,8 @@ class Game:
             last_words = self._log.read_bytes()[-300:].decode(errors="replace").strip()
             raise Lost(
                 f"The game's program has ended, with status {status}. env.launch must run until "
-                "the game is closed." + (f" It said: {last_words.splitlines()[-1]}" if last_words else "")
+                "the game is closed."
+                + (f" It said: {last_words.splitlines()[-1]}" if last_words else "")
             )
 
     def has_focus(self) -> bool:

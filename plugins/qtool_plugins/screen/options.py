@@ -28,7 +28,9 @@ Length = Annotated[int, Field(ge=1, le=16_384)]
 Side = Annotated[int, Field(ge=1, le=1024)]
 Byte = Annotated[int, Field(ge=0, le=255)]
 Box = tuple[Offset, Offset, Length, Length]
-Actions = Annotated[list[Annotated[str, AfterValidator(_press)]], Field(min_length=2, max_length=256)]
+Actions = Annotated[
+    list[Annotated[str, AfterValidator(_press)]], Field(min_length=2, max_length=256)
+]
 Moves = Annotated[list[Annotated[str, AfterValidator(_move)]], Field(max_length=64)]
 Filters = Annotated[list[Literal["contrast", "edges", "invert"]], Field(max_length=8)]
 Rate = Annotated[float, Field(ge=0.1, le=240)]
@@ -174,5 +176,7 @@ class ScreenOptions(Options):
             raise ValueError("rewards the score, so it needs env.score to say where that is")
         waits_for_it = Wait(None) in map(read_move, self.start + self.restart)
         if not self.game_over and (waits_for_it or any(reward.end for reward in rewards)):
-            raise ValueError("refers to the game's end, so it needs env.game_over to recognise that")
+            raise ValueError(
+                "refers to the game's end, so it needs env.game_over to recognise that"
+            )
         return self

@@ -55,7 +55,10 @@ class Link:
         self._received.put(None)
 
     def _listen(self) -> None:
-        with suppress(EOFError, OSError, pickle.UnpicklingError), os.fdopen(os.dup(0), "rb") as pipe:
+        with (
+            suppress(EOFError, OSError, pickle.UnpicklingError),
+            os.fdopen(os.dup(0), "rb") as pipe,
+        ):
             while True:
                 self._received.put(pickle.load(pipe))
         self.close()

@@ -16,6 +16,10 @@ def cut(frame: Image.Image, box: Box) -> Image.Image:
     return frame.crop((x, y, x + width, y + height))
 
 
+def _pattern(grey: Image.Image) -> Array:
+    return standardised(np.asarray(grey).ravel())
+
+
 def _contrast(image: Image.Image) -> Image.Image:
     grey = image.convert("L")
     return Image.fromarray(ink(np.asarray(grey)) * np.uint8(255)).convert(image.mode)
@@ -37,7 +41,7 @@ class Vision:
         self._options = options
         over, score = options.game_over, options.score
         self._sign = unpack(over.picture) if over and over.picture else None
-        self._pattern = self._sign and standardised(np.ravel(self._sign))
+        self._pattern = _pattern(self._sign) if self._sign else np.zeros(0)
         self._reader = NumberReader(unpack(score.digits)) if score else None
 
     def places(self) -> dict[str, Box]:
@@ -66,7 +70,7 @@ class Vision:
             return 0.0
         if self._sign:
             shown = cut(frame, (*over.at, *self._sign.size)).convert("L")
-            return abs(float(standardised(np.ravel(shown)) @ self._pattern))
+            return abs(float(_pattern(shown) @ self._pattern))
         pixel = np.asarray(cut(frame, (*over.at, 1, 1)), int)
         return 1 - float(np.abs(pixel - np.array(over.color)).max()) / 255
 

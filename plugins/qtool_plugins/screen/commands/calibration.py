@@ -66,10 +66,14 @@ class _Interview:
         window = None if self._is_visible else displays.focus_the_window()
         usual = " ".join(map(str, window or (0, 0, *self._monitor[2:])))
         ask("The game's region (x y width height)", self._take_the_region, usual)
-        self._questions.say("A move is a key, a chord or a click: up, hold shift+left, click 40 12.")
+        self._questions.say(
+            "A move is a key, a chord or a click: up, hold shift+left, click 40 12."
+        )
         ask("The actions, parted by commas", self._take_the_actions)
         ask("The moves to the first game (such as: wait 2, enter)", self._take_the_start, "none")
-        question = "A place that shows the game is over (x y width height, or a pixel's x y), or `again`"
+        question = (
+            "A place that shows the game is over (x y width height, or a pixel's x y), or `again`"
+        )
         while True:
             self._questions.say("One game is played to its end.")
             self._last = deque(self._play(), 1)[0]
@@ -104,7 +108,9 @@ class _Interview:
             given = numbers(answer, *counts)
         x, y, width, height = [*given, 1, 1][:4]
         if min(x, y, width - 1, height - 1) < 0 or x + width > within[2] or y + height > within[3]:
-            raise ValueError(f"It must lie inside the picture, which is {within[2]} by {within[3]}.")
+            raise ValueError(
+                f"It must lie inside the picture, which is {within[2]} by {within[3]}."
+            )
         return x, y, width, height
 
     def _point(self, corner: str, within: Box) -> tuple[int, int]:
@@ -130,7 +136,9 @@ class _Interview:
             return False
         x, y, *size = box = self._place(answer, self._stage.game.region, 4, 2)
         shown: Any = cut(self._last, box)
-        sign = {"color": list(shown.getpixel((0, 0)))} if size == [1, 1] else {"picture": embed(shown)}
+        sign = (
+            {"color": list(shown.getpixel((0, 0)))} if size == [1, 1] else {"picture": embed(shown)}
+        )
         self._set(game_over={"at": [x, y], **sign})
         return True
 

@@ -84,7 +84,9 @@ def _as_text(observation: Array, console: Console) -> Text:
     for upper_row, lower_row in zip(pixels[::2], pixels[1::2], strict=True):
         for upper, lower in zip(upper_row, lower_row, strict=True):
             if console.color_system and not console.no_color:
-                text.append("▀", Style(color=Color.from_rgb(*upper), bgcolor=Color.from_rgb(*lower)))
+                text.append(
+                    "▀", Style(color=Color.from_rgb(*upper), bgcolor=Color.from_rgb(*lower))
+                )
             else:
                 text.append(_SHADES[-(-sum(upper + lower) * (len(_SHADES) - 1) // (6 * 255))])
         text.append("\n")

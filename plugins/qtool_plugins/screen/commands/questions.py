@@ -34,7 +34,9 @@ class Questions:
             try:
                 answer = self._console.input(prompt).strip() or default
             except EOFError:
-                raise InputError("The input ended before the last question. Nothing was written.") from None
+                raise InputError(
+                    "The input ended before the last question. Nothing was written."
+                ) from None
             try:
                 return accept(answer)
             except Lost:

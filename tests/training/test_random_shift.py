@@ -29,8 +29,8 @@ def test_a_shift_is_linear_interpolation_with_the_edge_repeated(axis):
 def test_a_samples_history_and_successor_move_alike_and_only_sideways(shape, dot):
     picture = np.zeros(shape, np.uint8)
     picture[dot] = 200
-    frames = Observations(frames={"observation": np.broadcast_to(picture, (1, 500, 2, *shape))})
-    zeros = np.zeros((1, 500))
+    frames = Observations(frames={"observation": np.broadcast_to(picture, (1, 4000, 2, *shape))})
+    zeros = np.zeros((1, 4000))
     batch = Batch(observations=frames, successors=frames, actions=zeros, weights=zeros)
     batch = shifter(spaces.Box(0, 255, shape, np.uint8), (2, 0)).apply(batch)
     moved = batch.observations.frames["observation"][0]
@@ -40,7 +40,7 @@ def test_a_samples_history_and_successor_move_alike_and_only_sideways(shape, dot
     grey = moved[:, 0].mean(axis=tuple(channels))
     assert np.flatnonzero(grey.sum(axis=(0, 2))).tolist() == [4]
     centres = grey[:, 4] @ np.arange(11) / 200
-    assert np.quantile(centres, [0, 0.25, 0.5, 1]) == pytest.approx([3, 4, 5, 7], abs=0.2)
+    assert np.quantile(centres, [0, 0.25, 0.5, 1]) == pytest.approx([3, 4, 5, 7], abs=0.1)
 
 
 def test_it_is_refused_without_a_picture():

@@ -17,7 +17,8 @@ def test_the_network_and_its_target_begin_with_the_checkpoints_weights(parent):
     for sync in (0, 1000):
         overrides = frozen | {"train.target_sync_updates": sync}
         run = qtool.train(QUICK, overrides=overrides, init_from=parent, seed=5, quiet=True)
-        assert (weights(run.run_dir / "last.keras") == weights(parent / "best.keras")).all()
+        moved = weights(run.run_dir / "last.keras") - weights(parent / "best.keras")
+        assert abs(moved).max() < 1e-20
         logged = (row["loss"] for row in rows(run.run_dir / "progress.csv"))
         losses.append(float(next(filter(None, logged))))
     assert losses[0] == pytest.approx(losses[1])

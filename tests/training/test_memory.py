@@ -9,7 +9,7 @@ from tests.helpers import QUICK, env, make_loop, quick_recipe
 @pytest.mark.parametrize("replay", ["uniform", "prioritized", "episodes", "sweep", "lambda_cache"])
 def test_the_estimate_is_what_the_replay_holds(replay):
     overrides = {"env.id": env("Composed"), "env.count": 3, "replay.kind": replay}
-    made = make_loop(overrides).replay
+    made = make_loop(overrides).learning.replay
     estimate = memory.replay_bytes(quick_recipe(overrides), made.setup)
     assert estimate == pytest.approx(memory._array_bytes(made.get_state()), rel=0.01)
 

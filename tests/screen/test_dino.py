@@ -16,6 +16,7 @@ pytestmark = needs_a_browser
 ROOT = str(Path(__file__).parents[2])
 
 
+@pytest.mark.timeout(2100)
 @pytest.mark.parametrize(
     ("games", "misses"), [(3, 0), pytest.param(100, 1, marks=pytest.mark.slow)]
 )

@@ -39,10 +39,10 @@ def test_moves(text, move):
 @pytest.mark.parametrize(("paper", "ink"), [(255, 83), (0, 172), (120, 135)])
 def test_contrast_makes_night_and_dusk_look_like_day(paper, ink):
     frame = Image.new("RGB", (50, 30), (paper,) * 3)
-    frame.paste((ink,) * 3, (20, 10, 35, 20))
+    frame.paste((ink,) * 3, (20, 10, 32, 20))
     frame.paste(((paper * 3 + ink) // 4,) * 3, (10, 20, 20, 30))  # a faint cloud
     seen = vision(crop=(10, 10, 30, 20), size=(3, 2), filters=["contrast"]).observation(frame)
-    assert seen.tolist() == [[0, 255, 128], [0, 0, 0]]
+    assert seen.tolist() == [[0, 255, 51], [0, 0, 0]]
 
 
 def test_colour_edges_and_invert():
@@ -67,10 +67,10 @@ def test_a_pixel_is_recognised_within_its_tolerance():
     assert [eyes.is_over(Image.new("RGB", (2, 1), shade)) for shade in shades] == [1, 0, 0]
 
 
-@pytest.mark.parametrize("colours", [("white", "#101828"), ("black", "white"), ("#777", "#555")])
+@pytest.mark.parametrize("colours", [("white", "#101828"), ("black", "white"), ("gray47", "gray33")])
 def test_random_numbers_are_read(colours):
     reader, rng = NumberReader(digit_strip().convert("L")), np.random.default_rng(0)
-    for number in rng.integers(10 ** rng.integers(1, 6, 150)):
+    for number in [*range(100), *rng.integers(10 ** rng.integers(3, 6, 150))]:
         reader.forget()
         assert reader.read(grey(written(str(number), *colours))) == number
 

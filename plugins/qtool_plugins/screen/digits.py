@@ -8,6 +8,7 @@ from qtool.plugin import Array
 
 LEAST_MATCH = 0.75
 _MOST_DIGITS = 15
+_MOST_OVERLAP = 0.25  # kerning tucks a 4 under a 7
 _READINGS_TO_BELIEVE_FEWER_DIGITS = 5
 
 
@@ -79,7 +80,7 @@ class NumberReader:
         is_taken = np.zeros(width, bool)
         for digit, x in sorted(np.argwhere(matches > LEAST_MATCH), key=lambda at: -matches[*at]):
             inked = slice(x + 1, x + self._widths[digit] - 1)
-            if not is_taken[inked].any():
+            if is_taken[inked].mean() <= _MOST_OVERLAP:
                 is_taken[inked], found[x] = True, digit
         has_a_gap = (np.diff(np.flatnonzero(is_taken)) > max(self._widths)).any()
         if has_a_gap or len(found) > _MOST_DIGITS:

@@ -31,8 +31,9 @@ class Questions:
         """`accept` refuses an answer by raising."""
         while True:
             prompt = Text.assemble((question, "bold"), f" [{default}]" * bool(default), ": ")
+            self._console.print(prompt, end="", soft_wrap=True)
             try:
-                answer = self._console.input(prompt).strip() or default
+                answer = self._console.input().strip() or default
             except EOFError:
                 raise InputError(
                     "The input ended before the last question. Nothing was written."

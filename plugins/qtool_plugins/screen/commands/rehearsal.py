@@ -19,6 +19,7 @@ from qtool_plugins.screen.stage import Stage, open_stage
 Frames: TypeAlias = Generator[Image.Image, None, None]
 
 _SECONDS_ON_THE_END = 0.5
+_CHANGES_PER_SECOND = 3  # a new action at every step ends most games before they show much
 
 
 def game_of(shell: Shell, recipe: str, sets: list[str] | None) -> Game:
@@ -56,13 +57,15 @@ def rehearse(stage: Stage, seconds: float, *, at_random: bool) -> Frames:
     """A frame for each step. Random play restarts a game that looks over."""
     options, began = stage.game.options, time.monotonic()
     actions, period = list(map(read_press, options.actions)), 1 / options.steps_per_second
-    was_on_at = began
+    was_on_at, action = began, random.choice(actions)
     while (now := time.monotonic()) < began + seconds:
         yield (frame := stage.grab())
         if not stage.vision.is_over(frame):
             was_on_at = now
             if at_random and not stage.pause_without_focus():
-                stage.press(random.choice(actions))
+                if random.random() < _CHANGES_PER_SECOND * period:
+                    action = random.choice(actions)
+                stage.press(action)
         elif at_random and now > was_on_at + _SECONDS_ON_THE_END:
             stage.perform(options.restart)
             was_on_at = time.monotonic()

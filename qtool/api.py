@@ -1,6 +1,7 @@
 """Training and loading from Python."""
 
 from collections.abc import Mapping
+from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
@@ -43,7 +44,7 @@ def train(
         KeyboardInterrupt: on Ctrl-C, once the run is saved.
     """
     sources = _sources(overrides, {"seed": seed, "backend": backend, "train.init_from": init_from})
-    folder = None if out is None else Path(out).expanduser()
+    folder = None if out is None else Path(expanduser(out))
     run = launch(read_recipe(recipe, sources), folder, None if quiet else Console(stderr=True))
     pass_on(run.stop_reason)
     return run
@@ -57,7 +58,7 @@ def resume(
     quiet: bool = False,
 ) -> Run:
     """Continue a stopped run, or extend a finished one. The arguments are as for `train`."""
-    folder = Path(run_dir).expanduser()
+    folder = Path(expanduser(run_dir))
     recipe = resuming.read_run(folder, _sources(overrides, {"backend": backend}))
     run = resuming.resume(recipe, folder, None if quiet else Console(stderr=True))
     pass_on(run.stop_reason)

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from os.path import expanduser
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated
@@ -77,7 +78,7 @@ def evaluate(
                 backend=backend,
                 consent=lambda risks: None if trust else _ask(path, risks),
                 render=render,
-                video=video and video.expanduser(),
+                video=video and Path(expanduser(video)),
                 show_progress=show_progress,
             )
         _print_score(output.console, path, score)

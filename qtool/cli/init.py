@@ -3,6 +3,7 @@
 import os
 import re
 from contextlib import suppress
+from os.path import expanduser
 from pathlib import Path
 from typing import Annotated
 
@@ -46,7 +47,7 @@ def init(
         prepare_for_keras(choose_backend(None))
         choice, _ = read_for_evaluation(from_overrides({"env.id": env}, "qtool init"), [given])
         name = re.sub(r"-v\d+$", "", re.split("[:/]", env)[-1]).lower()
-        path = (out or Path(f"{name}.toml")).expanduser()
+        path = Path(expanduser(out or f"{name}.toml"))
         if os.path.lexists(path):
             raise InputError(f"{path} exists, and is never overwritten. Name another with -o.")
         resolved = choice.to_table()

@@ -1,5 +1,6 @@
 """`qtool resume`."""
 
+from os.path import expanduser
 from pathlib import Path
 from typing import Annotated
 
@@ -26,6 +27,6 @@ def resume(
 ) -> None:
     """Continue a stopped run exactly, or extend a finished one."""
     with command(as_json=as_json) as output:
-        folder = run_dir.expanduser()
+        folder = Path(expanduser(run_dir))
         recipe = resuming.read_run(folder, flags.overrides(set_, {"backend": backend}))
         conclude(output, recipe, resuming.resume(recipe, folder, output.console))

@@ -1,5 +1,6 @@
 """`qtool train`."""
 
+from os.path import expanduser
 from pathlib import Path
 from typing import Annotated
 
@@ -30,4 +31,4 @@ def train(
     with command(as_json=as_json) as output:
         by_flag = {"seed": seed, "backend": backend, "train.init_from": init_from}
         settings = read_recipe(recipe, flags.overrides(set_, by_flag))
-        conclude(output, settings, launch(settings, out and out.expanduser(), output.console))
+        conclude(output, settings, launch(settings, out and Path(expanduser(out)), output.console))

@@ -1,6 +1,7 @@
 """Options that name a user's code: `file.py:Name` or `package.module:name`."""
 
 import importlib
+from os.path import expanduser
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any
@@ -22,7 +23,7 @@ def anchor(reference: str, folder: Path) -> str:
         raise ValueError(f'must also name what to use from the file, as in "{reference}:MyClass"')
     place, _, name = reference.rpartition(":")
     if names_a_file(reference):
-        return f"{(folder / Path(place).expanduser()).resolve()}:{name}"
+        return f"{(folder / expanduser(place)).resolve()}:{name}"
     parts = place.split(".")
     if all(map(str.isidentifier, parts)):  # a module that is not installed may be in the folder
         module = folder.joinpath(*parts)
@@ -42,7 +43,7 @@ Reference = Annotated[str, AfterValidator(_anchor)]
 
 def _absolute(path: str, info: ValidationInfo) -> str:
     folder = (info.context or Surroundings()).folder_of(path)
-    return str((folder / Path(path).expanduser()).resolve())
+    return str((folder / expanduser(path)).resolve())
 
 
 FilePath = Annotated[str, AfterValidator(_absolute)]

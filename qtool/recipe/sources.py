@@ -5,6 +5,7 @@ import tomllib
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import dataclass
+from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +36,7 @@ class Source:
 
 def locate(recipe: str | Path, folder: Path = Path()) -> Path:
     """The file that a path, or the bare name of a shipped recipe, stands for."""
-    path = folder / Path(recipe).expanduser()
+    path = folder / expanduser(recipe)
     shipped = {file.stem: file for file in SHIPPED.glob("*.toml")}
     try:
         if path.exists() and not path.is_dir():

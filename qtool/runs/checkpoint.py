@@ -7,6 +7,7 @@ import zlib
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.metadata import version
+from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +64,7 @@ def save(model: Any, description: Description, path: Path) -> None:
 
 def locate(checkpoint: str | Path) -> Path:
     """The file itself, or a run folder's best.keras."""
-    path = Path(checkpoint).expanduser()
+    path = Path(expanduser(checkpoint))
     if path.is_dir():
         path = path / "best.keras"
     if not path.is_file():

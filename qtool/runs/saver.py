@@ -17,12 +17,12 @@ class Saver:
         self._recipe, self._loop, self._folder = recipe, loop, folder
 
     def save_best(self) -> None:
-        self._save(self._folder.best)
+        self._save(self._folder.best, self._loop.progress.steps)
 
-    def save_last(self, *, is_best: bool, is_numbered: bool = False) -> None:
-        self._save(self._folder.last)
+    def save_last(self, steps: int, *, is_best: bool, is_numbered: bool = False) -> None:
+        self._save(self._folder.last, steps)
         if is_numbered and (keep := self._recipe.train.keep_checkpoints):
-            self._folder.keep_last(self._loop.progress.steps, keep=keep)
+            self._folder.keep_last(steps, keep=keep)
         if is_best:
             self._folder.make_last_the_best()
 
@@ -33,12 +33,12 @@ class Saver:
         StateStore(self._folder.state).save(state)
         self._loop.learning.stopwatch.lap("saving")
 
-    def _save(self, path: Path) -> None:
+    def _save(self, path: Path, steps: int) -> None:
         description = checkpoint.Description(
             recipe=self._recipe.to_tables(),
             spaces=self._loop.environment.spaces,
             history=self._recipe.env.core.history,
-            steps=self._loop.progress.steps,
+            steps=steps,
         )
         checkpoint.save(self._loop.learner.q_model(), description, path)
         self._loop.learning.stopwatch.lap("saving")

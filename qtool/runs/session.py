@@ -2,7 +2,7 @@
 
 import warnings
 from contextlib import suppress
-from copy import copy
+from copy import copy, deepcopy
 from time import perf_counter
 from typing import Any
 
@@ -84,6 +84,8 @@ class Session:
 
     def _train(self) -> dict[str, Any]:
         loop, stepping, progress = self._loop, self._loop.run(), self._progress
+        if loop.environment.is_real_time:  # too few games are played to rank its policies
+            self.forget_the_best()
         with loop.keeping_pace():
             while not (reason := limit_reached(self._recipe.train, loop)):
                 self._stay_responsive()
@@ -157,15 +159,19 @@ class Session:
 
     def _save(self, *, is_numbered: bool = False) -> None:
         self._journal.flush()
-        self._loop.helper.do(self._write, self._playing_state(), is_numbered)
+        playing = self._playing_state()
+        if self._loop.environment.is_real_time:  # play goes on until it is written
+            playing = deepcopy(playing)
+        self._loop.helper.do(self._write, playing, is_numbered)
         self._saved_at_second = self._loop.stopwatch.elapsed
 
     def _write(self, playing: State, is_numbered: bool) -> None:
         """A job for the helper, which by then has learned from just the steps that were played."""
         self._journal.sync()
-        self._saver.save_last(is_best=self._examiner.best.step is None, is_numbered=is_numbered)
+        steps, is_best = playing["loop"]["progress"]["steps"], self._examiner.best.step is None
+        self._saver.save_last(steps, is_best=is_best, is_numbered=is_numbered)
         self._saver.save_state(playing | {"learning": self._loop.learning.get_state()})
-        self._saved_at_step = playing["loop"]["progress"]["steps"]
+        self._saved_at_step = steps
 
     def _save_what_is_left(self, error: BaseException) -> None:
         """Of a step that broke off while it was learned from, only the weights can be kept."""
@@ -173,7 +179,7 @@ class Session:
         with suppress(Exception):
             self._journal.flush()
             if not isinstance(error, Diverged):
-                self._saver.save_last(is_best=self._examiner.best.step is None)
+                self._saver.save_last(loop.progress.steps, is_best=self._examiner.best.step is None)
             if loop.stage == "playing":  # some copies may have taken the step, and others not
                 count, steps = self._recipe.env.core.count, self._progress.steps
                 loop.environment.reset(seeds.integers(self._recipe.seed, "restart", count, steps))

@@ -46,8 +46,8 @@ class Helper:
                 thread.join()
                 self._jobs, self.is_behind = None, False
                 error, self._error = self._error, None
-        if error:
-            raise error
+                if error:  # even if the block was left by another, such as a request to stop
+                    raise error
 
     def _work(self, jobs: queue.SimpleQueue[Any]) -> None:
         try:

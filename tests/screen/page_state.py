@@ -17,7 +17,7 @@ from qtool_plugins.screen.player import Player
 from qtool_plugins.screen.stage import open_stage
 
 RUNNER = "Runner.getInstance()"
-SCORES_TO_BEGIN_AT = (690, 0, 85, 683, 1385, 9985, 23456)
+SCORES_TO_BEGIN_AT = (698, 0, 85, 683, 1385, 9985, 23456)
 
 
 class Referee:
@@ -29,7 +29,7 @@ class Referee:
         self.stage, self.ask, self.games = stage, stage.game.browser.evaluate, games
         self.played = self.steps_after_the_crash = 0
 
-    def receive(self):
+    def receive(self, *_):
         return random.choice([0, 0, 0, 0, 1, 2])
 
     def send(self, sight: Sight):
@@ -53,5 +53,5 @@ if __name__ == "__main__":
     random.seed(0)
     game = Dino.game(DinoOptions())
     with open_stage(game, time.sleep, print) as stage:
-        job = Job(game=game, sends_pictures=False, follows_a_crash=False)
+        job = Job(game=game, sends_pictures=False, follows_a_crash=False, is_proven=False)
         Player(job, stage, Referee(stage, int(sys.argv[1]))).play()

@@ -35,6 +35,8 @@ def refusal(cli, *words):
         ({"score": {"region": [0, 0, 9, 9], "digits": "digits.png"}}, "20 pixels high"),
         ({"launch": "python 'game.py"}, "never closed"),
         ({"launch": "no-such-game"}, "no program `no-such-game`"),
+        ({"launch": "~no-such-user/game"}, "no program `~no-such-user/game`"),
+        ({"game_over": OVER | {"picture": "~no-such-user.png"}}, "there is no file"),
         ({"launch": None, "visible": False}, "env.launch"),
         ({"workers": 2}, "env.workers = 0"),
         *(

@@ -33,6 +33,13 @@ def test_the_doctor_says_what_is_missing(cli):
 
 
 @needs_xvfb
+def test_a_browser_that_does_not_start_is_quoted():
+    Path("broken").write_text("#!/bin/sh\necho No usable sandbox >&2\n")
+    Path("broken").chmod(0o755)
+    assert "It said: No usable sandbox" in screen("doctor", "--browser", "./broken").stdout
+
+
+@needs_xvfb
 def test_recorded_frames_can_be_previewed_with_other_settings(cli, write_recipe):
     recipe = write_recipe(dodge())
     assert screen("record", recipe, "--seconds", 8).returncode == 0
@@ -71,7 +78,7 @@ def test_calibration_writes_the_recipe_of_the_tutorial():
         "region": [""],
         "actions": ["left, rihgt", "left, right"],
         "first game": ["enter"],
-        "game is over": ["20 100 999 30", "20 100 140 30"],
+        "game is over": ["20 100 999 30", "1 1", "20 100 140 30"],
         "next game": ["enter"],
         "score's number": ["6 5 60 20"],
         "only to survive": [""],
@@ -101,6 +108,7 @@ def test_calibration_writes_the_recipe_of_the_tutorial():
     assert process.returncode == 0, said
     assert "Did you mean `right`" in said
     assert "It must lie inside" in said
+    assert "looked the same" in said
 
     page = (Path(__file__).parents[2] / "docs" / "screen.md").read_text("utf-8")
     shown = tomllib.loads(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])

@@ -3,10 +3,12 @@
 import json
 import shutil
 import sys
+import time
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 
 import qtool
@@ -67,6 +69,32 @@ def test_a_crashed_copy_is_launched_again_while_the_other_plays_on(write_recipe)
     all_end(children)
 
 
+def test_a_game_that_hangs_after_a_relaunch_is_launched_again(write_recipe):
+    recipe = write_recipe(
+        dodge("--endless", game_over=None, start=["enter"], stuck_seconds=1, max_episode_steps=30)
+    )
+    with opened(recipe) as environment:
+        play = playing(environment)
+        next(steps for steps, row in play if steps.episode_over[row])
+        next(play)
+        max(named("dodge.py", family()), key=psutil.Process.create_time).suspend()
+        with pytest.warns(qtool.QtoolWarning, match="has not changed.*launched again"):
+            next(steps for steps, row in play if steps.first[row])
+
+
+def test_late_steps_are_counted_and_warned_of(write_recipe):
+    def slowly():
+        time.sleep(0.12)
+        return 0
+
+    with (
+        pytest.warns(qtool.QtoolWarning, match="100.0% of the steps were late"),
+        opened(write_recipe(dodge("--endless"))) as environment,
+    ):
+        list(islice(playing(environment, slowly), 12))
+    assert environment.metrics(None)["game_rate"] < 1 / 0.12
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -95,13 +123,19 @@ def test_a_run_trains_resumes_and_is_evaluated_from_the_checkpoint_alone(cli, wr
     Path("digits.png").unlink()
     resumed = cli("resume", "run", "--set", "train.steps=120", "--json")
     assert "new games begin" in resumed.stderr
-    assert json.loads(resumed.stdout)["steps"] >= 120
+    assert json.loads(resumed.stdout)["best_step"] == json.loads(resumed.stdout)["steps"] >= 120
 
     shutil.move("run/best.keras", "agent.keras")
     LOG.unlink()
-    refused = cli("eval", "agent.keras")
-    assert (refused.exit_code, LOG.exists()) == (2, False)
-    assert "press keys" in " ".join(refused.stderr.split())
+    for flags, message in [
+        ([], "press keys"),
+        (["--set", "env.launch.folder=.", "--set", "env.visible=true"], "would start `"),
+        (["--set", "env.launch=false"], "would press keys"),
+        (["--trust", "--render"], "Use --video"),
+    ]:
+        refused = cli("eval", "agent.keras", *flags)
+        assert (refused.exit_code, LOG.exists()) == (2, False)
+        assert message in " ".join(refused.stderr.split())
     score = json.loads(cli("eval", "agent.keras", "--trust", "--episodes", 3, "--json").stdout)
     assert sorted(score["returns"]) == sorted(int(line.split()[1]) for line in logged("over"))
     assert score["info"] == {"score": pytest.approx(np.mean(score["returns"]))}

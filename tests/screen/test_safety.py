@@ -6,9 +6,11 @@ import sys
 from contextlib import contextmanager
 
 import keras
+import psutil
 import pytest
 
 import qtool
+from qtool_plugins.screen import processes
 from tests.screen.kit import (
     all_end,
     dodge,
@@ -50,8 +52,7 @@ def training(recipe):
 )
 def test_a_signal(write_recipe, desktop, game_on_the_desktop, number, status):
     with training(write_recipe(dodge(actions=HOLDING, **game_on_the_desktop))) as process:
-        eventually(lambda: logged("up") and "down a" in logged("down"), 200)
-        assert is_a_key_down(desktop)
+        eventually(lambda: "down a" in logged("down") and is_a_key_down(desktop), 200)
         children = family(process.pid)
         process.send_signal(getattr(signal, number))
         assert b"Traceback" not in process.communicate(timeout=100)[1]
@@ -69,6 +70,21 @@ def test_the_fail_safe(write_recipe, desktop, game_on_the_desktop):
         with pytest.raises(qtool.RunError, match="fail-safe"):
             list(play)
         assert not is_a_key_down(desktop)
+
+
+def test_a_run_that_stalls_holds_no_key(write_recipe, desktop, game_on_the_desktop):
+    with opened(write_recipe(dodge(actions=HOLDING, **game_on_the_desktop))) as environment:
+        next(playing(environment))
+        assert is_a_key_down(desktop)
+        eventually(lambda: not is_a_key_down(desktop), 10)
+
+
+def test_what_a_launcher_leaves_behind_is_ended():
+    launcher = processes.start(["sh", "-c", "sleep 60 & echo $!"], stdout=subprocess.PIPE)
+    with launcher:
+        game = psutil.Process(int(launcher.stdout.readline()))
+    processes.end(launcher)
+    all_end([game])
 
 
 def test_an_error_in_the_run_and_a_single_copy(write_recipe, desktop, game_on_the_desktop):

@@ -67,7 +67,9 @@ def test_a_pixel_is_recognised_within_its_tolerance():
     assert [eyes.is_over(Image.new("RGB", (2, 1), shade)) for shade in shades] == [1, 0, 0]
 
 
-@pytest.mark.parametrize("colours", [("white", "#101828"), ("black", "white"), ("gray47", "gray33")])
+@pytest.mark.parametrize(
+    "colours", [("white", "#101828"), ("black", "white"), ("gray47", "gray33")]
+)
 def test_random_numbers_are_read(colours):
     reader, rng = NumberReader(digit_strip().convert("L")), np.random.default_rng(0)
     for number in [*range(100), *rng.integers(10 ** rng.integers(3, 6, 150))]:

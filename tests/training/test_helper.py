@@ -33,3 +33,15 @@ def test_jobs_keep_their_order_and_an_error_reaches_the_caller():
     with pytest.raises(ValueError, match="no number"):
         work()
     assert done == list(range(50))
+
+
+def test_a_request_to_stop_does_not_hide_a_failed_job():
+    worker = helper.Helper()
+
+    def work():
+        with worker.in_the_background():
+            worker.do(int, "no number")
+            raise InterruptedError
+
+    with pytest.raises(ValueError, match="no number"):
+        work()

@@ -7,6 +7,7 @@ import shutil
 import sys
 import threading
 from itertools import count
+from os.path import expanduser
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -33,12 +34,12 @@ _FLAGS = (
     "--disable-extensions --disable-breakpad --no-proxy-server --disable-gpu --test-type "
     "--disable-features=MediaRouter,Translate --ozone-platform=x11 --disable-dev-shm-usage"
 )
-_ANSWER_SECONDS = 30
+_FIRST_ANSWER_SECONDS = 30
 
 
 def find_browser(setting: str | None) -> str:
     for name in [setting] if setting else [*_NAMES, *_USUAL_PLACES]:
-        if program := shutil.which(Path(name).expanduser()):
+        if program := shutil.which(expanduser(name)):
             return program
     raise InputError(
         (f"There is no browser {setting}. " if setting else "No Chromium or Chrome was found. ")
@@ -49,18 +50,21 @@ def find_browser(setting: str | None) -> str:
 class Browser:
     """One page, steered over the DevTools pipe, which opens no port."""
 
-    def __init__(self, program: str, profile: Path, flags: list[str]) -> None:
-        words = [program, *_FLAGS.split(), f"--user-data-dir={profile}", *flags]
+    def __init__(self, program: str, scratch: Path, flags: list[str]) -> None:
+        self._log = scratch / "browser.log"
+        words = [program, *_FLAGS.split(), f"--user-data-dir={scratch / 'profile'}", *flags]
         words += ["--host-resolver-rules=MAP * ~NOTFOUND", *["--no-sandbox"] * processes.is_root()]
         its_input, commands = os.pipe()
         answers, its_output = os.pipe()
-        self.process = _start_with_pipes(words, its_input, its_output)
+        with self._log.open("wb") as log:
+            self.process = _start_with_pipes(words, its_input, its_output, log)
         os.close(its_input)
         os.close(its_output)
         self._commands = os.fdopen(commands, "wb", buffering=0)
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._numbers, self._session = count(1), {}  # type: ignore[var-annotated]
-        self.has_crashed = False
+        self._has_crashed = False
+        self.answer_seconds = _FIRST_ANSWER_SECONDS
         threading.Thread(
             target=self._listen, args=[os.fdopen(answers, "rb", 0)], daemon=True
         ).start()
@@ -82,12 +86,24 @@ class Browser:
         message = {"id": number, "method": method, "params": parameters, **self._session}
         try:
             self._commands.write(json.dumps(message).encode() + b"\0")
-            while answer := self._answers.get(timeout=_ANSWER_SECONDS):
+            while answer := self._answers.get(timeout=self.answer_seconds):
                 if answer["id"] == number:
                     return answer.get("result", {})
         except (OSError, queue.Empty):
             pass
-        raise Lost("The browser has ended or does not answer.")
+        raise self._loss()
+
+    def check_that_it_runs(self) -> None:
+        if self._has_crashed:
+            raise self._loss()
+
+    def _loss(self) -> Lost:
+        if self._session:
+            return Lost("The browser has crashed, was closed or does not answer.")
+        return Lost(
+            "The browser did not start. Name a Chromium or Chrome that does, as env.browser."
+            + processes.last_words(self._log)
+        )
 
     def evaluate(self, expression: str) -> Any:
         answer = self.call("Runtime.evaluate", expression=expression, returnByValue=True)
@@ -110,11 +126,11 @@ class Browser:
         self._note_the_crash()
 
     def _note_the_crash(self) -> None:
-        self.has_crashed = True
+        self._has_crashed = True
         self._answers.put(None)
 
 
-def _start_with_pipes(words: list[str], its_input: int, its_output: int) -> Any:
+def _start_with_pipes(words: list[str], its_input: int, its_output: int, log: BinaryIO) -> Any:
     if sys.platform == "win32":
         import msvcrt
 
@@ -122,7 +138,7 @@ def _start_with_pipes(words: list[str], its_input: int, its_output: int) -> Any:
         for handle in handles:
             os.set_handle_inheritable(handle, True)
         flag = f"--remote-debugging-io-pipes={handles[0]},{handles[1]}"
-        return processes.start([*words, flag], close_fds=False)
+        return processes.start([*words, flag], close_fds=False, stderr=log)
 
     def as_3_and_4() -> None:
         import fcntl
@@ -131,4 +147,4 @@ def _start_with_pipes(words: list[str], its_input: int, its_output: int) -> Any:
         for number, pipe in enumerate(out_of_the_way, 3):
             os.dup2(pipe, number)
 
-    return processes.start(words, as_3_and_4, close_fds=False)
+    return processes.start(words, as_3_and_4, close_fds=False, stderr=log)

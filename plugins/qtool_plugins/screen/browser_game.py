@@ -9,17 +9,20 @@ import numpy as np
 from qtool_plugins.screen import displays
 from qtool_plugins.screen.browser import Browser, find_browser
 from qtool_plugins.screen.camera import Camera
-from qtool_plugins.screen.game import Game, Lost, Sleep
+from qtool_plugins.screen.game import Game, Sleep
 from qtool_plugins.screen.options import ScreenOptions
 
 PAGE_SIZE = 700, 150
 DISPLAY_SIZE = 760, 240
+_ANSWER_SECONDS_IN_PLAY = 5  # a key may be down meanwhile
 _WINDOW = ("--app=data:text/html,", "--window-position=10,10", "--window-size=730,210")
 _MARKER = "data:text/html,<body style='margin:0'><div style='height:100vh;background:magenta'>"
 
 
 class BrowserGame(Game):
     """`options.region` counts from the page's corner, wherever the window has been put."""
+
+    finds_its_window = True
 
     def __init__(self, options: ScreenOptions, address: str, browser: str | None) -> None:
         super().__init__(options)
@@ -36,7 +39,7 @@ class BrowserGame(Game):
     @contextmanager
     def running(self, camera: Camera, scratch: Path, sleep: Sleep) -> Iterator[None]:
         program = find_browser(self._setting)
-        with closing(Browser(program, scratch / "profile", list(_WINDOW))) as self.browser:
+        with closing(Browser(program, scratch, list(_WINDOW))) as self.browser:
             self.wait_until(self.browser.attach, sleep, "opened no page")
             width, height = PAGE_SIZE
             metrics = {"width": width, "height": height, "deviceScaleFactor": 0, "mobile": False}
@@ -51,11 +54,11 @@ class BrowserGame(Game):
             self._show(self._address)
             self.wait_until(self._is_loaded, sleep, "did not load")
             sleep(0.5)
+            self.browser.answer_seconds = _ANSWER_SECONDS_IN_PLAY
             yield
 
     def check_that_it_runs(self) -> None:
-        if self.browser.has_crashed:
-            raise Lost("The browser has crashed or was closed.")
+        self.browser.check_that_it_runs()
 
     def has_focus(self) -> bool:
         if not self.options.is_visible:

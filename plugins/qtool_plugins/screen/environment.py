@@ -15,6 +15,7 @@ from qtool.plugin import (
     Array,
     Environment,
     EnvironmentSetup,
+    InputError,
     Leaf,
     Observations,
     Progress,
@@ -33,6 +34,7 @@ from qtool_plugins.screen.seat import Seat
 _QUIET_SECONDS = 0.25
 _MOST_CRASHES_IN_A_ROW = 3
 _MOST_COPIES = 64
+_MOST_LATE_SHARE = 0.01
 
 Step = tuple[Seat, Sight, Sight]
 
@@ -57,6 +59,7 @@ class Screen(Environment):
 
     def __init__(self, options: Any, setup: EnvironmentSetup) -> None:
         if setup.render_mode == "human":
+            _check_that_it_can_be_shown(self.game(options))
             options = options.model_copy(update={"visible": True})
         super().__init__(options, setup)
         self._game = self.game(options)
@@ -73,9 +76,10 @@ class Screen(Environment):
         self._leaving: list[Seat] = []
         self._viewed: list[Seat] = []
         self._picture: Array | None = None
-        self._has_played = self._needs_no_warning = False
+        self._has_played = self._has_ended_an_episode = self._is_proven = False
         self._crashes_in_a_row = [0] * setup.count
         self._counts = {"steps": 0, "late_steps": 0, "crashes": 0}
+        self._late_steps_let_pass = 10
         self._step_seconds: deque[float] = deque(maxlen=500)
 
     def reset(self, seeds: Sequence[int]) -> None:
@@ -97,6 +101,7 @@ class Screen(Environment):
                 game=self._game,
                 sends_pictures=copy == 0 and self.setup.render_mode == "rgb_array",
                 follows_a_crash=self._crashes_in_a_row[copy] > 0,
+                is_proven=self._is_proven,
             )
             seat = self._seats[copy] = Seat(copy, job, self._news)
         elif seat.is_waiting and seat.sight and (seat.sight.is_over or seat.sight.is_cut_off):
@@ -126,6 +131,7 @@ class Screen(Environment):
             return []
         before, seat.sight, seat.is_waiting = seat.sight, message, True
         self._picture = self._picture if message.picture is None else message.picture
+        self._is_proven |= message.is_cut_off or (message.is_first and before is not None)
         if message.is_first or before is None:
             return []
         self._count(seat, message)
@@ -136,7 +142,7 @@ class Screen(Environment):
         self._counts["steps"] += 1
         self._counts["late_steps"] += sight.was_late
         self._step_seconds.append(sight.seconds)
-        if sight.is_cut_off and self._rules.game_over and not self._needs_no_warning:
+        if sight.is_cut_off and self._rules.game_over and not self._has_ended_an_episode:
             warnings.warn(
                 f"The game has not been seen to end in {self.max_episode_steps:,} steps, and is "
                 "cut off. If it did end, check env.game_over with `qtool screen preview`.",
@@ -144,7 +150,7 @@ class Screen(Environment):
                 stacklevel=1,
             )
         if sight.is_over or sight.is_cut_off:
-            self._needs_no_warning = True
+            self._has_ended_an_episode = True
             self._crashes_in_a_row[seat.copy] = 0
         if sight.is_cut_off and self._game.can_launch:
             self._dismiss(seat)
@@ -158,7 +164,8 @@ class Screen(Environment):
         self._crashes_in_a_row[seat.copy] += 1
         if (crashes := self._crashes_in_a_row[seat.copy]) > _MOST_CRASHES_IN_A_ROW:
             raise RunError(f"{error} That makes {crashes} times without a finished game.")
-        warnings.warn(f"{error} It is launched again.", QtoolWarning, stacklevel=1)
+        notice = f"{error} It is launched again (crash {self._counts['crashes']})."
+        warnings.warn(notice, QtoolWarning, stacklevel=1)
 
     def _dismiss(self, seat: Seat) -> None:
         self._seats.pop(seat.copy).dismiss()
@@ -197,6 +204,15 @@ class Screen(Environment):
             self._dismiss(seat)
         while self._leaving:
             self._leaving.pop().wait()
+        steps, late = self._counts["steps"], self._counts["late_steps"]
+        if late > max(_MOST_LATE_SHARE * steps, self._late_steps_let_pass):
+            self._late_steps_let_pass = late
+            warnings.warn(
+                f"{late / steps:.1%} of the steps were late, which costs points. Close other "
+                "programs, or lower env.count.",
+                QtoolWarning,
+                stacklevel=1,
+            )
 
     def metrics(self, progress: Progress) -> dict[str, float]:
         counts, seconds = self._counts, self._step_seconds
@@ -215,4 +231,12 @@ class Screen(Environment):
             "A game on the screen cannot be put back as it was, so new games begin.",
             QtoolWarning,
             stacklevel=1,
+        )
+
+
+def _check_that_it_can_be_shown(game: Game) -> None:
+    if not (game.options.is_visible or game.finds_its_window):
+        raise InputError(
+            "This game's places are those of a private display, so --render cannot find it on the "
+            "desktop. Use --video FILE, or set env.visible = true and the game's env.region there."
         )

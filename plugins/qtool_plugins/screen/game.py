@@ -5,6 +5,7 @@ import shlex
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from os.path import expanduser
 from pathlib import Path
 from time import monotonic
 from typing import Any
@@ -27,6 +28,8 @@ class Lost(RunError):
 class Game:
     """The user's own: on the desktop already, or started by `env.launch`."""
 
+    finds_its_window = False
+
     def __init__(self, options: ScreenOptions) -> None:
         self.options = options
         self.can_launch = options.launch is not None
@@ -35,12 +38,10 @@ class Game:
         self._process: Any = None
 
     def risks(self) -> list[str]:
-        launch, place = (
-            self.options.launch,
-            "the desktop" if self.options.is_visible else "its display",
-        )
-        starting = [f"start `{shlex.join(launch.command)}` in {launch.folder}"] if launch else []
-        return [*starting, f"press keys on {place}"]
+        """One for each setting: a risk that the user's `--set` rewords is not asked about."""
+        if not (launch := self.options.launch):
+            return ["press keys"]
+        return [f"start `{shlex.join(launch.command)}`", f"work in {launch.folder}", "press keys"]
 
     def presses(self) -> list[Press]:
         options = self.options
@@ -112,11 +113,9 @@ class Game:
 
     def check_that_it_runs(self) -> None:
         if self._process and (status := self._process.poll()) is not None:
-            last_words = self._log.read_bytes()[-300:].decode(errors="replace").strip()
             raise Lost(
                 f"The game's program has ended, with status {status}. env.launch must run until "
-                "the game is closed."
-                + (f" It said: {last_words.splitlines()[-1]}" if last_words else "")
+                f"the game is closed.{processes.last_words(self._log)}"
             )
 
     def has_focus(self) -> bool:
@@ -129,7 +128,7 @@ def _program(launch: Launch) -> str:
     if not folder.is_dir():
         raise InputError(f"env.launch: there is no folder {folder}. Set env.launch.folder.")
     is_a_path = "/" in name or os.sep in name
-    beside = shutil.which(folder / Path(name).expanduser())
+    beside = shutil.which(folder / expanduser(name))
     if not (program := beside if is_a_path else shutil.which(name) or beside):
         raise InputError(
             f"env.launch: there is no program `{name}`, on PATH or in {folder}. Begin with one, "

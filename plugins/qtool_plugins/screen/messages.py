@@ -14,6 +14,8 @@ class Job:
     game: Game
     sends_pictures: bool
     follows_a_crash: bool
+    is_proven: bool
+    """The run has already come from one episode to the next."""
 
 
 @dataclass(frozen=True, kw_only=True)

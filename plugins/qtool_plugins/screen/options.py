@@ -23,8 +23,9 @@ def _move(text: str) -> str:
     return text
 
 
-Offset = Annotated[int, Field(ge=0, le=16_384)]
-Length = Annotated[int, Field(ge=1, le=16_384)]
+LONGEST_SIDE = 16_384
+Offset = Annotated[int, Field(ge=0, le=LONGEST_SIDE)]
+Length = Annotated[int, Field(ge=1, le=LONGEST_SIDE)]
 Side = Annotated[int, Field(ge=1, le=1024)]
 Byte = Annotated[int, Field(ge=0, le=255)]
 Box = tuple[Offset, Offset, Length, Length]

@@ -9,6 +9,7 @@ import queue
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 from typing import Any
@@ -21,6 +22,8 @@ from qtool_plugins.screen.game import Lost
 from qtool_plugins.screen.messages import Job, Sight
 from qtool_plugins.screen.moves import read_press
 from qtool_plugins.screen.stage import Stage, open_stage
+
+_PATIENCE_SECONDS = 1
 
 
 class Dismissed(Exception):
@@ -41,8 +44,13 @@ class Link:
             pickle.dump(message, self._output)
             self._output.flush()
 
-    def receive(self) -> Any:
-        if (message := self._received.get()) is None:
+    def receive(self, if_kept_waiting: Callable[[], None] = lambda: None) -> Any:
+        try:
+            message = self._received.get(timeout=_PATIENCE_SECONDS)
+        except queue.Empty:  # as after Ctrl-Z
+            if_kept_waiting()
+            message = self._received.get()
+        if message is None:
             raise Dismissed
         return message
 
@@ -74,6 +82,7 @@ class Player:
 
     def play(self) -> None:
         stage, score = self._stage, self._options.score
+        stage.is_proven = self._job.is_proven
         if self._job.follows_a_crash:
             stage.hands.let_go_of(self._actions)
         stage.count_down()
@@ -93,7 +102,7 @@ class Player:
         due = seen_at = changed_at = monotonic()
         self._send(frame, is_first=True)
         for step in range(1, options.max_episode_steps + 1):
-            action = self._link.receive()
+            action = self._link.receive(stage.hands.let_go)
             if stage.pause_without_focus():
                 due = seen_at = changed_at = monotonic()
             stage.press(self._actions[action])

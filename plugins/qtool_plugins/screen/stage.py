@@ -31,8 +31,8 @@ class Stage:
     vision: Vision
     sleep: Sleep
     say: Callable[[str], None]
-    has_restarted: bool = False
-    """So the recipe is right, and a fault from now on is the game's."""
+    is_proven: bool = False
+    """A restart has worked, so the recipe is right, and a fault from now on is the game's."""
 
     def grab(self) -> Image.Image:
         self.game.check_that_it_runs()
@@ -79,7 +79,7 @@ class Stage:
                 self.sleep(options.settle_seconds)
                 self.pause_without_focus()
                 if not self.vision.is_over(frame := self.grab()):
-                    self.has_restarted |= was_over
+                    self.is_proven |= was_over
                     self.vision.forget()
                     return frame
         raise self.fault(
@@ -88,7 +88,7 @@ class Stage:
         )
 
     def fault(self, cause: str, keys: str = "env.start and env.game_over") -> RunError:
-        if self.has_restarted:
+        if self.is_proven:
             return Lost(cause)
         return RunError(f"{cause} Check {keys} with `qtool screen preview`.")
 

@@ -1,5 +1,6 @@
 """`qtool screen`. Each command imports its work when it is run, to keep `--help` quick."""
 
+from os.path import expanduser
 from pathlib import Path
 from typing import Annotated
 
@@ -50,14 +51,26 @@ def calibrate(
     ] = None,
     visible: Visible = False,
     monitor: Annotated[int, typer.Option(min=1, metavar="N", help="Of the desktop.")] = 1,
+    display_size: Annotated[
+        tuple[int, int] | None,
+        typer.Option(metavar="WIDTH HEIGHT", help="Of a private display. Default: 1280 720."),
+    ] = None,
     seconds: Seconds = 15,
 ) -> None:
     """Ask where a game is and how it is played, and write its recipe."""
     from qtool_plugins.screen.commands.calibration import calibrate_game
 
     with context.obj.running() as console:
-        path = recipe.expanduser()
-        calibrate_game(console, path, launch, visible=visible, monitor=monitor, seconds=seconds)
+        path = Path(expanduser(recipe))
+        calibrate_game(
+            console,
+            path,
+            launch,
+            visible=visible,
+            monitor=monitor,
+            display_size=display_size,
+            seconds=seconds,
+        )
         console.print(f"Wrote {path}. Next:", style="bold", markup=False, soft_wrap=True)
         for name in ("screen preview", "train"):
             line = context.obj.command_line(name, path)
@@ -86,7 +99,7 @@ def preview(
     with context.obj.running() as console:
         game = game_of(context.obj, recipe, set_)
         seen = recorded(game, frames) if frames else watched(game, console, seconds, random)
-        show(console, game.options, seen, out and out.expanduser())
+        show(console, game.options, seen, out and Path(expanduser(out)))
 
 
 @app.command()
@@ -106,5 +119,5 @@ def record(
 
     with context.obj.running() as console:
         game = game_of(context.obj, recipe, set_)
-        count = save(game.options, watched(game, console, seconds, random), out.expanduser())
+        count = save(game.options, watched(game, console, seconds, random), Path(expanduser(out)))
         console.print(f"Saved {count:,} frames in {out}.", markup=False, soft_wrap=True)

@@ -1,8 +1,8 @@
 """From a running game and a few answers to its [env] table."""
 
+import math
 import os
 import string
-from collections import deque
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,19 +18,32 @@ from qtool_plugins.screen.commands.questions import Questions, moves, numbers, y
 from qtool_plugins.screen.commands.rehearsal import Frames, rehearse, staged
 from qtool_plugins.screen.commands.sheets import in_a_row, with_rulers
 from qtool_plugins.screen.game import Game
-from qtool_plugins.screen.options import Box, ScreenOptions, split_command
+from qtool_plugins.screen.options import LONGEST_SIDE, Box, ScreenOptions, split_command
 from qtool_plugins.screen.pictures import embed
 from qtool_plugins.screen.stage import Stage
 from qtool_plugins.screen.vision import Vision, cut
 
+_GLIMPSES = 30
+
 
 def calibrate_game(
-    console: Console, path: Path, launch: str | None, *, visible: bool, monitor: int, seconds: float
+    console: Console,
+    path: Path,
+    launch: str | None,
+    *,
+    visible: bool,
+    monitor: int,
+    display_size: tuple[int, int] | None,
+    seconds: float,
 ) -> None:
     starter.check_is_free(path)
     table: dict[str, Any] = {"actions": ["nothing", "nothing"]}
     table |= {"visible": True} if visible else {}
     table |= {"monitor": monitor} if monitor > 1 else {}
+    if display_size:
+        if not all(1 <= side <= LONGEST_SIDE for side in display_size):
+            raise InputError(f"--display-size needs two numbers from 1 to {LONGEST_SIDE:,}.")
+        table["display_size"] = list(display_size)
     try:
         if launch and split_command(launch):
             table["launch"] = launch
@@ -76,7 +89,7 @@ class _Interview:
         )
         while True:
             self._questions.say("One game is played to its end.")
-            self._last = deque(self._play(), 1)[0]
+            self._watch_a_game()
             self._questions.show(with_rulers(self._last), "over")
             if ask(question, self._take_the_sign):
                 break
@@ -97,6 +110,14 @@ class _Interview:
         self._questions.say(f"{player} for {self._seconds:g} seconds.")
         self._stage.count_down()
         return rehearse(self._stage, self._seconds, at_random=not self._is_visible)
+
+    def _watch_a_game(self) -> None:
+        frames = self._seconds * self._stage.game.options.steps_per_second
+        self._glimpses: list[Image.Image] = []
+        for number, frame in enumerate(self._play()):
+            self._last = frame
+            if number % math.ceil(frames / _GLIMPSES) == 0:
+                self._glimpses.append(frame)
 
     def _place(self, answer: str, within: Box, *counts: int) -> Box:
         """A pixel is a box of one."""
@@ -139,7 +160,11 @@ class _Interview:
         sign = (
             {"color": list(shown.getpixel((0, 0)))} if size == [1, 1] else {"picture": embed(shown)}
         )
-        self._set(game_over={"at": [x, y], **sign})
+        over = {"game_over": {"at": [x, y], **sign}}
+        trial = Vision(ScreenOptions.model_validate(self._table | over))
+        if all(map(trial.is_over, self._glimpses)):
+            raise ValueError("That place looked the same all through the game. Name another.")
+        self._set(**over)
         return True
 
     def _take_the_restart(self, answer: str) -> None:

@@ -3,6 +3,7 @@
 import csv
 import os
 from contextlib import closing
+from os.path import expanduser
 from pathlib import Path
 
 from PIL import Image
@@ -35,7 +36,7 @@ def save(options: ScreenOptions, frames: Frames, folder: Path) -> int:
 
 
 def recorded(game: Game, folder: Path) -> Frames:
-    if not (files := sorted(folder.expanduser().glob("*.png"))):
+    if not (files := sorted(Path(expanduser(folder)).glob("*.png"))):
         raise InputError(f"{folder} has no PNG frames. Make some with `qtool screen record`.")
     for file in files:
         try:

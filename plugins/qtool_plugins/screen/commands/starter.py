@@ -11,7 +11,8 @@ from qtool_plugins.screen.pictures import unpack
 
 _CELLS = 256
 _PICTURES = {"game_over": "picture", "score": "digits"}
-_ORDER = ("launch", "visible", "monitor", "region", "actions", "start", "restart", *_PICTURES)
+_WHERE = ("launch", "visible", "display_size", "monitor", "region")
+_ORDER = (*_WHERE, "actions", "start", "restart", *_PICTURES)
 _LEARNING = """\
 steps_per_second = 15
 history = 3               # enough to see movement

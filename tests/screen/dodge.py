@@ -8,6 +8,7 @@ import pygame
 LANES, LANE, HEIGHT = 3, 60, 240
 TOP, PLAYER_Y, BLOCK, SPEED = 30, 210, 20, 240
 SECONDS_BETWEEN_ROWS, POINTS_PER_SECOND = 0.6, 10
+SPEED_GAINED_PER_SECOND = 12  # so that every game ends
 
 
 class Dodge:
@@ -27,7 +28,8 @@ class Dodge:
 
     def advance(self, seconds):
         self.seconds += seconds
-        self.blocks = [(lane, y + SPEED * seconds) for lane, y in self.blocks if y < HEIGHT]
+        fall = (SPEED + SPEED_GAINED_PER_SECOND * self.seconds) * seconds
+        self.blocks = [(lane, y + fall) for lane, y in self.blocks if y < HEIGHT]
         if self.seconds >= self.rows * SECONDS_BETWEEN_ROWS:
             self.rows += 1
             self.blocks += [(lane, TOP) for lane in random.sample(range(LANES), 2)]

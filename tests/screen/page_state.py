@@ -40,7 +40,7 @@ class Referee:
         crashed = self.ask(f"{RUNNER}.crashed")
         self.steps_after_the_crash += crashed
         if sight.is_over or self.steps_after_the_crash > 2:
-            page = int(self.ask(f"{RUNNER}.distanceMeter.digits.join('')"))
+            page = self.ask(f"Math.round(Math.ceil({RUNNER}.distanceRan) * 0.025)")
             is_night = np.median(self.stage.grab()) < 128
             seen = {"seen": [sight.is_over, sight.score], "page": [crashed, page]}
             print(json.dumps(seen | {"night": bool(is_night)}), flush=True)

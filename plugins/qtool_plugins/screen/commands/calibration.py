@@ -163,7 +163,7 @@ class _Interview:
         over = {"game_over": {"at": [x, y], **sign}}
         trial = Vision(ScreenOptions.model_validate(self._table | over))
         if all(map(trial.is_over, self._glimpses)):
-            raise ValueError("That place looked the same all through the game. Name another.")
+            raise ValueError("That place looked the same throughout. Name another, or `again`.")
         self._set(**over)
         return True
 

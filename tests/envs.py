@@ -237,7 +237,7 @@ class Spot(Scripted):
         picture = np.zeros(self.observation_space.shape, self.observation_space.dtype)
         if self.t == 0:
             self.half = self.np_random.integers(2)
-            np.moveaxis(picture, self.height_axis, 0)[-self.half, 2] = self.top
+            np.moveaxis(picture, self.height_axis, 0)[-self.half, -1] = self.top
         return picture
 
     def outcome(self, action):

@@ -116,7 +116,8 @@ def _ask(path: Path, risks: list[str]) -> None:
 
 
 def _print_score(console: Console, path: Path, score: Score) -> None:
-    console.print(Text(f"{path}, {score.episodes:,} episodes", style="bold"), soft_wrap=True)
+    played = "1 episode" if score.episodes == 1 else f"{score.episodes:,} episodes"
+    console.print(Text(f"{path}, {played}", style="bold"), soft_wrap=True)
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim")
     table.add_column(justify="right", style="bold")

@@ -7,17 +7,15 @@ import argparse
 import csv
 import json
 import statistics
-import subprocess
 import sys
 import time
-from collections import defaultdict
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from benchmarks.commands import machine, qtool
-from benchmarks.endurance import reports
+from benchmarks.watching import reports, watch
 from qtool.backend import BACKENDS
 
 PARTS = 10
@@ -32,18 +30,8 @@ def megabytes(processes: list[psutil.Process]) -> float:
     return total / 1e6
 
 
-def train(words: list[str], out: Path) -> dict[int, list[tuple[float, float]]]:
-    """The memory of the run and of its games, by the number of reports until then."""
-    memory = defaultdict(list)
-    process = psutil.Popen([sys.executable, "-m", "qtool", *words], stdout=subprocess.DEVNULL)
-    while process.poll() is None:
-        with suppress(psutil.Error):
-            sample = megabytes([process]), megabytes(process.children(recursive=True))
-            memory[len(reports(out))].append(sample)
-        time.sleep(3)
-    if process.returncode:
-        sys.exit(f"The run failed with status {process.returncode}.")
-    return memory
+def of_the_run_and_its_games(run: psutil.Process) -> tuple[float, float]:
+    return megabytes([run]), megabytes(run.children(recursive=True))
 
 
 def print_the_course(out: Path, memory: dict[int, list[tuple[float, float]]]) -> None:
@@ -66,9 +54,9 @@ def main() -> None:
     parser.add_argument("--backend", choices=BACKENDS, default="tensorflow")
     given = parser.parse_args()
     print(f"On {given.backend}, {machine()}.", flush=True)
-    words = ["train", given.recipe, "--out", given.out, "--seed", given.seed]
+    words = ["train", given.recipe, "--out", str(given.out), "--seed", str(given.seed)]
     started = time.perf_counter()
-    memory = train([*map(str, words), "--backend", given.backend], given.out)
+    memory = watch([*words, "--backend", given.backend], given.out, of_the_run_and_its_games, 3)
     print(f"The command took {(time.perf_counter() - started) / 60:.1f} minutes.")
     print_the_course(given.out, memory)
     sys.stdout.flush()

@@ -52,7 +52,9 @@ def training(recipe):
 )
 def test_a_signal(write_recipe, desktop, game_on_the_desktop, number, status):
     with training(write_recipe(dodge(actions=HOLDING, **game_on_the_desktop))) as process:
-        eventually(lambda: "down a" in logged("down") and is_a_key_down(desktop), 200)
+        eventually(
+            lambda: logged("up") and "down a" in logged("down") and is_a_key_down(desktop), 200
+        )
         children = family(process.pid)
         process.send_signal(getattr(signal, number))
         assert b"Traceback" not in process.communicate(timeout=100)[1]

@@ -79,7 +79,7 @@ class Screen(Environment):
         self._has_played = self._has_ended_an_episode = self._is_proven = False
         self._crashes_in_a_row = [0] * setup.count
         self._counts = {"steps": 0, "late_steps": 0, "crashes": 0}
-        self._late_steps_let_pass = 10
+        self._late_steps_let_pass = 10  # a few at first, then those already warned of
         self._step_seconds: deque[float] = deque(maxlen=500)
 
     def reset(self, seeds: Sequence[int]) -> None:

@@ -113,10 +113,11 @@ class _Interview:
 
     def _watch_a_game(self) -> None:
         frames = self._seconds * self._stage.game.options.steps_per_second
+        every = math.ceil(frames / _GLIMPSES)
         self._glimpses: list[Image.Image] = []
         for number, frame in enumerate(self._play()):
             self._last = frame
-            if number % math.ceil(frames / _GLIMPSES) == 0:
+            if number % every == 0:
                 self._glimpses.append(frame)
 
     def _place(self, answer: str, within: Box, *counts: int) -> Box:

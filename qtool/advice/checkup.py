@@ -15,7 +15,13 @@ from qtool.runs.launch import built, make_evaluation_environment
 from qtool.runs.session import NO_UPDATES
 from qtool.runs.warm_start import weights_to_start_from
 from qtool.training import memory, seeds
-from qtool.training.assembly import action_costs, begin, make_environment, random_shift
+from qtool.training.assembly import (
+    action_costs,
+    begin,
+    check_that_the_network_fits,
+    make_environment,
+    random_shift,
+)
 from qtool.training.cadence import Cadence
 
 
@@ -49,6 +55,7 @@ def check_up(recipe: Recipe) -> Checkup:
             setup = begin(recipe, environment)
         if recipe.eval.env:
             make_evaluation_environment(recipe, found.spaces).close()
+    check_that_the_network_fits(recipe, setup)
     action_costs(recipe, setup)
     random_shift(recipe, setup)
     findings = list(examine(found, recipe))

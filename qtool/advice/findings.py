@@ -9,6 +9,7 @@ import numpy as np
 
 from qtool.advice.probe import Probe
 from qtool.recipe.recipe import Recipe
+from qtool.training.doubts import discounted_returns
 
 SLOW_STEP_SECONDS = 1e-3
 _LARGE_INPUT = 100
@@ -58,6 +59,11 @@ def examine(found: Probe, recipe: Recipe) -> Iterator[Finding]:
             f"The rewards that are learned from reach ±{abs(rewards).max():.3g}, and a network "
             f"learns best from ones near 1. Set env.reward_scale = {scale * env.reward_scale:g}.",
         )
+    terminal = np.array(found.terminal)
+    continues = ~(terminal | found.episode_over)
+    returns = discounted_returns(rewards, terminal, continues, recipe.agent.core.gamma)
+    for doubt in recipe.agent.kind.plugin.doubts(recipe.agent.options, *returns):
+        yield Finding("warning", "returns", doubt)
     network = recipe.network.core
     if not network.normalize_inputs and (fault := badly_scaled(found, network.scale_inputs)):
         yield Finding(

@@ -35,6 +35,8 @@ class Probe:
     is_masked: bool = False
     rewards: list[float] = field(default_factory=list)
     """Of every step, as they are learned from before scaling."""
+    terminal: list[bool] = field(default_factory=list)
+    episode_over: list[bool] = field(default_factory=list)
     returns: list[float] = field(default_factory=list)
     truncates: bool = False
     seconds_per_step: float = 0.0
@@ -88,6 +90,8 @@ def _play(env: Environment, found: Probe) -> None:
             found.see(steps.next_observations)
             found.truncates |= bool(steps.episode_over.any())
         found.rewards += steps.learning_rewards.tolist()
+        found.terminal += steps.terminal.tolist()
+        found.episode_over += steps.episode_over.tolist()
         found.returns += [episode.total_reward for episode in counter.add(steps)]
     found.seconds_per_step = (perf_counter() - started) / len(found.rewards)
 

@@ -31,15 +31,16 @@ def conclude(output: Output, recipe: Recipe, run: Run) -> None:
 
 
 def _print_summary(console: Console, recipe: Recipe, run: Run) -> None:
-    rows = {}
+    rows, epsilon = {}, recipe.eval.epsilon
+    episodes = f"episodes at ε = {epsilon:g}" if epsilon else "greedy episodes"
     if run.best_return is not None:
         rows["Best"] = (
-            f"mean return {number(run.best_return)} over {recipe.eval.episodes} greedy episodes, "
+            f"mean return {number(run.best_return)} over {recipe.eval.episodes} {episodes}, "
             f"at step {run.best_step:,}"
         )
     if run.final_return is not None and (recipe.eval.final_episodes or run.best_step < run.steps):
         played = recipe.eval.final_episodes or recipe.eval.episodes
-        rows["Final"] = f"mean return {number(run.final_return)} over {played} greedy episodes"
+        rows["Final"] = f"mean return {number(run.final_return)} over {played} {episodes}"
     if run.mean_return is not None:
         window = min(run.episodes, recipe.train.window_episodes)
         rows["Training"] = f"mean return {number(run.mean_return)} over the last {window} episodes"

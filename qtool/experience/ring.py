@@ -1,6 +1,7 @@
 """The ring of steps that every replay draws from."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,8 @@ class Ring:
         self.cursors = np.arange(count)
         """[N]: the position of each copy's newest frame."""
         self._newest_is_needed = np.zeros(count, bool)
+        self.take_from_device: Callable[[Array], dict[str, Any]] | None = None
+        """Set by the core where a GPU keeps a copy of the frames. Then it gives its arrays."""
 
     def add(self, steps: Steps) -> None:
         if np.count_nonzero(steps.first):
@@ -132,10 +135,12 @@ class Ring:
         if self.history > 1:
             back = np.minimum(np.arange(self.history)[::-1], self.depth[slots][..., None])
             frame_slots = self.shift(slots[..., None], -back)
-        return Observations(
-            frames={name: frames.take(frame_slots, 0) for name, frames in self.frames.items()},
-            masks=None if self.masks is None else self.masks.take(slots, 0),
-        )
+        if self.take_from_device:
+            frames = self.take_from_device(frame_slots)
+        else:
+            frames = {name: array.take(frame_slots, 0) for name, array in self.frames.items()}
+        masks = None if self.masks is None else self.masks.take(slots, 0)
+        return Observations(frames=frames, masks=masks)
 
     def transitions(self, slots: Array, *, gamma: float, n_step: int = 1) -> Batch:
         """The n-step transitions from these steps, cut at an episode's end or the newest step.

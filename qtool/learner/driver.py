@@ -17,9 +17,11 @@ from qtool.plugin.base import Tensor
 Values = list[Tensor]
 """One for each of the update's variables."""
 Vectors = list[Tensor]
-"""The same values, joined into one flat vector per dtype."""
+"""The same values as flat vectors: the small ones of each dtype joined, each large one alone."""
 Step = Callable[[Tensor, Values], tuple[Values, Tensor]]
 """An update's index and the values before it, to the values after it and its report."""
+
+_LARGEST_JOINED = 2**17  # copying more elements costs more than another argument does
 
 
 class Driver(ABC):
@@ -34,7 +36,12 @@ class Driver(ABC):
         self._update, self._q_model = update, q_model
         self._variables = update.variables
         self._index = {id(variable): index for index, variable in enumerate(self._variables)}
-        self._dtypes = sorted({variable.dtype for variable in self._variables})
+        self._homes = [
+            (variable.dtype, index if math.prod(variable.shape) > _LARGEST_JOINED else -1)
+            for index, variable in enumerate(self._variables)
+        ]
+        """Which vector each variable is in."""
+        self._vector_names = sorted(set(self._homes))
         self._forward = self._jit(self._pure_forward)
         self.read_in()
 
@@ -61,15 +68,15 @@ class Driver(ABC):
         """A compiled loop. It gives the last values and the reports, [most, ...]."""
 
     def compile(
-        self, packer: Packer, *, fused_updates: int, published: Sequence[Any]
-    ) -> Callable[[], Array]:
-        """A call that makes the updates now in the packer.
+        self, packer: Packer, example: list[Tensor], *, fused_updates: int, published: Sequence[Any]
+    ) -> Callable[[list[Tensor]], Array]:
+        """A call that makes the updates that the packer has packed, as in the example.
 
         It returns one flat vector: the `published` variables, then K reports.
         """
 
         def learn(*arguments: Tensor) -> list[Tensor]:
-            held = len(self._dtypes)
+            held = len(self._vector_names)
             values, packed = self._split(list(arguments[:held])), list(arguments[held:])
             updates, learning_rate = packer.header(packed)
             unpacked = packer.unpack(packed)
@@ -84,10 +91,10 @@ class Driver(ABC):
             shown = [values[self._index[id(variable)]] for variable in published]
             return [*self._join(values, ops), _flat([*shown, reports], ops)]
 
-        compiled = self._compile(learn, [*self._vectors, *packer.buffers])
+        compiled = self._compile(learn, [*self._vectors, *example])
 
-        def call() -> Array:
-            *self._vectors, result = compiled(*self._vectors, *packer.buffers)
+        def call(packed: list[Tensor]) -> Array:
+            *self._vectors, result = compiled(*self._vectors, *packed)
             return np.asarray(result)
 
         return call
@@ -138,19 +145,19 @@ class Driver(ABC):
         return [scope.get_current_value(variable) for variable in self._variables]
 
     def _join(self, values: Values, library: Any) -> Vectors:
-        pairs = list(zip(self._variables, values, strict=True))
+        pairs = list(zip(self._homes, values, strict=True))
         return [
-            _flat([value for variable, value in pairs if variable.dtype == dtype], library)
-            for dtype in self._dtypes
+            _flat([value for home, value in pairs if home == name], library)
+            for name in self._vector_names
         ]
 
     def _split(self, vectors: Vectors, library: Any = ops) -> Values:
-        by_dtype = dict(zip(self._dtypes, vectors, strict=True))
-        values, starts = [], dict.fromkeys(by_dtype, 0)
-        for variable in self._variables:
-            start = starts[variable.dtype]
-            starts[variable.dtype] = end = start + math.prod(variable.shape)
-            values.append(library.reshape(by_dtype[variable.dtype][start:end], variable.shape))
+        by_name = dict(zip(self._vector_names, vectors, strict=True))
+        values, starts = [], dict.fromkeys(by_name, 0)
+        for variable, home in zip(self._variables, self._homes, strict=True):
+            start = starts[home]
+            starts[home] = end = start + math.prod(variable.shape)
+            values.append(library.reshape(by_name[home][start:end], variable.shape))
         return values
 
 

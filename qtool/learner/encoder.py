@@ -1,7 +1,7 @@
 """From raw observations to features, in stock Keras layers that travel in the checkpoint."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +12,8 @@ from keras.src.utils.naming import uniquify
 
 from qtool.experience.records import Array
 from qtool.experience.spaces import Leaf
+from qtool.learner.centring import Centring
 from qtool.plugin.base import Tensor
-from qtool.plugin.network import Network
 from qtool.recipe.tables import NetworkTable
 
 _MOST_DEVIATIONS = 10.0
@@ -37,11 +37,21 @@ def make_inputs(leaves: Sequence[Leaf], history: int) -> dict[str, Tensor]:
     }
 
 
-def encode(
-    inputs: dict[str, Tensor], leaves: Sequence[Leaf], network: Network, settings: NetworkTable
-) -> tuple[Tensor, list[Normaliser]]:
+@dataclass(frozen=True)
+class Encoding:
+    features: Tensor
     """[B, F] float: categories one-hot, numbers scaled, pictures convolved, all side by side."""
-    parts, normalisers = [], []
+    normalisers: list[Normaliser]
+    centrings: list[Centring]
+
+
+def encode(
+    inputs: dict[str, Tensor],
+    leaves: Sequence[Leaf],
+    see_picture: Callable[[Tensor], Tensor],
+    settings: NetworkTable,
+) -> Encoding:
+    parts, normalisers, centrings = [], [], []
     for leaf in leaves:
         raw = inputs[leaf.name]
         if leaf.categorical:
@@ -49,9 +59,17 @@ def encode(
             continue
         axis = leaf.picture_axis if settings.convolve else None
         is_normalised = settings.normalize_inputs and axis is None
-        numbers = _numbers(raw, leaf, settings.scale_inputs and not is_normalised)
+        is_centred = settings.center_pictures and leaf.picture_axis is not None
+        numbers = raw if leaf.dtype == "float32" else ops.cast(raw, "float32")
+        if is_centred:
+            centrings.append(Centring.of(leaf))
+            numbers = centrings[-1].apply(numbers)
+        if settings.scale_inputs and not is_normalised:
+            numbers = _scaled(numbers, leaf, is_centred=is_centred)
+        if settings.picture_gain != 1 and leaf.picture_axis is not None:
+            numbers = layers.Rescaling(settings.picture_gain)(numbers)
         if axis is not None:
-            parts.append(network.picture(_channels_last(numbers, leaf, axis)))
+            parts.append(see_picture(_channels_last(numbers, leaf, axis)))
         elif is_normalised:
             # Frozen, it only applies its statistics. The update is what keeps them.
             layer = layers.BatchNormalization(
@@ -63,7 +81,7 @@ def encode(
         else:
             parts.append(flat(numbers))
     joined = parts[0] if len(parts) == 1 else layers.Concatenate()(list(map(flat, parts)))
-    return joined, normalisers
+    return Encoding(joined, normalisers, centrings)
 
 
 def flat(tensor: Tensor) -> Tensor:
@@ -90,16 +108,16 @@ def _one_hot(raw: Tensor, leaf: Leaf) -> Tensor:
     return ops.one_hot(raw, int((high - low).max()) + 1)
 
 
-def _numbers(raw: Tensor, leaf: Leaf, scale: bool) -> Tensor:
-    numbers = raw if leaf.dtype == "float32" else ops.cast(raw, "float32")
+def _scaled(numbers: Tensor, leaf: Leaf, *, is_centred: bool) -> Tensor:
     low, high = leaf.bounds
     # Elements from 0 to 1 stay as they are, so that sparse features stay sparse.
     scaled = np.isfinite(low) & np.isfinite(high) & (low < high) & ~((low == 0) & (high == 1))
-    if not (scale and scaled.any()):
+    if not scaled.any():
         return numbers
     low, high = np.where(scaled, low, 0), np.where(scaled, high, 0)
     centre = low if leaf.dtype == "uint8" else (low + high) / 2
-    return _normalise(numbers, leaf, centre, np.where(scaled, high - centre, 1))
+    radius = np.where(scaled, high - centre, 1)
+    return _normalise(numbers, leaf, np.zeros_like(centre) if is_centred else centre, radius)
 
 
 def _normalise(numbers: Tensor, leaf: Leaf, centre: Array, radius: Array) -> Tensor:

@@ -9,12 +9,16 @@ import numpy as np
 
 from qtool.errors import Diverged, InputError
 from qtool.experience.records import Array, Batch, Observations, State
+from qtool.experience.ring import Ring
+from qtool.learner.device import gpu_name
 from qtool.learner.driver import Driver
 from qtool.learner.model import Models
+from qtool.learner.noise import with_noise
 from qtool.learner.numpy_forward import Untranslatable, translate
 from qtool.learner.packing import Packer
 from qtool.learner.update import Update, UpdateRules
 from qtool.plugin.agent import Agent
+from qtool.plugin.base import Tensor
 
 
 class Learner:
@@ -28,20 +32,24 @@ class Learner:
         rules: UpdateRules,
         *,
         fused_updates: int,
+        rng: np.random.Generator,
     ) -> None:
+        self.rng = rng
+        """Of the noise that explores."""
+        self.gpu = gpu_name()
         # On a CPU, XLA runs a convolution that is inside a loop about ten times as slowly.
-        has_convolutions = any(len(weight.shape) > 2 for weight in models.whole.weights)
-        self.fused_updates = 1 if has_convolutions else fused_updates
+        self.convolves = any(len(weight.shape) > 2 for weight in models.whole.weights)
+        self.fused_updates = 1 if self.convolves and not self.gpu else fused_updates
         """K: the most updates that a batch may hold."""
         self.metric_totals: dict[str, float] = {}
         """Each metric, summed over all updates so far."""
-        self._q_model = models.q
+        self._q_model, self._noise, self._centrings = models.q, models.noise, models.centrings
         self._update = Update(models, agent, optimizer, rules)
-        self._driver = _driver_class()(self._update, models.q)
-        self._learn: Callable[[], Array] | None = None
+        self._driver = _driver_class()(self._update, models.acting)
+        self._learn: Callable[[list[Tensor]], Array] | None = None
         self._published = list(map(self._update.acting, models.q.weights))
         try:
-            self._forward = translate(models.q, self._lay_out_snapshot())
+            self._forward = translate(models.acting, self._lay_out_snapshot())
         except Untranslatable:
             self._published = []
             self._lay_out_snapshot()
@@ -49,13 +57,28 @@ class Learner:
 
     def q(self, observations: Observations) -> Array:
         """[n, A]: the Q-values of n observations."""
-        return self._forward(observations.frames)
+        return self._forward(with_noise(observations.frames, self._noise, _zeros, np))
+
+    def exploring_q(self, observations: Observations) -> Array:
+        """The same, with new noise if the network has any."""
+        return self._forward(with_noise(observations.frames, self._noise, self._draw, np))
+
+    def _draw(self, size: int) -> Array:
+        return self.rng.standard_normal(size, np.float32)
+
+    def center_pictures_on(self, ring: Ring) -> None:
+        """Before the first update. A mean frame that came with the starting weights is kept."""
+        for centring in self._centrings:
+            if not centring.layer.moving_mean.numpy().any():
+                centring.layer.moving_mean.assign(centring.mean_of(ring))
+                self._go_on_from_the_variables()
 
     def prepare_to_act(self, copies: int) -> None:
         """Compile now whatever `q` would compile for up to this many observations."""
         inputs = keras.tree.flatten(self._q_model.input)
         for power in range((copies - 1).bit_length() + 1):
-            self._forward({i.name: np.zeros((2**power, *i.shape[1:]), i.dtype) for i in inputs})
+            frames = {i.name: np.zeros((2**power, *i.shape[1:]), i.dtype) for i in inputs}
+            self.q(Observations(frames=frames))
 
     @property
     def is_compiled(self) -> bool:
@@ -67,10 +90,12 @@ class Learner:
         if self._learn is None:
             self._packer = Packer(batch, self.fused_updates)
             self._learn = self._driver.compile(
-                self._packer, fused_updates=self.fused_updates, published=self._published
+                self._packer,
+                self._packer.pack(batch, learning_rate),
+                fused_updates=self.fused_updates,
+                published=self._published,
             )
-        self._packer.pack(batch, learning_rate)
-        result = self._learn()
+        result = self._learn(self._packer.pack(batch, learning_rate))
         self._snapshot[:] = result[: self._snapshot.size]
         reports = result[self._snapshot.size :].reshape(self.fused_updates, -1)[:updates]
         totals = np.add.reduce(reports[:, batch_size:], dtype=np.float64).tolist()
@@ -110,6 +135,9 @@ class Learner:
         for variable, value in zip(self._update.variables, state["variables"], strict=True):
             variable.assign(value)
         self.metric_totals = dict(state["metric_totals"])
+        self._go_on_from_the_variables()
+
+    def _go_on_from_the_variables(self) -> None:
         self._driver.read_in()
         self._snapshot[:] = self._flat_weights()
 
@@ -129,9 +157,18 @@ class Learner:
 
     def _compiled_forward(self, frames: Mapping[str, Array]) -> Array:
         rows = len(next(iter(frames.values())))
+        if rows.bit_count() == 1:
+            return self._driver.forward(frames)
         # Padded to a power of two, so that only a few shapes are ever compiled.
         padded = np.minimum(np.arange(1 << (rows - 1).bit_length()), rows - 1)
-        return self._driver.forward({name: array[padded] for name, array in frames.items()})[:rows]
+        frames = {
+            name: part[padded] if len(part) == rows else part for name, part in frames.items()
+        }
+        return self._driver.forward(frames)[:rows]
+
+
+def _zeros(size: int) -> Array:
+    return np.zeros(size, np.float32)
 
 
 def _driver_class() -> type[Driver]:

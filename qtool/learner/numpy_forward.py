@@ -16,7 +16,20 @@ from qtool.experience.records import Array
 Operation = Callable[..., Array]
 ValueOf = Callable[[Any], Array]
 
-_erf = np.frompyfunc(math.erf, 1, 1)
+
+def _erf(x: Array) -> Array:
+    from scipy.special import erf
+
+    return erf(x)
+
+
+_ELEMENTWISE: dict[str, Operation] = {
+    "Absolute": np.abs,
+    "Cos": np.cos,
+    "Erf": _erf,
+    "Sign": np.sign,
+    "Sqrt": np.sqrt,
+}
 _ACTIVATIONS: dict[Any, Operation] = {
     keras.activations.linear: lambda x: x,
     keras.activations.relu: lambda x: np.maximum(x, 0),
@@ -25,7 +38,7 @@ _ACTIVATIONS: dict[Any, Operation] = {
     keras.activations.selu: lambda x: (
         1.05070098 * np.maximum(x, 0) + 1.75809934 * np.expm1(np.minimum(x, 0))
     ),
-    keras.activations.gelu: lambda x: 0.5 * x * (1 + _erf(x / math.sqrt(2)).astype(np.float32)),
+    keras.activations.gelu: lambda x: 0.5 * x * (1 + _erf(x / math.sqrt(2))),
     keras.activations.tanh: np.tanh,
     keras.activations.sigmoid: lambda x: 0.5 + 0.5 * np.tanh(0.5 * x),
     keras.activations.silu: lambda x: x * (0.5 + 0.5 * np.tanh(0.5 * x)),
@@ -46,9 +59,11 @@ def translate(model: keras.Model, value_of: ValueOf) -> Callable[[Mapping[str, A
     try:
         for node in model.operations:
             if not isinstance(node, keras.layers.InputLayer):
-                arguments = [positions[id(tensor)] for tensor in keras.tree.flatten(node.input)]
+                # Of a model within the model, its own `input` and `output` are the inner ones.
+                given, made = keras.Operation.input.fget(node), keras.Operation.output.fget(node)
+                arguments = [positions[id(tensor)] for tensor in keras.tree.flatten(given)]
                 program.append((_operation(node, value_of), arguments))
-                positions[id(node.output)] = len(positions)
+                positions[id(made)] = len(positions)
         result = positions[id(model.outputs[0])]
     except (KeyError, AttributeError) as error:  # a layer that is called twice, for one
         raise Untranslatable from error
@@ -63,6 +78,9 @@ def translate(model: keras.Model, value_of: ValueOf) -> Callable[[Mapping[str, A
 
 
 def _operation(node: Any, value_of: ValueOf) -> Operation:
+    if type(node).__name__ == "Functional":
+        forward, names = translate(node, value_of), [tensor.name for tensor in node.inputs]
+        return lambda *arguments: forward(dict(zip(names, arguments, strict=True)))
     is_stock = type(node).__module__.startswith("keras.")
     if not is_stock or getattr(node, "compute_dtype", "float32") != "float32":
         raise Untranslatable
@@ -97,13 +115,30 @@ def _operation(node: Any, value_of: ValueOf) -> Operation:
             return lambda x: x.reshape(shape)
         case "Concatenate":
             return lambda *parts: np.concatenate(parts, node.axis)
+        case "Reshape" if not isinstance(node, keras.Layer):
+            return lambda x: x.reshape(node.newshape)
+        case "Softmax" if node.axis == -1:
+            return _softmax
+        case "Sum" if isinstance(node.axis, list | tuple):
+            return lambda x: np.add.reduce(x, tuple(node.axis), keepdims=node.keepdims)
+        case "ZerosLike":
+            return lambda x: np.zeros_like(x, node.dtype)
+        case "Repeat":
+            return lambda x: x.repeat(node.repeats, node.axis)
+        case name if name in _ELEMENTWISE:
+            return _ELEMENTWISE[name]
         case "Mean" if isinstance(node.axis, list | tuple):
             axes = tuple(node.axis)
             share = np.float32(1 / np.prod([node.input.shape[axis] or np.nan for axis in axes]))
             return lambda x: np.add.reduce(x, axes, keepdims=node.keepdims) * share
-        case "Add" | "Subtract" as name if _has_two_alike(node):
-            return np.add if name == "Add" else np.subtract
+        case "Add" | "Subtract" | "Multiply" as name if _has_two_alike(node):
+            return getattr(np, name.lower())
     raise Untranslatable
+
+
+def _softmax(x: Array) -> Array:
+    powers = np.exp(x - x.max(axis=-1, keepdims=True))
+    return powers / powers.sum(axis=-1, keepdims=True)
 
 
 def _dense(layer: Any, value_of: ValueOf) -> Operation:

@@ -31,13 +31,18 @@ class _Column:
 class Packer:
     """Room for K updates' batches: a float32 buffer, and one of bytes if there are any.
 
-    Whole numbers ride in the first, where they are exact up to 2²⁴.
+    Whole numbers ride in the first, where they are exact up to 2²⁴. An array that is on the
+    device already stays there, as a further argument.
     """
 
     def __init__(self, example: Batch, fused_updates: int) -> None:
         sizes = [_HEADER, 0]
         self._columns: dict[Path, _Column] = {}
+        self._fused_updates, self._on_device = fused_updates, []
         for path, array in _arrays(example).items():
+            if not isinstance(array, np.ndarray):
+                self._on_device.append(path)
+                continue
             buffer = int(array.dtype == np.uint8)
             dtype = {"f": "float32", "i": "int32"}.get(array.dtype.kind, array.dtype.name)
             shape = (fused_updates, *array.shape[1:])
@@ -51,14 +56,20 @@ class Packer:
             for path, column in self._columns.items()
         }
 
-    def pack(self, batch: Batch, learning_rate: float) -> None:
-        """Fill the buffers from a batch of at most K updates."""
+    def pack(self, batch: Batch, learning_rate: float) -> list[Tensor]:
+        """The arguments for a batch of at most K updates."""
         arrays, updates = _arrays(batch), len(batch.actions)
+        unpacked = [self._padded(arrays.pop(path)) for path in self._on_device]
         if arrays.keys() != self._views.keys():
             raise RunError("The replay's batches must all fill the same fields as its first.")
         self.buffers[0][:_HEADER] = updates, learning_rate
         for path, view in self._views.items():
             view[:updates] = arrays[path]
+        return [*self.buffers, *unpacked]
+
+    def _padded(self, array: Tensor) -> Tensor:
+        missing = self._fused_updates - len(array)
+        return ops.pad(array, [(0, missing), *[(0, 0)] * (array.ndim - 1)]) if missing else array
 
     @staticmethod
     def header(buffers: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -67,7 +78,7 @@ class Packer:
 
     def unpack(self, buffers: list[Tensor]) -> dict[Path, Tensor]:
         """Inside the compiled call: the [K, B, ...] tensors."""
-        return {
+        return dict(zip(self._on_device, buffers[len(self.buffers) :], strict=True)) | {
             path: ops.reshape(column.within(buffers), column.shape)
             for path, column in self._columns.items()
         }
@@ -76,7 +87,7 @@ class Packer:
         """Inside the compiled call: one update's [B, ...] tensors."""
         values: dict[str, Any] = {}
         for path, tensor in unpacked.items():
-            value = ops.cast(tensor[index], self._columns[path].dtype)
+            value = ops.cast(tensor[index], self._columns.get(path, tensor).dtype)
             match path:
                 case (name,):
                     values[name] = value

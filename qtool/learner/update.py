@@ -1,5 +1,6 @@
 """One gradient update, written once for both backends. A driver differentiates and repeats it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ from keras import ops
 
 from qtool.experience.records import Batch, Observations
 from qtool.learner.model import Models
+from qtool.learner.noise import with_noise
 from qtool.plugin.agent import Agent
 from qtool.plugin.base import Tensor
 
@@ -36,18 +38,22 @@ class Update:
         optimizer.build(self.trainable)
         # The target is the same layers with other values: moving statistics too, but not seeds.
         # Only the statistics of the observations are shared, so that both see the same numbers.
-        shared = {id(v) for normaliser in self._normalisers for v in normaliser.layer.weights}
+        statistics = [part.layer for part in (*self._normalisers, *models.centrings)]
+        shared = {id(v) for layer in statistics for v in layer.weights}
         self._followed = [
             v for v in model.weights if rules.target_sync_updates and id(v) not in shared
         ]
         self.target = list(map(_copy, self._followed))
         self._averaged = [v for v in models.q.trainable_weights if rules.average_tau < 1]
         self._averages = {id(v): _copy(v) for v in self._averaged}
+        self._noise = models.noise
+        self._seeds = keras.random.SeedGenerator() if self._noise else None
         self.variables = [
             *learned.values(),
             *self.target,
             *self._averages.values(),
             *optimizer.variables,
+            *([self._seeds.state] if self._seeds else []),
         ]
         self.metric_names: list[str] = []
         """Known once `loss` has been traced."""
@@ -103,13 +109,20 @@ class Update:
             mean.assign(mean.value + share * shift)
 
     def _online(self, observations: Observations, training: bool = False) -> dict[str, Tensor]:
-        return self._model(observations.frames, training=training)
+        return self._model(self._inputs(observations), training=training)
 
     def _target(self, observations: Observations, training: bool = False) -> dict[str, Tensor]:
         values = {id(v): target for v, target in zip(self._followed, self.target, strict=True)}
+        inputs = self._inputs(observations)  # out here, where the seed moves on for good
         with keras.StatelessScope([(v, values.get(id(v), v)) for v in self._model.variables]):
-            outputs = self._online(observations, training)
+            outputs = self._model(inputs, training=training)
         return {name: ops.stop_gradient(output) for name, output in outputs.items()}
+
+    def _inputs(self, observations: Observations) -> Mapping[str, Tensor]:
+        def draw(size: int) -> Tensor:
+            return keras.random.normal((size,), seed=self._seeds)
+
+        return with_noise(observations.frames, self._noise, draw, ops)
 
 
 def _copy(variable: Any) -> Any:

@@ -1,12 +1,13 @@
 """The contract of a learning rule."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol, TypeAlias
 
-from qtool.experience.records import Batch, Observations
-from qtool.plugin.base import Part, Tensor
+from qtool.experience.records import Array, Batch, Observations
+from qtool.plugin.base import Tensor
+from qtool.plugin.layered import Layered
 
 OutputLayer: TypeAlias = Callable[[Tensor, int], Tensor]
 """The network's `output`: features and the outputs per action, to [B, A × per_action]."""
@@ -30,11 +31,20 @@ class Loss:
     """Figures whose means are shown and logged."""
 
 
-class Agent(Part, ABC):
+class Agent(Layered, ABC):
     """A learning rule, in pure `keras.ops`, so that it compiles on either backend."""
 
     accepts: ClassVar[Sequence[str]] = ("transitions",)
     """The kinds of batch that it can learn from: "transitions", "targets" or both."""
+
+    @classmethod
+    def doubts(cls, options: Any, returns: Array, discounts: Array) -> Iterable[str]:
+        """Why these options do not suit the returns of some recent steps, and the fix: a warning.
+
+        `returns` are the discounted rewards for learning, as far as they are known, and
+        `discounts` what the unknown rest would be multiplied by.
+        """
+        return ()
 
     def head(self, features: Tensor, output: OutputLayer) -> dict[str, Tensor]:
         """Named outputs from the body's features. "q", [B, A], is what acts and what is saved."""

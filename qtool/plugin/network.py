@@ -1,14 +1,23 @@
 """The contract of a network."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
 
-from qtool.plugin.base import Part, Tensor
+from qtool.experience.spaces import Spaces
+from qtool.plugin.base import Tensor
+from qtool.plugin.layered import Layered
 
 _SMALL_SIDE = 12
 
 
-class Network(Part, ABC):
+class Network(Layered, ABC):
     """The layers between the encoded observation and the agent's head, as a functional graph."""
+
+    @classmethod
+    def misfits(cls, options: Any, spaces: Spaces) -> Iterable[str]:
+        """Why these options cannot take such observations, and the fix. The run is refused."""
+        return ()
 
     def picture(self, image: Tensor) -> Tensor:
         """Features from a part of the observation that is a picture, [B, height, width, C].

@@ -59,11 +59,19 @@ class NetworkTable(Options):
     """Standardise the numbers of an observation, but for pictures, by their running statistics."""
     convolve: bool = True
     """Give pictures to the network's convolutions. false: they are numbers like any others."""
+    center_pictures: bool = False
+    """Subtract the warm-up's mean frame from each picture, which leaves what moves."""
+    picture_gain: float = Field(default=1.0, gt=0, le=1e6)
+    """Multiplies the pictures after that, as small things that move give faint numbers."""
+    mixed_precision: bool = False
+    """Compute the hidden layers in bfloat16, for a GPU. Weights and Q-values stay float32."""
 
 
 class ReplayTable(Options):
     capacity: Count = 100_000
     """How many steps are kept, summed over the copies."""
+    on_device: bool = True
+    """On JAX with a GPU, keep a copy of the pictures there if they fit. It changes no result."""
 
 
 class ExplorationTable(Options):
@@ -126,6 +134,9 @@ class TrainTable(Limits):
     """After this many steps..."""
     updates: Count = Field(default=8, le=1_000_000)
     """...make this many gradient updates."""
+    overlap: bool = False
+    """Make a step's updates while the environment takes the next step, which so acts on weights
+    that are one step older. It pays where both take milliseconds and there is a core for each."""
     target_sync_updates: int | None = Field(default=100, ge=0, lt=2**31)
     """Copy the network to its target after this many updates. 0: no target network."""
     target_tau: float = Field(default=1.0, gt=0, le=1)
@@ -201,6 +212,8 @@ class EvalTable(Options):
     """How often the greedy policy is scored. 0: never, and best.keras is then the last one."""
     episodes: Count = Field(default=20, le=1_000_000)
     """The episodes of one evaluation."""
+    epsilon: Fraction = 0.0
+    """The probability of a random action in them. `qtool eval` has its own --epsilon."""
     stop_at: float | None = None
     """Stop once an evaluation reaches this mean return and a second, fresh one confirms it."""
     baseline: bool = True

@@ -31,7 +31,6 @@ class Examiner:
         self._settings, self._seed, self._loop = recipe.eval, recipe.seed, loop
         self._evaluator, self._journal = evaluator, journal
         self._after_step, self._save_best = after_step, save_best
-        self._greedy = epsilon_greedy(loop.learner.q)
         self._is_real_time = loop.environment.is_real_time
         """Then it plays only after training, as there is one keyboard and no time to spare."""
         self.best = BestPolicy()
@@ -63,10 +62,10 @@ class Examiner:
         if not self._evaluator or (self.latest and self.latest.step == step):
             return False
         purpose, is_confirmed = "evaluation", False
-        score = self._score(self._greedy, purpose, episodes)
+        score = self._score_the_agent(purpose, episodes)
         if goal is not None and score.mean >= goal:
             # The first was picked for being high, so only the second is a fair measure.
-            first, score = score, self._score(self._greedy, "confirmation", episodes)
+            first, score = score, self._score_the_agent("confirmation", episodes)
             self._record(first, purpose)  # only now, as a signal may end the second
             purpose, is_confirmed = "confirmation", score.mean >= goal
         if is_best := self.best.consider(score, step, is_confirmed=is_confirmed):
@@ -77,8 +76,13 @@ class Examiner:
     def play_at_the_end(self) -> None:
         step = self._loop.progress.steps
         if (episodes := self._settings.final_episodes) and self._final_play_step != step:
-            self._record(self._score(self._greedy, "final", episodes), "final")
+            self._record(self._score_the_agent("final", episodes), "final")
             self._final_play_step = step
+
+    def _score_the_agent(self, purpose: str, episodes: int) -> Score:
+        rng = seeds.generator(self._seed, f"ε of {purpose} {self._loop.progress.steps}")
+        policy = epsilon_greedy(self._loop.learner.q, self._settings.epsilon, rng)
+        return self._score(policy, purpose, episodes)
 
     def _score(self, policy: Policy, purpose: str, episodes: int) -> Score:
         assert self._evaluator is not None

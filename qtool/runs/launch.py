@@ -76,7 +76,8 @@ def run_session(
 ) -> Run:
     folder.write_manifest({"versions": checkpoint.versions()})
     folder.write_recipe(recipe.to_toml())
-    with make_display(console, f"{recipe.name}, seed {recipe.seed}, on {recipe.backend}") as shown:
+    title = f"{recipe.name}, seed {recipe.seed}, on {recipe.backend} ({session.device})"
+    with make_display(console, title) as shown:
         return session.run(shown)
 
 

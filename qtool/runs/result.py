@@ -56,6 +56,8 @@ class Run:
     random_return: float | None
     """The mean of a random policy."""
     backend: str
+    device: str
+    """The name of the GPU, or CPU."""
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"run_dir": str(self.run_dir)}

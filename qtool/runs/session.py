@@ -65,6 +65,10 @@ class Session:
         self._saved_at_step = 0
         self._stop = StopRequest()
 
+    @property
+    def device(self) -> str:
+        return self._loop.learner.gpu or "CPU"
+
     def forget_the_best(self) -> None:
         self._examiner.best = BestPolicy()
 
@@ -213,6 +217,7 @@ class Session:
             final_return=latest.mean if latest and latest.step == steps else None,
             random_return=examiner.random_return,
             backend=str(self._recipe.backend),
+            device=self.device,
             **self._milestones,
         )
         result = run.to_json()

@@ -4,13 +4,15 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from qtool.errors import InputError, QtoolWarning
 from qtool.experience.spaces import Spaces
 from qtool.recipe.differences import differences
 from qtool.recipe.recipe import Recipe
 from qtool.runs import checkpoint
 
-_ONLY_AT_THE_START = ("initializer", "initial_range")
+_ONLY_AT_THE_START = ("initializer", "initial_range", "initial_noise")
 
 
 def weights_to_start_from(recipe: Recipe, spaces: Spaces) -> Callable[[Any], None] | None:
@@ -30,20 +32,34 @@ def weights_to_start_from(recipe: Recipe, spaces: Spaces) -> Callable[[Any], Non
     if stored.spaces.leaves != spaces.leaves:
         changes.append("the bounds of the observations")
 
+    keys = differences(dict(stored.recipe.get("agent", {})), recipe.agent.to_table())
+    of_the_agent = ["agent.kind"] if "kind" in keys else [f"agent.{key}" for key in keys]
+
     def set_weights(model: Any) -> None:
-        weights = checkpoint.load_model(path).get_weights()
+        source = checkpoint.load_model(path)
+        weights = source.get_weights()
         if [weight.shape for weight in weights] != [tuple(w.shape) for w in model.weights]:
             raise InputError(
                 f"The weights of {path} do not fit this network, which differs in "
-                f"{', '.join(changes) or 'its layers'}. Use the [network] that it was trained with."
+                f"{', '.join(changes or of_the_agent) or 'its layers'}. "
+                "Use the [network] and the [agent] that it was trained with."
             )
-        if changes:
+        model.set_weights(weights)
+        # Most of an agent's options are about learning, but some shape its head.
+        reasons = changes or (of_the_agent if of_the_agent and _disagree(source, model) else [])
+        if reasons:
             warnings.warn(
-                f"This run differs from {path} in {', '.join(changes)}. "
+                f"This run differs from {path} in {', '.join(reasons)}. "
                 "The weights fit, but will give other values at first.",
                 QtoolWarning,
                 stacklevel=1,
             )
-        model.set_weights(weights)
 
     return set_weights
+
+
+def _disagree(first: Any, second: Any) -> bool:
+    import keras
+
+    ones = keras.tree.map_structure(lambda x: np.ones((1, *x.shape[1:]), x.dtype), first.input)
+    return not np.allclose(first(ones), second(ones), atol=1e-6)

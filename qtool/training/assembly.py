@@ -10,6 +10,7 @@ from qtool.backend import choose_backend, no_needless_tensorflow, start_keras
 from qtool.errors import InputError
 from qtool.experience.history import History
 from qtool.experience.records import Array, Progress
+from qtool.experience.ring import Ring
 from qtool.plugin.agent import Agent
 from qtool.plugin.base import Setup
 from qtool.plugin.environment import Environment, EnvironmentSetup
@@ -66,6 +67,7 @@ def assemble(
     `set_weights` is given the Q-model before anything is copied from it.
     """
     env, setup = recipe.env.core, begin(recipe, environment)
+    check_that_the_network_fits(recipe, setup)
     check_that_the_replay_fits(recipe, setup)
 
     def create(table: str) -> Any:
@@ -91,6 +93,8 @@ def assemble(
     ):
         network, agent = create("network"), create("agent")
         learner = _make_learner(recipe, setup, network, agent, cadence, set_weights)
+    if recipe.replay.core.on_device and learner.convolves and not any(recipe.train.random_shift):
+        _copy_to_the_device(replay.ring)
     stopwatch.lap("building")
     progress, helper = Progress(), Helper()
     learning = Learning(
@@ -114,11 +118,24 @@ def assemble(
         learning=learning,
         helper=helper,
         cadence=cadence,
+        overlaps=recipe.train.overlap and not environment.is_real_time,
         action_costs=costs,
         warmup_rng=setup.rng,
         stopwatch=stopwatch,
         progress=progress,
     )
+
+
+def check_that_the_network_fits(recipe: Recipe, setup: Setup) -> None:
+    network = recipe.network
+    for reason in network.kind.plugin.misfits(network.options, setup.spaces):
+        raise InputError(f"{network.origin}: {reason}")
+    has_pictures = any(leaf.picture_axis is not None for leaf in setup.spaces.leaves)
+    if not has_pictures and (network.core.center_pictures or network.core.picture_gain != 1):
+        raise InputError(
+            f"{network.origin}: network.center_pictures and network.picture_gain are for pictures, "
+            f"and there is none in {setup.spaces.describe()}. Set them to false and 1."
+        )
 
 
 def action_costs(recipe: Recipe, setup: Setup) -> Array | None:
@@ -167,7 +184,16 @@ def _make_learner(
             batches_normalised=_BATCHES_IN_A_CHECKPOINT if recipe.train.init_from else 0,
         ),
         fused_updates=min(cadence.most_due(setup.count), fitting, MAX_FUSED_UPDATES),
+        rng=seeds.generator(recipe.seed, "noise"),
     )
+
+
+def _copy_to_the_device(ring: Ring) -> None:
+    if choose_backend(None) == "jax":
+        from qtool.learner import device_frames
+
+        if sum(frames.nbytes for frames in ring.frames.values()) <= device_frames.room_for_frames():
+            ring.take_from_device = device_frames.DeviceFrames(ring).take
 
 
 def _make_optimizer(choice: Choice[OptimizerTable]) -> Any:

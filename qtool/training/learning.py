@@ -1,5 +1,7 @@
 """The half of the loop that turns steps into updates."""
 
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +12,7 @@ from qtool.plugin.network import Network
 from qtool.plugin.replay import Replay
 from qtool.plugin.schedule import Schedule
 from qtool.training.cadence import chunks
+from qtool.training.doubts import Doubts
 from qtool.training.helper import Helper
 from qtool.training.random_shift import RandomShift
 from qtool.training.stopwatch import Stopwatch
@@ -33,18 +36,33 @@ class Learning:
     stopwatch: Stopwatch
     skipped_updates: int = 0
 
+    def __post_init__(self) -> None:
+        self._doubts = Doubts(self.agent, self.replay.ring)
+        self._thread = ThreadPoolExecutor(1, "learning")  # started by its first job
+
     def take(self, steps: Steps, updates_so_far: int) -> None:
         """Store the steps, and make the updates that are still missing."""
         self.replay.add(steps)
         self.stopwatch.lap("replay")
-        due = updates_so_far - self.progress.updates - self.skipped_updates
+        due = self._due(updates_so_far)
         if due > 0 and self.helper.is_behind:
             self.skipped_updates += due
         elif due > 0:
-            self._learn(due)
+            self._learn(due, self.stopwatch.lap)
 
-    def _learn(self, due: int) -> None:
-        learner, progress, lap = self.learner, self.progress, self.stopwatch.lap
+    def begin_to_catch_up(self, updates_so_far: int) -> Future[None] | None:
+        """Make any missing updates on another thread. Touch nothing here until they are done."""
+        due = self._due(updates_so_far)
+        return self._thread.submit(self._learn, due, lambda phase: None) if due > 0 else None
+
+    def _due(self, updates_so_far: int) -> int:
+        return updates_so_far - self.progress.updates - self.skipped_updates
+
+    def _learn(self, due: int, lap: Callable[[str], None]) -> None:
+        learner, progress = self.learner, self.progress
+        if not progress.updates:
+            learner.center_pictures_on(self.replay.ring)
+        self._doubts.ask_if_due(progress.steps)
         rate = self.learning_rate.at(progress)
         sizes = chunks(due, learner.fused_updates)
         for ids, batch in self.replay.batches(sizes, learner.q, progress):
@@ -84,4 +102,5 @@ class Learning:
         return {"replay": self.replay, "network": self.network, "agent": self.agent}
 
     def _rngs(self) -> dict[str, Any]:
-        return {"shift": self.shift.rng} | {n: p.setup.rng for n, p in self._plugins().items()}
+        own = {"shift": self.shift.rng, "noise": self.learner.rng}
+        return own | {name: plugin.setup.rng for name, plugin in self._plugins().items()}

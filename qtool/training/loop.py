@@ -36,6 +36,8 @@ class Loop:
     learning: Learning
     helper: Helper
     cadence: Cadence
+    overlaps: bool
+    """A step's updates are made during the next step."""
     action_costs: Array | None
     warmup_rng: np.random.Generator
     stopwatch: Stopwatch
@@ -59,14 +61,16 @@ class Loop:
             lap("environment")
             actions = self._act(self.history.push(view)) if len(view.copies) else view.copies
             lap("acting")
-            steps = self.environment.step(actions)
+            steps = (
+                self._step_and_learn(actions) if self.overlaps else self.environment.step(actions)
+            )
             check_steps(steps)
             self.stage = "learning"
             episodes = self.counter.add(steps)
             steps = self._count(steps, episodes)
             lap("environment")
             if len(steps.copies):
-                updates = self.cadence.updates_by(self.progress.steps) if self.is_learning else 0
+                updates = 0 if self.overlaps else self._updates_so_far()
                 self.helper.do(self.learning.take, self._for_learning(steps), updates)
             self.stage = "waiting"
             yield episodes
@@ -81,9 +85,26 @@ class Loop:
         with self.helper.in_the_background(), closing(self.environment):
             yield
 
+    def _updates_so_far(self) -> int:
+        return self.cadence.updates_by(self.progress.steps) if self.is_learning else 0
+
+    def _step_and_learn(self, actions: Array) -> Steps:
+        """Neither touches what the other does, so the result does not depend on which is faster."""
+        phase = "learning" if self.learner.is_compiled else "compiling"
+        updating = self.learning.begin_to_catch_up(self._updates_so_far())
+        try:
+            return self.environment.step(actions)
+        finally:
+            if updating:
+                self.stopwatch.lap("environment")
+                self.stage = "learning"
+                updating.result()
+                self.stage = "playing"
+                self.stopwatch.lap(phase)
+
     def _act(self, view: View) -> Array:
         if self.progress.steps >= self.cadence.warmup_steps:
-            return self.exploration.act(view, self.learner.q, self.progress)
+            return self.exploration.act(view, self.learner.exploring_q, self.progress)
         actions = self.environment.spaces.actions.count
         return random_actions(self.warmup_rng, len(view.copies), actions, view.observations.masks)
 

@@ -86,7 +86,7 @@ def test_what_is_not_understood_is_left_to_keras(unknown):
 def test_the_encoder_by_worked_examples(space, observation, features):
     found = Spaces.from_gymnasium(space, spaces.Discrete(2))
     inputs = make_inputs(found.leaves, history=1)
-    encoded, _ = encode(inputs, found.leaves, None, NetworkTable())
+    encoded = encode(inputs, found.leaves, None, NetworkTable()).features
     model = keras.Model(inputs, keras.layers.Activation(None)(encoded))
     frames = found.stack([found.read(observation)])
     np.testing.assert_allclose(model(frames)[0], features, atol=1e-6)

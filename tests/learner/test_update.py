@@ -34,6 +34,7 @@ def make_learner(
         optimizer,
         UpdateRules(target_sync_updates=sync, **rules or {}),
         fused_updates=fused,
+        rng=np.random.default_rng(0),
     )
 
 

@@ -1,7 +1,9 @@
 from qtool.plugin import Agent, hookimpl
+from qtool_plugins.agents.c51 import C51
 from qtool_plugins.agents.dqn import Dqn
+from qtool_plugins.agents.quantile import Iqn, Quantile
 
 
 @hookimpl
 def qtool_agents() -> dict[str, type[Agent]]:
-    return {"dqn": Dqn}
+    return {"dqn": Dqn, "c51": C51, "quantile": Quantile, "iqn": Iqn}

@@ -5,12 +5,11 @@ from typing import Literal
 
 from pydantic import Field
 
-from qtool.plugin import Agent, Batch, Loss, NetworkCall, Options, Plan, Tensor
+from qtool.plugin import Agent, Batch, Loss, NetworkCall, Plan, Tensor
+from qtool_plugins.agents.lookahead import MunchausenOptions, legal, look_ahead, select
 
 
-class DqnOptions(Options):
-    double: bool = False
-    """The online network picks the next action and the target values it, against overestimates."""
+class DqnOptions(MunchausenOptions):
     loss: Literal["huber", "mse"] = "huber"
     """Of an error δ. "mse": δ². "huber": δ²/2 up to |δ| = 1, and |δ| − 1/2 beyond."""
     advantage: float = Field(default=0.0, ge=0, lt=1)
@@ -28,7 +27,11 @@ class Dqn(Agent):
 
     @classmethod
     def conflicts(cls, options: DqnOptions, plan: Plan) -> Iterator[str]:
-        used = {"double": options.double, "max_value": options.max_value is not None}
+        used = {
+            "double": options.double,
+            "munchausen": options.munchausen,
+            "max_value": options.max_value is not None,
+        }
         for name in used:
             if used[name] and plan.batches_hold == "targets":
                 yield (
@@ -40,7 +43,7 @@ class Dqn(Agent):
     def loss(self, batch: Batch, online: NetworkCall, target: NetworkCall) -> Loss:
         from keras import ops
 
-        chosen = _select(online(batch.observations, training=True)["q"], batch.actions)
+        chosen = select(online(batch.observations, training=True)["q"], batch.actions)
         targets = self._targets(batch, online, target) if batch.targets is None else batch.targets
         if self.options.advantage:
             targets = targets - self.options.advantage * _gaps(batch, target)
@@ -53,19 +56,14 @@ class Dqn(Agent):
         return Loss(losses=losses, errors=errors, metrics={"mean_q": chosen})
 
     def _targets(self, batch: Batch, online: NetworkCall, target: NetworkCall) -> Tensor:
-        """[B]: r + discount · Q_target(s', a*), where a* is the best legal action.
-
-        Best by the target network, or with `double` by the online one (van Hasselt et al. 2016).
-        """
+        """[B]: r + discount · the successor's value."""
         from keras import ops
 
-        assert batch.successors is not None
-        values = target(batch.successors)["q"]
-        ranking = online(batch.successors)["q"] if self.options.double else values
-        best = _select(values, ops.argmax(_legal(ranking, batch.successors.masks), axis=-1))
+        ahead = look_ahead(batch, online, target, self.options)
+        value = ahead.mix(ahead.outputs["q"])
         if self.options.max_value is not None:
-            best = ops.minimum(best, self.options.max_value)
-        return batch.rewards + batch.discounts * best
+            value = ops.minimum(value, self.options.max_value)
+        return ahead.rewards + batch.discounts * value
 
 
 def _gaps(batch: Batch, target: NetworkCall) -> Tensor:
@@ -73,18 +71,5 @@ def _gaps(batch: Batch, target: NetworkCall) -> Tensor:
     from keras import ops
 
     values = target(batch.observations)["q"]
-    best = ops.max(_legal(values, batch.observations.masks), axis=-1)
-    return best - _select(values, batch.actions)
-
-
-def _legal(q_values: Tensor, masks: Tensor | None) -> Tensor:
-    from keras import ops
-
-    return q_values if masks is None else ops.where(masks, q_values, float("-inf"))
-
-
-def _select(q_values: Tensor, actions: Tensor) -> Tensor:
-    """[B]: each row's value of its action. A one-hot product fuses better than a gather."""
-    from keras import ops
-
-    return ops.sum(q_values * ops.one_hot(actions, q_values.shape[-1]), axis=-1)
+    best = ops.max(legal(values, batch.observations.masks), axis=-1)
+    return best - select(values, batch.actions)

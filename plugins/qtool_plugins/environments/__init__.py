@@ -1,7 +1,8 @@
 from qtool.plugin import Environment, hookimpl
+from qtool_plugins.environments.atari import Atari
 from qtool_plugins.environments.gymnasium import Gymnasium
 
 
 @hookimpl
 def qtool_environments() -> dict[str, type[Environment]]:
-    return {"gymnasium": Gymnasium}
+    return {"gymnasium": Gymnasium, "atari": Atari}

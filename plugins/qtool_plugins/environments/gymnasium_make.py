@@ -17,6 +17,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from qtool.plugin import InputError, QtoolWarning, import_reference, suggest
+from qtool_plugins.environments import minatar
 from qtool_plugins.environments.gymnasium_any_api import adapt, takes
 from qtool_plugins.environments.gymnasium_options import GymnasiumOptions, WrapperOptions
 
@@ -44,6 +45,8 @@ def make(options: GymnasiumOptions, render_mode: str | None) -> Any:
             if place:
                 import_reference(f"{place}:__name__")  # importing it registers its environments
             env = _from_registry(_spec(name), options.kwargs, limit, render_mode)
+            if name.startswith("MinAtar/"):
+                env = minatar.WellBehaved(env)
         for wrapper in options.wrappers:
             env = _wrap(env, wrapper)
     except (gymnasium.error.DependencyNotInstalled, ModuleNotFoundError) as error:
@@ -146,6 +149,8 @@ def _spec(env_id: str) -> EnvSpec:
             import ale_py  # noqa: F401  (registers the games)
         except ImportError as error:
             raise InputError(f"`{env_id}` needs a package. Run: pip install ale-py") from error
+    if env_id.lower().startswith("minatar"):
+        minatar.register_games()
     registry = gymnasium.registry
     if env_id in registry:
         return registry[env_id]

@@ -1,5 +1,6 @@
 """Networks of fully connected layers."""
 
+import math
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -17,6 +18,7 @@ Initializer = Literal[
     "uniform",
     "zeros",
 ]
+Widths = Annotated[list[Annotated[Count, Field(le=16_384)]], Field(max_length=64)]
 
 
 class LinearOptions(Options):
@@ -28,6 +30,10 @@ class LinearOptions(Options):
     """Give each layer a bias."""
     dueling: bool = False
     """Q = V + A − mean(A), from separate outputs for a state's value and the advantages."""
+    noisy: bool = False
+    """Explore by learned noise on the weights of the dense layers. Evaluation is without it."""
+    initial_noise: float = Field(default=0.5, gt=0, le=100)
+    """σ₀: the noise of a weight starts at this over the root of its layer's number of inputs."""
 
     @model_validator(mode="after")
     def _range_is_used_and_ordered(self) -> Self:
@@ -43,7 +49,7 @@ class LinearOptions(Options):
 class MlpOptions(LinearOptions):
     initializer: Initializer = "glorot_uniform"
     """How the weights start: a Keras initializer, or "uniform" over `initial_range`."""
-    hidden: list[Annotated[Count, Field(le=16_384)]] = Field(default=[64, 64], max_length=64)
+    hidden: Widths = Field(default=[64, 64])
     """The width of each hidden layer."""
     activation: Literal[
         "relu", "leaky_relu", "elu", "selu", "gelu", "silu", "tanh", "sigmoid", "softplus", "linear"
@@ -80,39 +86,67 @@ class Linear(Network):
         from keras import layers, ops
 
         actions = self.setup.spaces.actions.count
-        outputs = self._dense(actions * per_action)(features)
+        outputs = self._dense(features, actions * per_action)
         if not self.options.dueling:
             return outputs
         advantages = layers.Reshape((actions, per_action))(outputs)
-        value = layers.Reshape((1, per_action))(self._dense(per_action)(features))
+        value = layers.Reshape((1, per_action))(self._dense(features, per_action))
         baseline = ops.subtract(value, ops.mean(advantages, axis=1, keepdims=True))
         return layers.Flatten()(ops.add(advantages, baseline))
 
-    def _dense(self, units: int, activation: str | None = None) -> Any:
-        import keras
+    def _dense(self, inputs: Tensor, units: int, activation: str | None = None) -> Tensor:
+        from keras import layers, ops
 
-        initializer = self.options.initializer
-        if initializer == "uniform":
-            initializer = keras.initializers.RandomUniform(*self.options.initial_range or ())
-        return keras.layers.Dense(
-            units, activation, use_bias=self.options.bias, kernel_initializer=initializer
+        settings = {"use_bias": self.options.bias, "kernel_initializer": self._initializer()}
+        if not self.options.noisy:
+            return layers.Dense(units, activation, **settings)(inputs)
+        outputs = ops.add(layers.Dense(units, **settings)(inputs), self._jitter(inputs, units))
+        return layers.Activation(activation)(outputs) if activation else outputs
+
+    def _jitter(self, inputs: Tensor, units: int) -> Tensor:
+        """What factorised noise adds to a dense layer (Fortunato et al. 2018).
+
+        With f(ε) = sign(ε)·√|ε|, weight (i, j) moves by σ_ij·f(ε_i)·f(ε_j) and bias j by
+        σ_j·f(ε_j). So σ is the weights of a second stock layer, between two products.
+        """
+        from keras import initializers, layers, ops
+
+        before, after = (
+            ops.multiply(ops.sign(noise), ops.sqrt(ops.abs(noise)))
+            for noise in map(self.noise, (inputs.shape[-1], units))
         )
+        start = initializers.Constant(self.options.initial_noise / math.sqrt(inputs.shape[-1]))
+        sigmas = layers.Dense(
+            units, use_bias=self.options.bias, kernel_initializer=start, bias_initializer=start
+        )
+        return ops.multiply(sigmas(ops.multiply(inputs, before)), after)
+
+    def _initializer(self) -> Any:
+        from keras import initializers
+
+        if self.options.initializer == "uniform":
+            return initializers.RandomUniform(*self.options.initial_range or ())
+        return self.options.initializer
 
 
 class Mlp(Linear):
     """Fully connected hidden layers, after a small CNN for any picture."""
 
-    Options = MlpOptions
+    Options: ClassVar[Any] = MlpOptions
     picture = Network.picture
 
     def body(self, encoded: Tensor) -> Tensor:
-        from keras import layers
-
         features = encoded
         for units in self.options.hidden:
             if self.options.layer_norm:
-                features = layers.LayerNormalization(epsilon=1e-5)(self._dense(units)(features))
-                features = layers.Activation(self.options.activation)(features)
+                features = self._activate(self._dense(features, units), normalise=True)
             else:
-                features = self._dense(units, self.options.activation)(features)
+                features = self._dense(features, units, self.options.activation)
         return features
+
+    def _activate(self, features: Tensor, normalise: bool) -> Tensor:
+        from keras import layers
+
+        if normalise:
+            features = layers.LayerNormalization(epsilon=1e-5)(features)
+        return layers.Activation(self.options.activation)(features)

@@ -2,6 +2,7 @@ from qtool.plugin import Replay, hookimpl
 from qtool_plugins.replay.episodes import Episodes
 from qtool_plugins.replay.lambda_cache import LambdaCache
 from qtool_plugins.replay.prioritized import Prioritized
+from qtool_plugins.replay.rollout import Rollout
 from qtool_plugins.replay.sweep import Sweep
 from qtool_plugins.replay.uniform import Uniform
 
@@ -14,4 +15,5 @@ def qtool_replay() -> dict[str, type[Replay]]:
         "episodes": Episodes,
         "sweep": Sweep,
         "lambda_cache": LambdaCache,
+        "rollout": Rollout,
     }

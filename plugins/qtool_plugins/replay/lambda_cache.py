@@ -18,7 +18,7 @@ from qtool.plugin import (
     as_written,
 )
 from qtool_plugins.replay import returns
-from qtool_plugins.replay.values import evaluate
+from qtool_plugins.replay.values import evaluate_blocks
 
 
 class LambdaCacheOptions(Options):
@@ -102,22 +102,10 @@ class LambdaCache(Replay):
 
     def _targets(self, slots: Array, q: QFunction) -> tuple[Array, Array]:
         """[T, M] twice: the returns, and how far Q is from them."""
-        ring, options = self.ring, self.options
-        states, rows = np.unique([slots, ring.shift(slots, 1)], return_inverse=True)
-        q_values = evaluate(ring, states, q).astype(np.float64)
-        values, next_values = q_values.max(axis=1)[rows]
-        chosen, terminal = q_values[rows[0], ring.actions[slots]], ring.terminal[slots]
-        linked = ring.continues(slots)
-        linked[-1] = False
+        options = self.options
+        blocks, chosen = evaluate_blocks(self.ring, slots, q, self.setup.gamma)
         if options.trace == "watkins":
-            linked[:-1] &= chosen[1:] == values[1:]
-        blocks = returns.Blocks(
-            rewards=ring.rewards[slots],
-            discounts=self.setup.gamma * ~terminal,
-            values=values,
-            next_values=np.where(terminal, 0, next_values),
-            linked=linked,
-        )
+            blocks.linked[:-1] &= chosen[1:] == blocks.values[1:]
         if options.n_step:
             targets = returns.n_step_returns(blocks, options.n_step)
         elif options.trace_lambda == "median":

@@ -3,6 +3,7 @@
 import numpy as np
 
 from qtool.plugin import Array, QFunction, Ring
+from qtool_plugins.replay.returns import Blocks
 
 _MOST_ROWS = 4096
 _MOST_BYTES = 16 * 2**20
@@ -16,3 +17,21 @@ def evaluate(ring: Ring, slots: Array, q: QFunction) -> Array:
     parts = [q(ring.observations(slots[i : i + rows])) for i in range(0, len(slots), rows)]
     values = np.concatenate(parts)
     return values if ring.masks is None else np.where(ring.masks[slots], values, -np.inf)
+
+
+def evaluate_blocks(ring: Ring, slots: Array, q: QFunction, gamma: float) -> tuple[Blocks, Array]:
+    """What the returns of [T, M] slots are computed from, and Q of the action taken at each."""
+    states, rows = np.unique([slots, ring.shift(slots, 1)], return_inverse=True)
+    q_values = evaluate(ring, states, q).astype(np.float64)
+    values, next_values = q_values.max(axis=1)[rows]
+    discounts = gamma * (ring.is_step[slots] & ~ring.terminal[slots])
+    linked = ring.continues(slots)
+    linked[-1] = False
+    blocks = Blocks(
+        rewards=ring.rewards[slots],
+        discounts=discounts,
+        values=values,
+        next_values=np.where(discounts, next_values, 0),
+        linked=linked,
+    )
+    return blocks, q_values[rows[0], ring.actions[slots]]

@@ -1,0 +1,96 @@
+"""Learning the distribution of the return over fixed values (Bellemare et al. 2017)."""
+
+from collections.abc import Iterator
+from typing import Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from qtool.plugin import Agent, Array, Batch, Count, Loss, NetworkCall, OutputLayer, Tensor
+from qtool_plugins.agents.lookahead import DoubleOptions, look_ahead, select
+
+_MOST_RETURNS_MISSED = 0.01
+
+
+class C51Options(DoubleOptions):
+    atoms: Count = Field(default=51, ge=2, le=1024)
+    """How many evenly spaced values the return can take."""
+    v_min: float = Field(default=-10.0, ge=-1e30)
+    """The lowest of them: of the discounted return, with rewards as they are learned from."""
+    v_max: float = Field(default=10.0, le=1e30)
+    """The highest of them. A return beyond either end counts as that end."""
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.v_min >= self.v_max:
+            raise ValueError(
+                f"needs a `v_min` below its `v_max`, and has {self.v_min:g} and {self.v_max:g}"
+            )
+        return self
+
+    @property
+    def support(self) -> Array:
+        return np.linspace(self.v_min, self.v_max, self.atoms, dtype=np.float32)
+
+    @property
+    def spacing(self) -> float:
+        return (self.v_max - self.v_min) / (self.atoms - 1)
+
+
+class C51(Agent):
+    """Learns how likely each of some fixed returns is. Q is their mean."""
+
+    Options = C51Options
+
+    @classmethod
+    def doubts(cls, options: C51Options, returns: Array, discounts: Array) -> Iterator[str]:
+        low, high = options.v_min, options.v_max
+        returns = returns + discounts * np.clip(0, low, high)
+        beyond = np.abs(returns - returns.clip(low, high)) > options.spacing / 2
+        if beyond.mean() > _MOST_RETURNS_MISSED:
+            yield (
+                f"The discounted returns run from {returns.min():.3g} to {returns.max():.3g}, and "
+                f"{beyond.mean():.0%} of them are outside agent.v_min = {low:g} to agent.v_max = "
+                f"{high:g}, where `c51` cannot tell them apart. Widen that range to hold the "
+                "returns of good play too, or shrink the rewards with env.reward_scale."
+            )
+
+    def head(self, features: Tensor, output: OutputLayer) -> dict[str, Tensor]:
+        from keras import layers, ops
+
+        atoms = self.options.atoms
+        logits = layers.Reshape((-1, atoms))(output(features, atoms))
+        shares = layers.Rescaling(self.options.support.tolist())(layers.Softmax()(logits))
+        return {"q": ops.sum(shares, axis=-1), "logits": logits}
+
+    def loss(self, batch: Batch, online: NetworkCall, target: NetworkCall) -> Loss:
+        """The cross-entropy with the successor's distribution, moved by the reward and projected.
+
+        The error is their Kullback-Leibler divergence, as in Rainbow.
+        """
+        from keras import ops
+
+        assert batch.discounts is not None
+        outputs = online(batch.observations, training=True)
+        logs = ops.log_softmax(select(outputs["logits"], batch.actions))
+        ahead = look_ahead(batch, online, target, self.options)
+        moved = ahead.rewards[:, None] + batch.discounts[:, None] * self.options.support
+        wanted = self._projected(moved, ops.softmax(ahead.mix(ahead.outputs["logits"])))
+        losses = -ops.sum(wanted * logs, axis=-1)
+        entropy = -ops.sum(wanted * ops.log(ops.maximum(wanted, 1e-30)), axis=-1)
+        metrics = {"mean_q": select(outputs["q"], batch.actions)}
+        return Loss(losses=losses, errors=losses - entropy, metrics=metrics)
+
+    def _projected(self, values: Tensor, masses: Tensor) -> Tensor:
+        """[B, atoms]: each value's mass, shared between its two neighbours by nearness.
+
+        A value right on an atom gives it all, where rounding up and down would lose it.
+        """
+        from keras import ops
+
+        options = self.options
+        places = ops.clip((values - options.v_min) / options.spacing, 0, options.atoms - 1)
+        nearness = ops.relu(
+            1 - ops.abs(places[..., None] - ops.arange(options.atoms, dtype="float32"))
+        )
+        return ops.sum(masses[..., None] * nearness, axis=1)

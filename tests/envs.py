@@ -123,6 +123,11 @@ class TenThrice(Scripted):
         return {"score": 7 * self.t, "name": "text", "is_success": False}
 
 
+class Lottery(Scripted):
+    def outcome(self, action):
+        return self.np_random.uniform(0, 8), True, False
+
+
 class WinLoseDraw(Scripted):
     """In turn: a win in one step, a loss in two, and a time limit after three."""
 

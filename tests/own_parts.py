@@ -1,5 +1,7 @@
 """What a user might name as `file.py:Name`: a kind for every table, and a wrapper."""
 
+from dataclasses import replace
+
 import gymnasium
 import keras
 import numpy as np
@@ -72,6 +74,11 @@ class AnyStep(Replay):
 class MyAgent(Dqn):
     def metrics(self, progress):
         return {"my_agent": 1}
+
+
+class ALifeEachStep(Gymnasium):
+    def step(self, actions):
+        return replace(super().step(actions), terminal=np.ones(len(actions), bool))
 
 
 class MyEnvironment(Gymnasium):

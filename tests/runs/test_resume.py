@@ -22,6 +22,7 @@ BASE = {
     "train": {"steps": 400, "checkpoint_every_steps": 100, "target_sync_updates": 7},
     "eval": {"every_steps": 100, "final_episodes": 2},
 }
+NOISY = {"noisy": True, "hidden": [8]}
 SLOW = pytest.mark.slow
 
 
@@ -68,6 +69,10 @@ def broken_off(how, call):
         {"replay.kind": "prioritized", "network.normalize_inputs": True},
         {"network.kind": f"{OWN_PARTS}:with_dropout_and_batch_norm"},
         {"env.id": env("LuckyAtTheEnd"), "eval.every_steps": 0},
+        {"agent.kind": "iqn", "network": NOISY, "train.overlap": True},
+        pytest.param({"agent": {"kind": "c51", "v_min": 0}, "network": NOISY}, marks=SLOW),
+        pytest.param({"agent": {"kind": "quantile", "munchausen": True}}, marks=SLOW),
+        pytest.param({"replay.kind": "rollout", "train.overlap": True}, marks=SLOW),
         pytest.param({"replay.n_step": 3, "env.id": "Taxi-v4"}, marks=SLOW),
         pytest.param({"replay.kind": "episodes", "exploration.kind": "on_success"}, marks=SLOW),
         pytest.param({"replay.kind": "sweep", "exploration.kind": "per_episode"}, marks=SLOW),
@@ -78,7 +83,7 @@ def broken_off(how, call):
 )
 @pytest.mark.filterwarnings("error::qtool.QtoolWarning")
 def test_a_run_that_is_broken_off_again_and_again_ends_as_an_unbroken_one(overrides):
-    if overrides.get("replay.kind") in ("sweep", "lambda_cache"):
+    if overrides.get("replay.kind") in ("sweep", "lambda_cache", "rollout"):
         overrides = overrides | {"train.target_sync_updates": 0}
     whole = train("whole", overrides)
     with broken_off(kill, 3):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import qtool
-from tests.helpers import QUICK, env, rows
+from tests.helpers import OWN_PARTS, QUICK, env, rows
 
 TABULAR = {
     "network": {"kind": "linear", "bias": False},
@@ -21,6 +21,7 @@ REPLAYS = {
     "episodes": {"kind": "episodes"},
     "sweep": {"kind": "sweep", "capacity": 24},  # its old values go stale
     "median": {"kind": "lambda_cache", "priority": 0.1},
+    "rollout": {"kind": "rollout"},
     "peng": {"kind": "lambda_cache", "trace_lambda": 0.7, "block_steps": 7},
     "watkins": {"kind": "lambda_cache", "trace": "watkins", "trace_lambda": 1},
     "max_td": {"kind": "lambda_cache", "trace_lambda": "max_td"},
@@ -29,7 +30,7 @@ REPLAYS = {
 
 
 @pytest.fixture(
-    params=[pytest.param(n, marks=SLOW if i > 4 else ()) for i, n in enumerate(REPLAYS)]
+    params=[pytest.param(n, marks=SLOW if i > 5 else ()) for i, n in enumerate(REPLAYS)]
 )
 def replay(request):
     return REPLAYS[request.param]
@@ -38,7 +39,7 @@ def replay(request):
 def train(name, replay=REPLAYS["uniform"], n_step=1, **overrides):
     overrides = {key.replace("__", "."): value for key, value in overrides.items()}
     overrides |= {f"replay.{key}": value for key, value in replay.items()}
-    has_a_target = replay["kind"] not in ("sweep", "lambda_cache")
+    has_a_target = replay["kind"] not in ("sweep", "lambda_cache", "rollout")
     if has_a_target or "n_step" in replay:
         overrides["replay.n_step"] = n_step
     overrides["train.target_sync_updates"] = 10 * has_a_target
@@ -99,6 +100,14 @@ def test_rewards_are_scaled_and_clipped_for_learning_only(replay):
     assert {(row["return"], row["length"], row["success"]) for row in episodes} == {
         ("30.0", "3", "0")
     }
+
+
+@pytest.mark.filterwarnings("ignore:A new `kind`")
+def test_lost_lives_are_ends_for_learning_and_the_game_is_reported_whole(replay):
+    lives = {"env.kind": f"{OWN_PARTS}:ALifeEachStep", "env.reward_clip": True}
+    run, agent = train("TenThrice", replay, 2, train__steps=300, **lives)
+    assert agent.q_values(0) == pytest.approx([1, 1], abs=0.01)
+    assert (run.episodes, run.mean_return, run.best_return) == (100, 30, 30)
 
 
 @pytest.mark.parametrize(("cost", "values"), [(0.25, [1, 0.75]), ([0.5, -1], [0.5, 2])])

@@ -1,0 +1,62 @@
+"""JAX's CPU stands in for a GPU: the arrays and the calls are the same."""
+
+import keras
+import numpy as np
+import pytest
+
+import qtool
+from qtool_plugins.replay.uniform import Uniform
+from tests.helpers import QUICK, env, make_loop, outcome
+from tests.play import Played
+
+pytestmark = pytest.mark.skipif(keras.backend.backend() != "jax", reason="only JAX keeps frames")
+PICTURES = {
+    "env": {"id": env("Spot"), "kwargs": {"shape": [8, 6]}, "count": 3, "history": 2},
+    "network": {"kind": "cnn", "convolutions": [[2, 2, 2]], "hidden": []},
+    "replay.capacity": 90,
+    "train": {"steps": 201, "every_steps": 2, "updates": 1, "report_every_steps": 50},
+    "eval.every_steps": 0,
+    "exploration.kind": "constant",
+}
+
+
+@pytest.fixture
+def room(monkeypatch):
+    from qtool.learner import device_frames
+
+    return lambda size: monkeypatch.setattr(device_frames, "room_for_frames", lambda: size)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_copy_follows_the_ring_however_seldom_it_is_asked(seed):
+    from qtool.learner.device_frames import DeviceFrames
+
+    played = Played(seed, Uniform, {})
+    ring = played.replay.ring
+    copy = DeviceFrames(ring)
+    for rounds in [1, 1, 0, 2, 1, 5, 100, 1, 1, 3, 1, 40]:
+        played.play(rounds)
+        taken = copy.take(np.arange(ring.size))
+        np.testing.assert_array_equal(taken["observation"], ring.frames["observation"])
+
+
+@pytest.mark.parametrize(
+    "replay", ["uniform", pytest.param("lambda_cache", marks=pytest.mark.slow)]
+)
+def test_a_run_on_it_resumes_to_the_same_result_as_one_without(room, monkeypatch, replay):
+    monkeypatch.setattr("qtool.learner.learner.gpu_name", lambda: "Stand-in")  # so K is above 1
+    overrides = PICTURES | {"replay.kind": replay}
+    assert qtool.train(QUICK, out="host", overrides=overrides, quiet=True).device == "Stand-in"
+    room(10**6)
+    qtool.train(QUICK, out="device", overrides=overrides | {"train.steps": 150}, quiet=True)
+    qtool.resume("device", overrides={"train.steps": 201}, quiet=True)
+    assert outcome("device") == outcome("host")
+
+
+@pytest.mark.parametrize(
+    ("size", "changes", "is_used"),
+    [(96 * 48, {}, True), (96 * 48 - 1, {}, False), (10**6, {"replay.on_device": False}, False)],
+)
+def test_it_is_used_if_it_fits(room, size, changes, is_used):
+    room(size)
+    assert bool(make_loop(PICTURES | changes).learning.replay.ring.take_from_device) == is_used

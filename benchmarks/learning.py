@@ -23,12 +23,12 @@ from qtool.runs.formatting import number
 COLUMNS = ("score", "final", "training", "solved", "steps", "seconds")
 
 
-def score(recipe: str, folder: Path) -> float:
-    """The exact value on the usual FrozenLake; elsewhere the mean of 100 episodes."""
+def score(recipe: str, folder: Path, episodes: int) -> float:
+    """The exact value on the usual FrozenLake; elsewhere the mean of fresh episodes."""
     if read_recipe(recipe).env.options == read_recipe("frozenlake").env.options:
         agent = load(folder)
         return exact_value([agent.act(state) for state in range(16)])
-    return qtool("eval", folder, "--episodes", 100)[0]["mean"]
+    return qtool("eval", folder, "--episodes", episodes)[0]["mean"]
 
 
 def main() -> None:
@@ -38,6 +38,7 @@ def main() -> None:
     parser.add_argument(
         "--first-seed", type=int, default=1000, help="recipes are tuned on lower ones"
     )
+    parser.add_argument("--episodes", type=int, default=100, help="of the score")
     parser.add_argument("--backend", choices=BACKENDS, default="tensorflow")
     arguments = parser.parse_args()
     importing = statistics.median(run(sys.executable, "-c", "import keras")[1] for _ in range(3))
@@ -50,7 +51,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as out:
             flags = ("--seed", seed, "--backend", arguments.backend, "--out", out)
             result, seconds = qtool("train", arguments.recipe, *flags)
-            found = score(arguments.recipe, Path(out))
+            found = score(arguments.recipe, Path(out), arguments.episodes)
         solved = result["solved_at_episode"] or math.inf
         rows.append(
             (found, result["final_return"], result["mean_return"], solved, result["steps"], seconds)

@@ -45,7 +45,7 @@ def test_just_the_pictures_that_keras_cannot_convolve_are_refused():
     assert not list(NatureCnn.misfits(options, setup_for(36, 36).spaces))
     assert model_of(NatureCnn, setup_for(36, 36)).output.shape == (None, 6)
     assert list(NatureCnn.misfits(options, setup_for(3, 36, 35).spaces))
-    with pytest.raises(ValueError, match="negative|zero"):
+    with pytest.raises(ValueError, match=r"negative|zero"):
         model_of(NatureCnn, setup_for(36, 35))
     padded = NatureCnn.Options(padding=True)
     assert not list(NatureCnn.misfits(padded, setup_for(5, 5).spaces))

@@ -38,8 +38,8 @@ def test_every_shipped_recipe_is_valid_and_listed():
     assert names <= quoted("recipes.md") & quoted("results.md")
 
 
-def test_every_replay_and_exploration_is_described():
-    entries = [e for e in registry.installed() if e.category in ("replay", "exploration")]
+def test_every_method_is_described():
+    entries = [e for e in registry.installed() if e.category in ("replay", "exploration", "agents")]
     assert {entry.name for entry in entries} <= quoted("methods.md")
 
 

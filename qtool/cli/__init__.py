@@ -8,10 +8,13 @@ import typer
 from qtool.cli.added import CommandShell, add_commands
 from qtool.cli.check import check
 from qtool.cli.eval import evaluate
+from qtool.cli.experiment import experiment
 from qtool.cli.init import init
 from qtool.cli.plugins import plugins
+from qtool.cli.report import report
 from qtool.cli.resume import resume
 from qtool.cli.train import train
+from qtool.cli.tune import tune
 
 app = typer.Typer(
     name="qtool",
@@ -27,6 +30,9 @@ app.command("check")(check)
 app.command("train")(train)
 app.command("resume")(resume)
 app.command("eval")(evaluate)
+app.command("experiment")(experiment)
+app.command("report")(report)
+app.command("tune")(tune)
 app.command("plugins")(plugins)
 add_commands(app)
 

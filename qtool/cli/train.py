@@ -24,11 +24,15 @@ def train(
     init_from: Annotated[
         str | None, typer.Option(metavar="CHECKPOINT", help="Start from this one's weights.")
     ] = None,
+    tensorboard: Annotated[
+        bool, typer.Option("--tensorboard", help="Also write event files for TensorBoard.")
+    ] = False,
     backend: flags.Backend = None,
     as_json: flags.Json = False,
 ) -> None:
     """Train one agent."""
     with command(as_json=as_json) as output:
         by_flag = {"seed": seed, "backend": backend, "train.init_from": init_from}
+        by_flag["train.tensorboard"] = tensorboard or None
         settings = read_recipe(recipe, flags.overrides(set_, by_flag))
         conclude(output, settings, launch(settings, out and Path(expanduser(out)), output.console))

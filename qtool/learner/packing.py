@@ -38,7 +38,8 @@ class Packer:
     def __init__(self, example: Batch, fused_updates: int) -> None:
         sizes = [_HEADER, 0]
         self._columns: dict[Path, _Column] = {}
-        self._fused_updates, self._on_device = fused_updates, []
+        self._fused_updates = fused_updates
+        self._on_device: list[Path] = []
         for path, array in _arrays(example).items():
             if not isinstance(array, np.ndarray):
                 self._on_device.append(path)
@@ -87,7 +88,9 @@ class Packer:
         """Inside the compiled call: one update's [B, ...] tensors."""
         values: dict[str, Any] = {}
         for path, tensor in unpacked.items():
-            value = ops.cast(tensor[index], self._columns.get(path, tensor).dtype)
+            value = tensor[index]
+            if column := self._columns.get(path):
+                value = ops.cast(value, column.dtype)
             match path:
                 case (name,):
                     values[name] = value

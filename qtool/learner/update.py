@@ -38,7 +38,7 @@ class Update:
         optimizer.build(self.trainable)
         # The target is the same layers with other values: moving statistics too, but not seeds.
         # Only the statistics of the observations are shared, so that both see the same numbers.
-        statistics = [part.layer for part in (*self._normalisers, *models.centrings)]
+        statistics = [n.layer for n in self._normalisers] + [c.layer for c in models.centrings]
         shared = {id(v) for layer in statistics for v in layer.weights}
         self._followed = [
             v for v in model.weights if rules.target_sync_updates and id(v) not in shared

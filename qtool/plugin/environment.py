@@ -40,6 +40,8 @@ class Environment(Plugin, ABC):
     """The longest that an episode can be, if that is known. Else evaluation sets a cap."""
     solved_return: float | None = None
     """The mean return at which the task counts as solved, if it has one."""
+    grid_shape: tuple[int, int] | None = None
+    """Rows and columns, if a Discrete observation numbers the cells of a grid row by row."""
     frames_per_second: float = 30
     """Of a video, with a frame per step."""
 

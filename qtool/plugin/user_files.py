@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import importlib.util
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,12 +13,26 @@ from types import ModuleType
 
 from qtool.errors import InputError
 
+ROOT_VARIABLE = "QTOOL_FILES_ROOT"
+"""On a cluster's worker, the folder that stands for the root of the user's disk."""
+
 imported: dict[Path, ModuleType] = {}
 """The files that have run, oldest first."""
 _roots: set[Path] = set()
 
 
+def below(root: Path, path: Path) -> Path:
+    return root.joinpath(*path.parts[1:])
+
+
+def on_this_machine(path: Path) -> Path:
+    """Recipes and checkpoints keep the user's own paths, so that they work when they are back."""
+    root = os.environ.get(ROOT_VARIABLE)
+    return below(Path(root), path) if root else path
+
+
 def import_file(path: Path) -> ModuleType:
+    path = on_this_machine(path)
     if path not in imported:
         if not path.is_file():
             raise InputError(

@@ -39,6 +39,12 @@ def read_recipe(recipe: str | Path, overrides: Sequence[Source] = ()) -> Recipe:
     return result
 
 
+def read_tables(name: str, tables: dict[str, Any]) -> Recipe:
+    """From what `Recipe.to_tables` gave."""
+    source = Source(name, Path(), tables)
+    return _Reader(Draft([source], main=source)).recipe(name)
+
+
 def read_for_evaluation(
     stored: Source, overrides: Sequence[Source]
 ) -> tuple[Choice[EnvTable], EvalTable]:

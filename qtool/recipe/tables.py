@@ -150,6 +150,8 @@ class TrainTable(Limits):
     """How often progress.csv gets a row. 0: only at the end."""
     report_every_episodes: Count | None = None
     """The same in episodes. It turns off a report_every_steps that is not written."""
+    tensorboard: bool = False
+    """Also write the logs, and at each report histograms of the weights, as event files."""
     checkpoint_every_steps: StepCount | None = 50_000
     """How often last.keras and the state for `resume` are saved. 0: not by steps."""
     checkpoint_every_episodes: Count | None = None

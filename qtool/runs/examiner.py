@@ -8,6 +8,7 @@ from qtool.experience.records import Array, State, View
 from qtool.recipe.recipe import Recipe
 from qtool.runs.journal import Journal
 from qtool.runs.result import Evaluation
+from qtool.runs.value_trace import ValueTrace
 from qtool.training import seeds
 from qtool.training.cadence import passes_multiple
 from qtool.training.evaluation import Evaluator, Policy, Score, epsilon_greedy
@@ -71,6 +72,7 @@ class Examiner:
         if is_best := self.best.consider(score, step, is_confirmed=is_confirmed):
             self._save_best()
         self._record(score, purpose, is_best=is_best)
+        self._journal.values(self._trace.points(), step)
         return is_confirmed
 
     def play_at_the_end(self) -> None:
@@ -81,7 +83,8 @@ class Examiner:
 
     def _score_the_agent(self, purpose: str, episodes: int) -> Score:
         rng = seeds.generator(self._seed, f"ε of {purpose} {self._loop.progress.steps}")
-        policy = epsilon_greedy(self._loop.learner.q, self._settings.epsilon, rng)
+        self._trace = ValueTrace(self._loop.learner.q)
+        policy = self._trace.around(epsilon_greedy(self._trace.q, self._settings.epsilon, rng))
         return self._score(policy, purpose, episodes)
 
     def _score(self, policy: Policy, purpose: str, episodes: int) -> Score:

@@ -25,6 +25,9 @@ class RunFolder:
         self.episodes = path / "episodes.csv"
         self.progress = path / "progress.csv"
         self.evaluations = path / "evaluations.csv"
+        self.values = path / "values.csv"
+        self.map = path / "map.csv"
+        self.events = path / "tensorboard"
         self.best = path / "best.keras"
         self.last = path / "last.keras"
         self.numbered = path / "checkpoints"
@@ -71,13 +74,13 @@ class RunFolder:
             )
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self, wait_seconds: float = 0) -> Iterator[None]:
         """Keep other processes out. The system lets go of the lock however this one ends."""
         from filelock import FileLock, Timeout  # a twentieth of a second that `--help` can spare
 
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / ".lock", timeout=0)
+            lock = FileLock(self.path / ".lock", timeout=wait_seconds)
             lock.acquire()
         except Timeout:
             raise InputError(
@@ -112,7 +115,7 @@ class RunFolder:
 
     def _unwritable(self, reason: str | None) -> InputError:
         return InputError(
-            f"The run folder {self.path} cannot be written: {reason}. "
+            f"The folder {self.path} cannot be written: {reason}. "
             "Make it writable, or use another place."
         )
 

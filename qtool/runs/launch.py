@@ -15,6 +15,7 @@ from qtool.plugin.environment import Environment
 from qtool.plugin.references import names_a_file
 from qtool.recipe.recipe import Recipe
 from qtool.runs import checkpoint
+from qtool.runs.board import check_can_write_events
 from qtool.runs.display import make_display
 from qtool.runs.folder import RunFolder, make_next_free
 from qtool.runs.own_layers import check_that_it_can_be_stored
@@ -51,6 +52,8 @@ def built(
 ) -> Iterator[tuple[Loop, Evaluator | None]]:
     """All the parts of a run, with the global generators seeded for it."""
     prepare_for_keras(choose_backend(recipe.backend))  # the environment's file may import it
+    if recipe.train.tensorboard:
+        check_can_write_events()
     with ExitStack() as stack:
         stack.enter_context(seeds.globals_set_aside(recipe.seed))
         environment = stack.enter_context(closing(make_environment(recipe.env)))

@@ -25,7 +25,8 @@ from qtool.runs.state_store import StateStore
 from qtool.runs.warm_start import weights_to_start_from
 
 _LIMITS = {"train.steps", "train.episodes", "train.max_minutes", "eval.stop_at"}
-_MAY_CHANGE = (*_LIMITS, "backend", "eval.*", "tune.*", "train.report_*", "train.*checkpoint*")
+_OUTPUTS = ("train.report_*", "train.*checkpoint*", "train.tensorboard")
+_MAY_CHANGE = (*_LIMITS, *_OUTPUTS, "backend", "eval.*", "tune", "tune.*", "*.on_device")
 
 
 def read_run(path: Path, overrides: Sequence[Source]) -> Recipe:

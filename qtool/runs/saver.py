@@ -7,6 +7,7 @@ from qtool.recipe.recipe import Recipe
 from qtool.runs import checkpoint
 from qtool.runs.folder import RunFolder
 from qtool.runs.state_store import StateStore
+from qtool.runs.value_map import write_map
 from qtool.training.loop import Loop
 
 
@@ -18,6 +19,7 @@ class Saver:
 
     def save_best(self) -> None:
         self._save(self._folder.best, self._loop.progress.steps)
+        self._map_the_best()
 
     def save_last(self, steps: int, *, is_best: bool, is_numbered: bool = False) -> None:
         self._save(self._folder.last, steps)
@@ -25,6 +27,13 @@ class Saver:
             self._folder.keep_last(steps, keep=keep)
         if is_best:
             self._folder.make_last_the_best()
+            self._map_the_best()
+
+    def _map_the_best(self) -> None:
+        loop = self._loop
+        if not loop.exploration.setup.masked:  # which actions a state allows is not known
+            write_map(self._folder.map, loop.learner.q, loop.environment, loop.env_settings.history)
+        loop.learning.stopwatch.lap("saving")
 
     def save_state(self, session: State) -> None:
         """With the recipe and the spaces, which `resume` holds the next part of the run to."""

@@ -74,8 +74,8 @@ class Session:
 
     def run(self, display: Display) -> Run:
         self._display = display
-        with self._stop:
-            self._journal.begin()
+        step, tensorboard = self._progress.steps, self._recipe.train.tensorboard
+        with self._stop, self._journal.opened(step=step, tensorboard=tensorboard):
             try:
                 with suppress(_Stopped):
                     self._examiner.score_baseline()

@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from qtool.errors import InputError, QtoolWarning
 from qtool.experience.spaces import Spaces
+from qtool.plugin.user_files import on_this_machine
 from qtool.recipe.differences import differences
 from qtool.recipe.recipe import Recipe
 from qtool.runs import checkpoint
@@ -19,7 +21,7 @@ def weights_to_start_from(recipe: Recipe, spaces: Spaces) -> Callable[[Any], Non
     """What gives a Q-model the weights of train.init_from, if that is set."""
     if recipe.train.init_from is None:
         return None
-    path = checkpoint.locate(recipe.train.init_from)
+    path = checkpoint.locate(on_this_machine(Path(recipe.train.init_from)))
     stored, history = checkpoint.read_description(path), recipe.env.core.history
     if (stored.spaces.describe(), stored.history) != (spaces.describe(), history):
         raise InputError(

@@ -67,8 +67,7 @@ def assemble(
     `set_weights` is given the Q-model before anything is copied from it.
     """
     env, setup = recipe.env.core, begin(recipe, environment)
-    check_that_the_network_fits(recipe, setup)
-    check_that_the_replay_fits(recipe, setup)
+    check_that_the_parts_fit(recipe, setup)
 
     def create(table: str) -> Any:
         own = replace(setup, rng=seeds.generator(recipe.seed, table))
@@ -124,6 +123,11 @@ def assemble(
         stopwatch=stopwatch,
         progress=progress,
     )
+
+
+def check_that_the_parts_fit(recipe: Recipe, setup: Setup) -> None:
+    check_that_the_network_fits(recipe, setup)
+    check_that_the_replay_fits(recipe, setup)
 
 
 def check_that_the_network_fits(recipe: Recipe, setup: Setup) -> None:

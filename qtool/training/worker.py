@@ -56,7 +56,8 @@ class _Host:
             seed_globals(random.getrandbits(31) + int(copies[0]))
         self._environment: Environment = choice.create(EnvironmentSetup(count=len(copies)))
         self._stack.enter_context(closing(self._environment))
-        return self._environment.spaces, self._environment.max_episode_steps
+        made = self._environment
+        return made.spaces, made.max_episode_steps, made.grid_shape
 
 
 def _end_with_the_parent() -> None:

@@ -83,7 +83,7 @@ class WorkerPool(Environment):
         self._table, self._globals = choice.to_table(), get_globals()
         self._is_waiting = False
         try:
-            self.spaces, self.max_episode_steps = self._create(self._workers)[0]
+            self.spaces, self.max_episode_steps, self.grid_shape = self._create(self._workers)[0]
         except BaseException:
             self.close()
             raise

@@ -80,7 +80,7 @@ def look_ahead(
     entropy = -ops.sum(policy * next_logs, axis=-1)
     logs = ops.log_softmax(legal(target(batch.observations)["q"] / tau, batch.observations.masks))
     bonus = ops.maximum(tau * select(logs, batch.actions), -options.munchausen_clip)
-    rewards = batch.rewards + options.munchausen_alpha * bonus + batch.discounts * tau * entropy
+    rewards = batch.rewards + options.munchausen_alpha * bonus + batch.discounts * (tau * entropy)
     return Lookahead(outputs=outputs, policy=policy, rewards=rewards)
 
 

@@ -33,12 +33,12 @@ class Gymnasium(Environment):
         return [f"import and run {reference}" for reference in named if ":" in reference]
 
     def __init__(self, options: GymnasiumOptions, setup: EnvironmentSetup) -> None:
-        from qtool_plugins.environments.gymnasium_make import make, time_limit
+        from qtool_plugins.environments.gymnasium_make import grid_shape, make, time_limit
 
         super().__init__(options, setup)
         env = make(options, setup.render_mode)
         self.spaces = Spaces.from_gymnasium(env.observation_space, env.action_space)
-        self.max_episode_steps = time_limit(env)
+        self.max_episode_steps, self.grid_shape = time_limit(env), grid_shape(env)
         self.frames_per_second = env.metadata.get("render_fps") or self.frames_per_second
         self.solved_return = getattr(env.spec, "reward_threshold", None)
         envs = [env, *(make(options, None) for _ in range(setup.count - 1))]

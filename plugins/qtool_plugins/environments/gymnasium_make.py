@@ -70,6 +70,18 @@ def time_limit(env: Any) -> int | None:
     return min((limit for limit in limits if limit != math.inf), default=None)
 
 
+def grid_shape(env: Any) -> tuple[int, int] | None:
+    """As FrozenLake and CliffWalking tell it."""
+    base, space = env.unwrapped, env.observation_space
+    shape = getattr(base, "shape", (getattr(base, "nrow", 0), getattr(base, "ncol", 0)))
+    match shape, space:
+        case (int(rows), int(columns)), gymnasium.spaces.Discrete(n=cells) if (
+            rows * columns == cells
+        ):
+            return rows, columns
+    return None
+
+
 def _time_limits(env: Any) -> list[Any]:
     layers = [env]
     while isinstance(layers[-1], gymnasium.Wrapper):

@@ -5,7 +5,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from qtool.plugin import Array, InputError
+from qtool.plugin import InputError
 
 _PIXELS_PER_CELL = 32
 
@@ -28,7 +28,7 @@ class WellBehaved(gymnasium.Wrapper[Any, Any, Any, Any]):
         base.game.last_action = 0
         return self.env.reset(seed=int(base.np_random.integers(2**31)))
 
-    def render(self) -> Array | None:  # type: ignore[override]
+    def render(self) -> Any:
         cells = self.env.render()
         if cells is None:
             return None

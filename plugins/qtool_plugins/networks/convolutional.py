@@ -94,8 +94,9 @@ class Cnn(_Convolutional):
         from keras import layers
 
         features, padding = image, "same" if self.options.padding else "valid"
-        for layer in self.options.convolutions:
-            features = self._activate_channels(self._convolution(*layer, padding)(features))
+        for filters, kernel, stride in self.options.convolutions:
+            features = self._convolution(filters, kernel, stride, padding)(features)
+            features = self._activate_channels(features)
         return layers.Flatten()(features)
 
 

@@ -1,0 +1,153 @@
+"""`qtool tune`."""
+
+from collections import Counter
+from contextlib import closing
+from dataclasses import asdict
+from functools import partial
+from os.path import expanduser
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console, Group, RenderableType
+from rich.text import Text
+
+from qtool.cli import flags, many
+from qtool.cli.output import command
+from qtool.cli.shell import command_line
+from qtool.errors import InputError, RunError
+from qtool.experiments import documents, planning
+from qtool.experiments.crew import Crew
+from qtool.experiments.search import SEEDS, Search, Searchable
+from qtool.experiments.statistics import summarise
+from qtool.experiments.study import MAX_TRIALS, Objective, Study, Trial, check_can_search
+from qtool.recipe.messages import as_toml
+from qtool.runs.folder import RunFolder
+from qtool.runs.formatting import number
+
+_TRIALS_SHOWN = 5
+
+
+def tune(
+    recipe: flags.Recipe,
+    trials: Annotated[
+        int,
+        typer.Option(min=1, max=MAX_TRIALS, metavar="N", help="How many, earlier ones included."),
+    ],
+    out: many.Out,
+    set_: flags.Set = None,
+    objective: Annotated[
+        Objective | None,
+        typer.Option(help="The highest `score` (the default), or the fewest `steps` to solve."),
+    ] = None,
+    seeds: Annotated[
+        int | None, typer.Option(min=1, max=1000, metavar="N", help=f"Per trial. Default: {SEEDS}.")
+    ] = None,
+    fresh_seeds: Annotated[
+        int | None,
+        typer.Option(min=1, max=1000, metavar="N", help="To confirm the best. Default: --seeds."),
+    ] = None,
+    no_pruning: Annotated[
+        bool, typer.Option("--no-pruning", help="Run hopeless trials to their end too.")
+    ] = False,
+    episodes: many.Episodes = None,
+    jobs: many.Jobs = None,
+    scheduler: many.Scheduler = None,
+    send: many.Send = None,
+    backend: flags.Backend = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Search the settings in a recipe's `[tune]` table, and write `best.toml`."""
+    with command(as_json=as_json) as output:
+        folder, lines = Path(expanduser(out)), many.RunLines(output.console)
+        check_can_search()
+        searchable = Searchable(recipe, flags.overrides(set_, {"backend": backend}))
+        if objective == "steps" and not planning.has_a_goal(searchable.recipe.to_tables()):
+            raise InputError("--objective steps needs a goal. Set train.solved_at or eval.stop_at.")
+        documents.check_is_for(documents.STUDY, folder)
+        runs = max(trials, fresh_seeds or seeds or SEEDS)
+        crew = planning.hire(
+            [searchable.recipe], runs=runs, jobs=jobs, scheduler=scheduler, send=send or []
+        )
+        with closing(crew), RunFolder(folder).locked():
+            search = Search(folder, searchable, objective=objective, seeds=seeds, episodes=episodes)
+            study = search.study
+            with many.live_table(output.console, crew, partial(_overview, study)) as draw:
+                for trial in crew.work(search.tasks(crew, trials, prunes=not no_pruning), draw):
+                    search.record(trial)
+                    _tell(lines, study, trial)
+            output.console.print(_overview(study))
+            best, confirmed = next(iter(study.ranked()), None), None
+            if best and not crew.stop_reason:
+                confirmed = _confirm(search, best, fresh_seeds or study.seeds, crew, output.console)
+        listed = [trial.model_dump(exclude={"point", "marks", "bars"}) for trial in study.trials]
+        found = {"trials": listed, "best": best and listed[best.number], "confirmation": confirmed}
+        output.json({"out": str(folder), "objective": study.objective, **found})
+        many.exit_if_stopped(lines, crew)
+        if not (confirmed and confirmed["scores"]):
+            raise RunError(
+                f"Every {'fresh seed of the best trial' if best else 'trial'} failed. "
+                "Mend the cause above, or narrow the ranges, and choose another --out."
+            )
+        lines.say(("Next  ", "dim"), (command_line("train", folder / "best.toml"), "bold cyan"))
+
+
+def _confirm(search: Search, best: Trial, seeds: int, crew: Crew, console: Console) -> Any:
+    """Writes best.toml at once, and again with what the fresh seeds have shown."""
+    study, lines, jobs = search.study, many.RunLines(console), search.confirmation(best, seeds)
+    path = search.write_best(best, ["It has not been confirmed on fresh seeds."])
+    waiting = [job for job in jobs if not (known := job.outcome()) or known.score is None]
+    with many.live_table(console, crew, lambda: Text("Confirming the best on fresh seeds")) as draw:
+        for job, outcome in crew.work(crew.tasks_for(waiting), draw):
+            if outcome:
+                lines.tell(job, outcome)
+    if crew.stop_reason:
+        return None
+    outcomes = {job.seed: outcome for job in jobs if (outcome := job.outcome())}
+    summary = summarise("best", outcomes, has_goal=planning.has_a_goal(jobs[0].tables))
+    values = [search.value_of(o) for o in outcomes.values() if o.score is not None]
+    if values:
+        failed = f", and {summary.failed} failed" if summary.failed else ""
+        remarks = [
+            f"On the seeds that chose it: {_figure(study, best.value)}, which luck has helped.",
+            f"On {len(values)} fresh: {_figure(study, fmean(values))} "
+            f"(from {number(min(values))} to {number(max(values))}){failed}. Report this one.",
+        ]
+        search.write_best(best, remarks)
+        lines.say((f"{path} is trial {best.number}.\n", "bold"), "\n".join(remarks))
+    return asdict(summary) | {"value": fmean(values) if values else None}
+
+
+def _figure(study: Study, value: float | None) -> str:
+    unit = "a mean score of {}" if study.objective == "score" else "a mean of {} steps"
+    return unit.format(number(value or 0))
+
+
+def _settings(trial: Trial) -> str:
+    return ", ".join(
+        f"{key} = {number(value) if isinstance(value, float) else as_toml(value)}"
+        for key, value in trial.settings.items()
+    )
+
+
+def _tell(lines: many.RunLines, study: Study, trial: Trial) -> None:
+    label = f"trial {trial.number} ({_settings(trial)})"
+    if trial.state == "failed":
+        lines.say((f"{label} failed: ", "bold red"), str(trial.error))
+    elif trial.state != "running":
+        lines.say(
+            f"{label}: {'pruned' if trial.state == 'pruned' else _figure(study, trial.value)}"
+        )
+
+
+def _overview(study: Study) -> RenderableType:
+    counts = Counter(trial.state for trial in study.trials)
+    heading = "Trials: " + ", ".join(f"{count:,} {state}" for state, count in counts.items())
+    rows = (
+        [_settings(trial), str(trial.number), number(trial.value or 0)]
+        for trial in study.ranked()[:_TRIALS_SHOWN]
+    )
+    return Group(
+        Text(heading, style="bold"), many.text_table(["the best", "trial", study.objective], rows)
+    )

@@ -1,0 +1,1 @@
+"""Many runs: their processes, here or on a cluster, their statistics, and the search."""

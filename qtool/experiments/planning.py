@@ -1,0 +1,97 @@
+"""What is settled before any job begins."""
+
+import hashlib
+import warnings
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from qtool.backend import choose_backend, prepare_for_keras
+from qtool.errors import InputError, QtoolWarning
+from qtool.experiments import luggage
+from qtool.experiments.cluster import ClusterCrew
+from qtool.experiments.crew import Crew, LocalCrew
+from qtool.experiments.process import usable_cores
+from qtool.recipe.differences import differences
+from qtool.recipe.recipe import Recipe
+from qtool.recipe.tables import MAX_SEED
+from qtool.runs.board import check_can_write_events
+from qtool.runs.scoring import EPISODES, EPISODES_IN_REAL_TIME
+from qtool.runs.warm_start import weights_to_start_from
+from qtool.training import memory, seeds
+from qtool.training.assembly import begin, check_that_the_parts_fit, make_environment
+
+MAX_RUNS = 10_000
+MAX_JOBS = 1024
+
+
+def hire(
+    recipes: Sequence[Recipe],
+    *,
+    runs: int,
+    jobs: int | None,
+    scheduler: str | None,
+    send: Sequence[Path],
+) -> Crew:
+    """For up to so many runs at once. What would fail in every run is refused here."""
+    if scheduler is not None:  # this machine may lack what the environment needs
+        for recipe in recipes:
+            luggage.pack(recipe.to_tables(), send)
+        return ClusterCrew(scheduler, jobs, send)
+    largest = max(map(_bytes_of_a_run, recipes))
+    is_real_time = any(recipe.env.kind.plugin.is_real_time for recipe in recipes)
+    fitting = 1 if is_real_time else min(len(usable_cores()), memory.memory_limit() // largest)
+    return LocalCrew(min(jobs or max(fitting, 1), runs))
+
+
+def _bytes_of_a_run(recipe: Recipe) -> int:
+    prepare_for_keras(recipe.backend or choose_backend(None))  # its file may import Keras
+    if recipe.train.tensorboard:
+        check_can_write_events()
+    with seeds.globals_set_aside(recipe.seed), closing(make_environment(recipe.env)) as environment:
+        setup = begin(recipe, environment)
+    check_that_the_parts_fit(recipe, setup)
+    weights_to_start_from(recipe, setup.spaces)
+    return memory.PROGRAM_BYTES + memory.replay_bytes(recipe, setup)
+
+
+def seeds_of(recipe: Recipe, count: int) -> range:
+    if count < 1:
+        raise InputError(f"--seeds {count} leaves nothing to run. Ask for at least 1, better 10.")
+    if recipe.seed + count - 1 > MAX_SEED:
+        raise InputError(f"The seeds from {recipe.seed} on pass the highest. Lower `seed`.")
+    return range(recipe.seed, recipe.seed + count)
+
+
+def episodes_of_a_score(recipes: Sequence[Recipe]) -> int:
+    is_real_time = any(recipe.env.kind.plugin.is_real_time for recipe in recipes)
+    return EPISODES_IN_REAL_TIME if is_real_time else EPISODES
+
+
+def has_a_goal(tables: dict[str, Any]) -> bool:
+    goals = tables["train"].get("solved_at", False), tables["eval"].get("stop_at", False)
+    return any(goal is not False for goal in goals)
+
+
+def fingerprint(tables: dict[str, Any]) -> str:
+    """Of the user's code that a recipe runs."""
+    contents = sorted(path.read_bytes() for path in luggage.code_of(tables))
+    return hashlib.sha256(b"\0".join(contents)).hexdigest()
+
+
+def check_is_unchanged(
+    name: str, stored: dict[str, Any], tables: dict[str, Any], stored_code: str, folder: Path
+) -> None:
+    if changes := differences(stored, tables):
+        raise InputError(
+            f"{folder} has runs of `{name}` with another {', '.join(changes)}, and they must not "
+            "be mixed with new ones. Put that back as it was, or choose another --out."
+        )
+    if stored_code != fingerprint(tables):
+        warnings.warn(
+            f"The code of `{name}` has changed since {folder} was begun. Its finished runs are "
+            "kept. If the change affects learning, choose another --out.",
+            QtoolWarning,
+            stacklevel=1,
+        )

@@ -1,0 +1,109 @@
+"""The [tune] table: which keys are searched, and over what."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pydantic import Field, ValidationError, model_validator
+
+from qtool.errors import InputError
+from qtool.plugin.options import Options
+from qtool.recipe.messages import explain
+from qtool.recipe.recipe import Recipe
+
+_EXAMPLE = '"optimizer.learning_rate" = { low = 1e-4, high = 1e-2, log = true }'
+
+
+class Range(Options):
+    low: float
+    high: float
+    log: bool = False
+    step: float | None = Field(default=None, gt=0)
+
+    @model_validator(mode="after")
+    def _is_a_range(self) -> Self:
+        if self.low >= self.high:
+            raise ValueError(
+                f"needs its `low` under its `high`, not {self.low:g} and {self.high:g}"
+            )
+        if self.log and self.low <= 0:
+            raise ValueError("needs a `low` above 0 for log = true")
+        if self.log and self.step:
+            raise ValueError("cannot have both `log` and `step`. Keep one")
+        return self
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """A key, and either a range or a list of values. Optuna sees such a value by its index."""
+
+    key: str
+    values: Range | list[Any]
+    is_whole: bool = False
+
+    def distribution(self) -> Any:
+        from optuna import distributions
+
+        span = self.values
+        if isinstance(span, list):
+            return distributions.CategoricalDistribution(range(len(span)))
+        if self.is_whole:
+            whole = int(span.low), int(span.high)
+            return distributions.IntDistribution(*whole, log=span.log, step=int(span.step or 1))
+        return distributions.FloatDistribution(span.low, span.high, log=span.log, step=span.step)
+
+    def value_at(self, point: float) -> Any:
+        if isinstance(self.values, list):
+            return self.values[int(point)]
+        return int(point) if self.is_whole else float(f"{point:.12g}")
+
+    @property
+    def extremes(self) -> list[Any]:
+        span = self.values
+        return span if isinstance(span, list) else [*map(self.value_at, (span.low, span.high))]
+
+
+def read_space(recipe: Recipe, origin: str) -> list[Dimension]:
+    tables = recipe.to_tables()
+    try:
+        space = [_dimension(key, value, tables) for key, value in _flat(recipe.tune, "")]
+    except InputError as error:
+        raise InputError(f"{origin}: {error}") from error
+    if not space:
+        raise InputError(
+            f"{origin} has nothing to search. Give it a [tune] table, with lines such as {_EXAMPLE} "
+            'or "train.batch_size" = [32, 64].'
+        )
+    return space
+
+
+def _flat(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    """A dotted key without quotes, as --set writes it, is nested. The later form counts."""
+    found: dict[str, Any] = {}
+    for key, value in table.items():
+        if isinstance(value, dict) and value and not value.keys() & Range.model_fields:
+            found |= dict(_flat(value, f"{prefix}{key}."))
+        else:
+            found[prefix + key] = value
+    return ((key, value) for key, value in found.items() if prefix or value is not False)
+
+
+def _dimension(key: str, written: Any, tables: dict[str, Any]) -> Dimension:
+    if key.partition(".")[0] in ("seed", "tune", "extends"):
+        raise InputError(f"tune.{key} cannot be searched. Every trial gets the same --seeds.")
+    if isinstance(written, list) and written:
+        return Dimension(key, written)
+    if not isinstance(written, dict):
+        raise InputError(f"tune.{key} must be a list of values, or a range as in {_EXAMPLE}.")
+    try:
+        span = Range.model_validate(written)
+    except ValidationError as error:
+        problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+        raise InputError(explain(("tune", key), Range, problem)) from None
+    now: Any = tables
+    for part in key.split("."):
+        now = now.get(part) if isinstance(now, dict) else None
+    # What the key holds decides, so that { low = 0, high = 1 } is all between for a fraction.
+    is_whole = type(now) is int if type(now) in (int, float) else type(written["low"]) is int
+    numbers = span.low, span.high, span.step or 1.0
+    return Dimension(key, span, is_whole and all(number.is_integer() for number in numbers))

@@ -1,0 +1,138 @@
+"""What the scores of some seeds say, and how surely."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import combinations
+from statistics import fmean, median
+
+import numpy as np
+
+from qtool.experiments.jobs import Outcome
+
+CONFIDENCE = 0.95
+FEWEST_SEEDS = 5
+"""With fewer, not even the lowest and the highest score enclose the median 9 times in 10."""
+ENOUGH_SEEDS = 10
+"""From here on the interval covers at about its stated rate."""
+_RESAMPLES = 10_000
+_MOST_PERMUTED = 16
+_MOST_COMPARED_IN_ALL_PAIRS = 6
+
+
+def interquartile_mean(scores: Sequence[float]) -> float:
+    """The mean without the lowest and the highest quarter, rounded down to whole scores."""
+    from scipy import stats
+
+    return float(stats.trim_mean(scores, 0.25))
+
+
+def interval(scores: Sequence[float], resamples: int = _RESAMPLES) -> tuple[float, float] | None:
+    """The percentile bootstrap's, of the interquartile mean. None for a single score."""
+    from scipy import stats
+
+    if len(scores) < 2:
+        return None
+    with warnings.catch_warnings(action="ignore"):  # of scores that are all equal
+        found = stats.bootstrap(
+            (np.sort(scores),),
+            lambda drawn, axis: stats.trim_mean(drawn, 0.25, axis=axis),
+            confidence_level=CONFIDENCE,
+            n_resamples=resamples,
+            batch=max(10**6 // len(scores), 1),
+            method="percentile",
+            rng=0,
+        )
+    return float(found.confidence_interval.low), float(found.confidence_interval.high)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """Of one recipe's runs. Where there are none to tell from, a figure is None."""
+
+    name: str
+    seeds: list[int]
+    """Those that have a score."""
+    scores: list[float]
+    mean: float | None
+    iqm: float | None
+    interval: tuple[float, float] | None
+    solved: float | None
+    """The share of the runs, failed ones included. None if the recipe has no goal."""
+    steps_to_solve: float | None
+    """The median, in which a run that is not solved counts as never."""
+    episodes_to_solve: float | None
+    failed: int
+    too_few_seeds: bool
+
+
+def summarise(name: str, outcomes: dict[int, Outcome], *, has_goal: bool) -> Summary:
+    scores = {seed: o.score for seed, o in sorted(outcomes.items()) if o.score is not None}
+    values, runs = list(scores.values()), list(outcomes.values())
+    return Summary(
+        name=name,
+        seeds=list(scores),
+        scores=values,
+        mean=fmean(values) if values else None,
+        iqm=interquartile_mean(values) if values else None,
+        interval=interval(values),
+        solved=fmean(o.solved_at_step is not None for o in runs) if has_goal and runs else None,
+        steps_to_solve=_median_wait([o.solved_at_step for o in runs]),
+        episodes_to_solve=_median_wait([o.solved_at_episode for o in runs]),
+        failed=sum(o.error is not None for o in runs),
+        too_few_seeds=len(values) < FEWEST_SEEDS,
+    )
+
+
+def _median_wait(waits: list[int | None]) -> float | None:
+    middle = median([math.inf if wait is None else wait for wait in waits] or [math.inf])
+    return None if math.isinf(middle) else middle
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    first: str
+    second: str
+    probability: float
+    """That a run of the first scores above a run of the second. A tie counts half."""
+    p_value: float
+    """Of Mann and Whitney's test, two-sided, before any correction."""
+    is_clear: bool
+    """At 5%, corrected for the number of comparisons (Benjamini and Hochberg)."""
+
+
+def compare(groups: Sequence[Sequence[Summary]]) -> list[Comparison]:
+    """Within each group: all pairs, or of many recipes the best with each other one."""
+    from scipy import stats
+
+    pairs: list[tuple[Summary, Summary]] = []
+    for group in groups:
+        ranked = sorted((s for s in group if s.scores), key=lambda s: -(s.iqm or 0))
+        is_few = len(ranked) <= _MOST_COMPARED_IN_ALL_PAIRS
+        pairs += combinations(ranked, 2) if is_few else [(ranked[0], s) for s in ranked[1:]]
+    tests = [_rank_test(first.scores, second.scores) for first, second in pairs]
+    corrected = stats.false_discovery_control([p for _, p in tests]) if tests else []
+    return [
+        Comparison(
+            first=first.name,
+            second=second.name,
+            probability=probability,
+            p_value=p_value,
+            is_clear=bool(level < 1 - CONFIDENCE),
+        )
+        for (first, second), (probability, p_value), level in zip(
+            pairs, tests, corrected, strict=True
+        )
+    ]
+
+
+def _rank_test(first: list[float], second: list[float]) -> tuple[float, float]:
+    from scipy import stats
+
+    both = first + second
+    # With ties SciPy would approximate, which with few seeds finds what is not there.
+    is_permuted = len(set(both)) < len(both) <= _MOST_PERMUTED and min(len(first), len(second)) > 1
+    method = stats.PermutationMethod(n_resamples=20_000) if is_permuted else "auto"
+    wins, p_value = stats.mannwhitneyu(first, second, method=method)
+    return float(wins) / (len(first) * len(second)), float(np.nan_to_num(p_value, nan=1))

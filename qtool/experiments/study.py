@@ -1,0 +1,99 @@
+"""A search's trials: what Optuna is told, what is stored, and when one is hopeless."""
+
+from importlib.util import find_spec
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from qtool.errors import InputError
+from qtool.experiments.documents import Document
+from qtool.experiments.space import Dimension
+from qtool.training import seeds
+
+Objective = Literal["score", "steps"]
+
+MAX_TRIALS = 2000
+HOPELESS_QUANTILE = 0.25
+FEWEST_TO_JUDGE_BY = 4
+_RANDOM_TRIALS = 10
+
+
+class Trial(BaseModel):
+    number: int
+    point: dict[str, float]
+    """As Optuna has it."""
+    settings: dict[str, Any]
+    state: Literal["running", "complete", "pruned", "failed"] = "running"
+    value: float | None = None
+    """The mean over its seeds of the score, or of the steps to solve."""
+    marks: dict[str, float] = {}
+    """How it stood at each stage of its seeds. Higher is better."""
+    bars: dict[str, float] = {}
+    """Under which mark it is hopeless. They are set when it begins, so that it resumes the same."""
+    error: str | None = None
+
+
+class Study(Document):
+    """Optuna's own state is rebuilt from this, so a study outlives its versions."""
+
+    recipe: dict[str, Any]
+    code: str
+    objective: Objective
+    seeds: int
+    episodes: int
+    trials: list[Trial] = Field(default=[])
+
+    def merit(self, value: float) -> float:
+        return value if self.objective == "score" else -value
+
+    def ranked(self) -> list[Trial]:
+        """The complete trials, the best first."""
+        complete = [trial for trial in self.trials if trial.state == "complete"]
+        return sorted(complete, key=lambda trial: -self.merit(trial.value or 0))
+
+    def add_trial(self, space: list[Dimension], *, prunes: bool) -> Trial:
+        point = self._ask(space)
+        settings = {dimension.key: dimension.value_at(point[dimension.key]) for dimension in space}
+        bars = self._bars() if prunes else {}
+        self.trials.append(
+            Trial(number=len(self.trials), point=point, settings=settings, bars=bars)
+        )
+        return self.trials[-1]
+
+    def _bars(self) -> dict[str, float]:
+        marks: dict[str, list[float]] = {}
+        for trial in self.ranked():
+            for stage, mark in trial.marks.items():
+                marks.setdefault(stage, []).append(mark)
+        return {
+            stage: float(np.quantile(values, HOPELESS_QUANTILE))
+            for stage, values in marks.items()
+            if len(values) >= FEWEST_TO_JUDGE_BY
+        }
+
+    def _ask(self, space: list[Dimension]) -> dict[str, float]:
+        import optuna
+        from optuna.trial import TrialState, create_trial
+
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        (seed,) = seeds.integers(self.recipe["seed"], "search", 1, len(self.trials))
+        sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS)
+        study = optuna.create_study(direction="maximize", sampler=sampler)
+        distributions = {dimension.key: dimension.distribution() for dimension in space}
+        # A trial that failed counts as pruned, for the sampler to keep away from it.
+        states = {"running": TrialState.RUNNING, "complete": TrialState.COMPLETE}
+        for trial in self.trials:
+            told = create_trial(
+                state=states.get(trial.state, TrialState.PRUNED),
+                value=self.merit(trial.value or 0) if trial.state == "complete" else None,
+                params=trial.point,
+                distributions=distributions,
+            )
+            study.add_trial(told)
+        return study.ask(distributions).params
+
+
+def check_can_search() -> None:
+    if not find_spec("optuna"):
+        raise InputError("`qtool tune` needs a package. Run: pip install optuna")

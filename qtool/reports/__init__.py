@@ -1,0 +1,1 @@
+"""Figures and a page from the logs of runs. It imports no Keras and runs none of a user's code."""

@@ -56,7 +56,10 @@ def outcome(folder):
     folder = Path(folder)
     return {
         "progress": [row | {"seconds": None} for row in rows(folder / "progress.csv")],
-        **{log: (folder / f"{log}.csv").read_bytes() for log in ("episodes", "evaluations")},
+        **{
+            log: (folder / f"{log}.csv").read_bytes()
+            for log in ("episodes", "evaluations", "values")
+        },
         **{name: weights(folder / f"{name}.keras").tobytes() for name in ("best", "last")},
     }
 

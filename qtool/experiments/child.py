@@ -55,6 +55,7 @@ def _do(job: Job) -> Outcome | None:
         has_begun = folder.recipe.exists()
     warnings.filterwarnings("ignore", ".*had already finished")
     run = (resuming.resume if has_begun else launch)(recipe, job.folder, console)
+    console.out(f"Saved at step {run.steps:,}: {run.stop_reason}", highlight=False)
     if run.stop_reason in SIGNALS:
         return None
     # Its episodes come from another stream of the seed than any that chose best.keras.

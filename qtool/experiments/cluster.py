@@ -1,5 +1,6 @@
 """Doing jobs on a Dask cluster that shares no files with the user."""
 
+import asyncio
 import logging
 import uuid
 import warnings
@@ -97,16 +98,21 @@ def _connect(address: str) -> Any:
         raise InputError('--scheduler needs a package. Run: pip install "dask[distributed]"')
     from distributed import Client
 
-    logging.getLogger("distributed").setLevel(
-        logging.CRITICAL
-    )  # its tracebacks, of what we explain
+    for name in ("distributed", "distributed.client"):  # they log tracebacks of what we explain
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", "Sending large graph")
-    try:
-        if not address.strip():  # Dask would start a cluster of its own
-            raise ValueError
-        return Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
-    except (OSError, ValueError, OverflowError) as error:
-        raise InputError(
-            f"No Dask scheduler answers at `{address}`. Start one with `dask scheduler`, and give "
-            "the address that it prints, such as tcp://127.0.0.1:8786."
-        ) from error
+    with suppress(Exception):  # whatever answers there can say anything
+        # A client would wait for ever on a server of another kind, such as the dashboard's.
+        if asyncio.run(asyncio.wait_for(_role_at(address), _SECONDS_TO_CONNECT)) == "Scheduler":
+            return Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
+    raise InputError(
+        f"No Dask scheduler answers at `{address}`. Start one with `dask scheduler`, and give "
+        "the address that it prints, such as tcp://127.0.0.1:8786."
+    )
+
+
+async def _role_at(address: str) -> str:
+    from distributed import Security, rpc
+
+    async with rpc(address, connection_args=Security().get_connection_args("client")) as server:
+        return (await server.identity())["type"]

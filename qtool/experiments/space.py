@@ -78,7 +78,7 @@ def read_space(recipe: Recipe, origin: str) -> list[Dimension]:
 
 
 def _flat(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    """A dotted key without quotes, as --set writes it, is nested. The later form counts."""
+    """A dotted key without quotes, as --set has it, is nested. The later form counts."""
     found: dict[str, Any] = {}
     for key, value in table.items():
         if isinstance(value, dict) and value and not value.keys() & Range.model_fields:

@@ -52,7 +52,7 @@ def across_seeds(runs: Sequence[RunLogs], metric: str, axis: str, window: int) -
     if len(places) > POINTS:
         places = np.linspace(places[0], places[-1], POINTS)
     values = pd.DataFrame(
-        np.interp(places, found.index, found, right=None if run.has_ended else np.nan)
+        np.interp(places, found.index, found, np.nan, None if run.has_ended else np.nan)
         for found, run in curves
     )
     low, high = (values.quantile(percent / 100) for percent in BAND)

@@ -54,7 +54,7 @@ def write_report(
             scores=wording.table_of(results) if any(g.outcomes for g in groups) else None,
             legend=wording.legend_of(results),
             verdicts=list(wording.verdicts(results)),
-            differing=differing,
+            differing=_upright(differing),
             sections=sections,
             window=window,
             band=curves.BAND,
@@ -110,6 +110,11 @@ def _write_csv(table: pd.DataFrame, path: Path) -> None:
         table.to_csv(
             partial, index=False, float_format="%.8g", lineterminator="\n", errors="replace"
         )
+
+
+def _upright(table: list[list[str]]) -> list[list[str]]:
+    """A page has more room downwards."""
+    return table if len(table) >= len(table[0]) else [list(row) for row in zip(*table, strict=True)]
 
 
 def _differing(groups: Sequence[Group]) -> list[list[str]]:

@@ -1,0 +1,134 @@
+"""Through the command line, with a real process for each run."""
+
+import json
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+
+import qtool
+from qtool.experiments.arms import read_arms
+from qtool.experiments.crew import LocalCrew
+from qtool.experiments.process import usable_cores
+from tests.experiments.kit import held, started, wait_for, write_project
+from tests.helpers import QUICK, contents, outcome, rows
+
+NAME = "<script>[red]=1+1"
+
+
+def test_it_stops_resumes_keeps_and_refuses(cli):
+    gate = write_project(Path(), NAME)
+    words = ["experiment", f"{NAME}.toml", "--seeds", 2, "--jobs", 2, "--out", "out"]
+    (gate / "shut").touch()
+    with started("qtool", *words) as process:
+        shares = [psutil.Process(pid).cpu_affinity() for pid in wait_for(lambda: held(gate))]
+        process.send_signal(signal.SIGINT)
+        assert process.wait(120) == 130
+    assert all(len(share) < len(usable_cores()) or len(share) == 1 for share in shares)
+    assert not any(map(psutil.pid_exists, held(gate)))
+    (gate / "shut").unlink()
+
+    result = cli(*words, "--json")
+    (found,) = json.loads(result.stdout)["recipes"]
+    assert (result.exit_code, found["name"], found["failed"]) == (0, NAME, 0)
+    assert f"{NAME}, seed 1: score" in result.stderr
+    assert "too few to tell" in result.stderr
+    (run,) = Path("out").glob("*/seed-1")
+    assert any(": terminated" in log.read_text() for log in Path("out").rglob("output.log"))
+    assert outcome(run) == outcome(qtool.train(f"{NAME}.toml", seed=1, quiet=True).run_dir)
+    fresh = json.loads(cli("eval", run, "--seed", 1, "--trust", "--json").stdout)
+    assert found["scores"][1] == fresh["mean"]
+    assert fresh["mean"] not in [float(row["mean"]) for row in rows(run / "evaluations.csv")]
+
+    before = contents("out")
+    assert cli(*words, "--json").stdout == result.stdout
+    for change, message in [
+        (["--set", "agent.gamma=0.5"], "with another agent.gamma"),
+        (["--episodes", 7], "are of 100 episodes"),
+    ]:
+        refusal = cli(*words, *change)
+        assert (refusal.exit_code, message in refusal.stderr) == (2, True)
+    Path("prices.py").write_text("PRICE = 3")
+    assert "has changed since" in cli(*words).stderr
+    assert contents("out") == before
+
+
+def test_runs_that_fail_are_counted_and_the_others_go_on(cli):
+    write_project(Path())
+    vary = "env.kwargs.fault=raise,crash,false"
+    result = cli("experiment", "world.toml", "--vary", vary, "--seeds", 1, "--out", "out", "--json")
+    recipes = json.loads(result.stdout)["recipes"]
+    assert result.exit_code == 1
+    assert [(r["failed"], len(r["scores"])) for r in recipes] == [(1, 0), (1, 0), (0, 1)]
+    assert "ZeroDivisionError" in result.stderr
+    assert "world.py, line" in result.stderr
+    assert "ended with status 9" in result.stderr
+    assert "Traceback" not in result.stderr
+    assert cli("report", "out").exit_code == 0
+    assert "2 failed, 1 finished" in Path("out/report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+def test_its_runs_save_and_end_when_it_is_killed():
+    gate = write_project(Path())
+    (gate / "shut").touch()
+    with started("qtool", "experiment", "world.toml", "--seeds", 1, "--out", "out") as process:
+        (run,) = map(psutil.Process, wait_for(lambda: held(gate)))
+        process.kill()
+        wait_for(lambda: not run.is_running() or run.status() == psutil.STATUS_ZOMBIE)
+    assert ": terminated" in Path("out/world/seed-0/output.log").read_text()
+
+
+def test_the_cores_are_shared_out(monkeypatch):
+    monkeypatch.setattr("qtool.experiments.crew.usable_cores", lambda: [0, 2, 4, 6, 7])
+    shares = LocalCrew(2)._shares
+    assert [shares.get(), shares.get()] == [[0, 4, 7], [2, 6]]
+
+
+def test_every_combination_of_varied_values_is_an_arm():
+    vary = ["network.hidden=[8, 8],[4]", 'env.id = "Acrobot-v1", CartPole-v1']
+    arms = read_arms([str(QUICK)], [], vary)
+    assert [(arm.network.options.hidden, arm.env.options.id[0]) for arm in arms] == [
+        ([8, 8], "A"),
+        ([8, 8], "C"),
+        ([4], "A"),
+        ([4], "C"),
+    ]
+    assert arms[3].name == "quick network.hidden=[4] env.id=CartPole-v1"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--seeds", 0], "at least 1"),
+        (["--seeds", 10**9], "limit is 10,000"),
+        (["--seeds", 2, "--vary", "replay.n_step"], "write KEY=A,B"),
+        (["--seeds", 2, "--vary", "replay.n_step=1,0"], "--vary: replay.n_step = 0"),
+        (["--seeds", 2, "--vary", "seed=1,2"], "by --seeds"),
+        (["--seeds", 2, QUICK], "is there twice"),
+        (["--seeds", 2, "--set", "env.id=CartPol-v1"], "Did you mean `CartPole-v1`?"),
+        (["--seeds", 2, "--scheduler", "127.0.0.1:port"], "No Dask scheduler answers"),
+        (["--seeds", 2, "--scheduler", ""], "No Dask scheduler answers"),
+        (["--seeds", 2, "--scheduler", "", "--send", "nothing"], "no such file"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_written(cli, words, message):
+    result = cli("experiment", QUICK, "--out", "out", *words)
+    assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("experiment.json", '{"format": 2}', "Install a newer qtool"),
+        ("experiment.json", '{"form', "is damaged"),
+        ("study.json", "{}", "was written by `qtool tune`"),
+    ],
+)
+def test_a_folder_that_is_not_this_experiments_is_left_alone(cli, name, text, message):
+    Path(name).write_text(text)
+    result = cli("experiment", QUICK, "--seeds", 1, "--out", ".")
+    assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
+    assert Path(name).read_text() == text

@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from qtool.experiments import wording
+from qtool.experiments.experiment import results_of
+from qtool.experiments.jobs import Outcome
+from qtool.experiments.statistics import compare, interval, summarise
+
+
+def summary(scores, name="a"):
+    return summarise(name, dict(enumerate(Outcome(score=s) for s in scores)), has_goal=False)
+
+
+def test_a_worked_example():
+    runs = [Outcome(score=s, solved_at_step=10 * s, solved_at_episode=s) for s in (1, 2, 4, 100)]
+    runs += [Outcome(score=0), Outcome(error="It broke.")]
+    found = summarise("a", dict(enumerate(runs)), has_goal=True)
+    assert (found.mean, found.iqm, found.solved, found.failed) == (21.4, 7 / 3, 4 / 6, 1)
+    assert (found.steps_to_solve, found.episodes_to_solve) == (520, 52)
+    assert summarise("a", dict(enumerate(runs[3:])), has_goal=True).steps_to_solve is None
+
+
+@pytest.mark.parametrize("seeds", [2, 5, 10, 31])
+def test_the_figures_are_scipys(seeds):
+    first, second = np.random.default_rng(seeds).normal(size=(2, seeds)) + np.array([[3], [2]])
+    found = summary(first.tolist())
+    assert found.iqm == pytest.approx(stats.trim_mean(first, 0.25))
+    expected = stats.bootstrap(
+        (first,), lambda x, axis: stats.trim_mean(x, 0.25, axis=axis), method="percentile", rng=7
+    )
+    assert found.interval == pytest.approx(expected.confidence_interval, abs=0.03)
+    (comparison,) = compare([[summary(second.tolist(), "b"), found]])
+    better, worse = (first, second) if comparison.first == "a" else (second, first)
+    assert comparison.probability == np.mean(better[:, None] > worse)
+    assert comparison.p_value == pytest.approx(stats.mannwhitneyu(first, second).pvalue)
+
+
+LAWS = {
+    "normal": lambda rng, size: rng.normal(size=size),
+    "skewed": lambda rng, size: rng.lognormal(size=size),
+    "some fail": lambda rng, size: rng.normal(-105, 3, size) - 95 * (rng.random(size) < 0.3),
+}
+
+
+@pytest.mark.parametrize("law", LAWS.values(), ids=LAWS)
+def test_the_interval_of_ten_seeds_covers_the_truth_at_about_its_rate(law):
+    rng = np.random.default_rng(0)
+    truth = stats.trim_mean(law(rng, 10**6), 0.25)
+    intervals = np.array([interval(law(rng, 10), resamples=1000) for _ in range(500)])
+    assert 0.9 < np.mean((intervals[:, 0] <= truth) & (truth <= intervals[:, 1])) < 0.98
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "probability", "is_clear"),
+    [
+        ([9], [1], 1, False),
+        ([500] * 3, [10] * 3, 1, False),  # 1 time in 10, chance sorts them so
+        ([500] * 5, [10] * 5, 1, True),
+        ([500] * 10, [500] * 10, 0.5, False),
+        ([1, 2, 3], [1, 1, 2], 6.5 / 9, False),
+    ],
+)
+def test_ties_count_half_and_few_seeds_never_tell(first, second, probability, is_clear):
+    (found,) = compare([[summary(first), summary(second, "b")]])
+    assert (found.probability, found.is_clear) == (pytest.approx(probability), is_clear)
+
+
+def test_six_equal_recipes_seldom_seem_to_differ():
+    rng = np.random.default_rng(0)
+    base = summary([0])
+
+    def has_a_false_finding():
+        recipes = [type(base)(**vars(base) | {"scores": rng.random(10).tolist()}) for _ in range(6)]
+        return any(comparison.is_clear for comparison in compare([recipes]))
+
+    assert np.mean([has_a_false_finding() for _ in range(100)]) < 0.1  # uncorrected, about 0.35
+
+
+def test_only_recipes_of_one_environment_are_compared_and_few_seeds_are_said_to_be():
+    def arm(game, *scores):
+        tables = {"env": {"id": game}, "train": {}, "eval": {}}
+        return tables, dict(enumerate(Outcome(score=score) for score in scores))
+
+    results = results_of(
+        {"a": arm("x", 1, 2), "b": arm("y", 5), "c": arm("x", 3, 4), "d": arm("x")}
+    )
+    comparison, caution = wording.verdicts(results)
+    assert comparison.startswith("c beats a with probability 1.00: too few seeds to tell")
+    assert "Under 5 seeds" in caution

@@ -1,0 +1,165 @@
+import json
+import math
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from qtool.experiments.crew import Crew
+from qtool.experiments.jobs import OUTCOME, Job, Outcome, best_by_halfway
+from qtool.experiments.process import do_in_a_process
+from qtool.experiments.search import Searchable
+from qtool.recipe.reader import read_recipe
+from qtool.recipe.sources import from_overrides
+from tests.helpers import QUICK, quick_recipe
+
+RATE = "tune.optimizer.learning_rate={ low = 1e-6, high = 1, log = true }"
+
+
+class Formula(Crew):
+    """In the place of training, so that a search of many trials takes a moment. The best
+    learning rate is 0.001, one above 0.2 fails, and a seed adds a hundredth of itself."""
+
+    def __init__(self):
+        super().__init__(1)
+        self.done = []
+
+    def _do(self, job, tell):
+        self.done.append(job)
+        rate = job.tables["optimizer"]["learning_rate"]
+        miss = abs(math.log10(rate) + 3)
+        solved = round(100 + 100 * miss) if miss < 1 else None
+        found = Outcome(score=job.seed / 100 - miss, steps=400, solved_at_step=solved)
+        job.folder.mkdir(parents=True, exist_ok=True)
+        (Outcome(error="It diverged.") if rate > 0.2 else found).write(job.folder / OUTCOME)
+
+
+@pytest.fixture
+def formula(monkeypatch):
+    monkeypatch.setattr("qtool.experiments.planning.LocalCrew", lambda size: crew)
+    return (crew := Formula())
+
+
+def tune(cli, trials, *words, out="out"):
+    result = cli("tune", QUICK, "--set", RATE, "--trials", trials, "--out", out, "--json", *words)
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def test_it_closes_in_prunes_and_confirms_on_fresh_seeds(cli, formula):
+    found = tune(cli, 40)
+    misses = [abs(math.log10(*t["settings"].values()) + 3) for t in found["trials"]]
+    assert sum(misses[-15:]) / 15 < 1  # 1.5 for a random search
+    assert found["best"]["value"] == pytest.approx(0.01 - min(misses))
+    assert {"complete", "pruned", "failed"} == {trial["state"] for trial in found["trials"]}
+    for trial in found["trials"]:
+        seeds = [job.seed for job in formula.done if job.name == f"trial-{trial['number']}"]
+        assert (seeds == [0, 1, 2]) == (trial["state"] == "complete")
+    assert found["confirmation"]["seeds"] == [3, 4, 5]
+    assert found["confirmation"]["mean"] == pytest.approx(0.04 - min(misses))
+    best = read_recipe("out/best.toml")
+    assert [best.optimizer.core.learning_rate.start] == list(found["best"]["settings"].values())
+    assert "On 3 fresh: a mean score of" in Path("out/best.toml").read_text(encoding="utf-8")
+
+
+def test_a_study_that_is_taken_up_again_ends_as_an_unbroken_one(cli, formula):
+    whole = tune(cli, 14, out="whole")
+    tune(cli, 11)
+    study = json.loads(Path("out/study.json").read_text())
+    study["trials"][-1] |= {"state": "running", "value": None, "marks": {}}
+    Path("out/study.json").write_text(json.dumps(study))
+    formula.done.clear()
+    assert tune(cli, 14) == whole | {"out": "out"}
+    assert {job.name for job in formula.done if "trial" in job.name} == {
+        "trial-11",
+        "trial-12",
+        "trial-13",
+    }
+    for words, message in [
+        (["--seeds", 2], "has --seeds 3"),
+        (["--set", "tune.optimizer.learning_rate.high=0.5"], "with another tune.optimizer"),
+    ]:
+        result = cli("tune", QUICK, "--set", RATE, "--trials", 20, "--out", "out", *words)
+        assert (result.exit_code, message in result.stderr) == (2, True)
+
+
+def test_it_can_seek_the_fewest_steps_and_leave_pruning_out(cli, formula):
+    found = tune(cli, 14, "--objective", "steps", "--set", "eval.stop_at=9", "--no-pruning")
+    values = [trial["value"] for trial in found["trials"] if trial["state"] != "failed"]
+    assert (found["best"]["value"], max(values)) == (min(values), 2 * 400)
+    assert "pruned" not in {trial["state"] for trial in found["trials"]}
+
+
+def test_a_real_search_writes_a_recipe_that_trains_its_best_trial_again(cli):
+    found = tune(cli, 2, "--seeds", 1, "--set", "tune.network.hidden=[[8], [4, 4]]")
+    assert [trial["state"] for trial in found["trials"]] == ["complete"] * 2
+    trial = Path(f"out/trial-{found['best']['number']}/seed-0")
+    assert tomllib.loads(Path("out/best.toml").read_text("utf-8")) == tomllib.loads(
+        (trial / "recipe.toml").read_text("utf-8")
+    )
+    assert found["confirmation"]["seeds"] == [1]
+    assert not (trial / "state").exists()
+
+
+def test_a_hopeless_run_is_given_up_halfway():
+    tables = quick_recipe({"train.steps": 30_000, "eval.every_steps": 1000}).to_tables()
+    job = Job(name="a", tables=tables, folder=Path("run"), episodes=1, hopeless_below=501)
+    do_in_a_process(job, threads=1, tell=lambda seen: None, must_stop=lambda: False)
+    assert (job.outcome().score, job.outcome().error) == (None, None)
+    assert 15_000 < job.outcome().steps < 30_000
+
+
+@pytest.mark.parametrize(
+    ("limits", "best"),
+    [({"steps": 60}, 7), ({"steps": 90}, None), ({"episodes": 2}, 5), ({"max_minutes": 1}, None)],
+)
+def test_halfway_is_by_steps_or_episodes(limits, best):
+    Path("evaluations.csv").write_text("step,mean\n10,5\n20,7\n30,6\n40,9\n50,1")
+    Path("episodes.csv").write_text("step\n4\n12\n")
+    assert (
+        best_by_halfway(Job(name="", tables={"train": limits}, folder=Path(), episodes=1)) == best
+    )
+
+
+def test_what_a_key_holds_decides_whether_its_range_is_whole():
+    ranges = {"agent.gamma": {"low": 0, "high": 1}, "train.steps": {"low": 1e3, "high": 1e4}}
+    searchable = Searchable(str(QUICK), [from_overrides({"tune": ranges}, "")])
+    assert [dimension.is_whole for dimension in searchable.space] == [False, True]
+    assert searchable.with_settings({"train.steps": 5000}).eval.every_steps == 2500
+
+
+def test_the_shipped_search_moves_alpha_the_start_of_beta_and_the_rate():
+    searchable = Searchable("mountaincar-per", [])
+    recipe = searchable.with_settings({d.key: d.extremes[0] for d in searchable.space})
+    beta, rate = recipe.replay.options.beta, recipe.optimizer.core.learning_rate
+    assert (recipe.replay.options.alpha, beta.start, rate.start) == (0.3, 0.2, 1e-4)
+    assert (beta.end, beta.decay_episodes) == (1, 1500)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "has nothing to search"),
+        ('"agent.gamma" = { low = 0.9, high = 0.5 }', "`low` under its `high`"),
+        ('"agent.gamma" = { low = 0, high = 1, log = true }', "above 0 for log"),
+        ('"agent.gamma" = { low = 0.5, high = 2 }', "agent.gamma = 2.0 must be at most 1"),
+        ('"agent.gamma" = { low = 0.5, hihg = 1 }', "Did you mean `high`?"),
+        ('"agent.gamma" = { low = 0.5 }', "high is missing"),
+        ('"agent.gama" = [0.5, 0.9]', "Did you mean `gamma`?"),
+        ('"agent.gamma" = []', "must be a list of values, or a range"),
+        ('"agent.gamma" = 0.5', "must be a list of values, or a range"),
+        ("seed = [1, 2]", "cannot be searched"),
+    ],
+)
+def test_a_bad_range_is_one_message(cli, write_recipe, line, message):
+    recipe = write_recipe(f"extends = 'cartpole'\n[tune]\n{line}")
+    result = cli("tune", recipe, "--trials", 2, "--out", "out")
+    assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
+    assert not Path("out").exists()
+
+
+def test_the_fewest_steps_need_a_goal(cli):
+    result = cli(
+        "tune", QUICK, "--set", RATE, "--trials", 2, "--out", "out", "--objective", "steps"
+    )
+    assert (result.exit_code, "needs a goal" in result.stderr) == (2, True)

@@ -1,0 +1,155 @@
+import base64
+import io
+import re
+import shutil
+from dataclasses import replace
+from html.parser import HTMLParser
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+import qtool
+from qtool.reports import curves
+from qtool.reports.finding import find_groups
+from qtool.reports.logs import read_logs
+from tests.helpers import QUICK, rows
+
+NAME = "=<script>[red]=1+1 $x$"
+
+
+@pytest.fixture(scope="module")
+def lake(tmp_path_factory):
+    out, overrides = tmp_path_factory.mktemp("lake"), {"env.id": "FrozenLake-v1"}
+    return qtool.train(QUICK, out=out, overrides=overrides, quiet=True).run_dir
+
+
+def copy(run, to, **replacements):
+    shutil.copytree(run, to)
+    text = (recipe := Path(to, "recipe.toml")).read_text(encoding="utf-8")
+    for key, value in replacements.items():
+        text = re.sub(f"(?m)^{key} = .*", f"{key} = {value}", text, count=1)
+    recipe.write_text(text, encoding="utf-8")
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.sources, self.text = set(), [], ""
+        self.feed(Path(path).read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+        self.sources += [value for name, value in attrs if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_it_has_every_figure_and_a_name_stays_text_everywhere(cli, lake):
+    copy(lake, NAME)
+    copy(lake, "other", gamma=0.5)
+    result = cli("report", NAME, "other", "--format", "svg")
+    assert NAME in result.stdout
+    page, figures = Page(f"{NAME}/report.html"), Path(NAME, "figures")
+    assert ("script" in page.tags, NAME in page.text) == (False, True)
+    metrics, axes = (
+        ("return", "evaluation", "loss", "epsilon", "q"),
+        ("steps", "episodes", "seconds"),
+    )
+    names = {f"{m}-by-{a}" for m in metrics for a in axes} | {
+        "seeds",
+        "within-a-run",
+        "values",
+        "map",
+    }
+    assert {path.stem for path in figures.glob("*.svg")} == names
+    assert len(page.sources) == len(names)
+    for source in page.sources:
+        picture = Image.open(
+            io.BytesIO(base64.b64decode(source.removeprefix("data:image/png;base64,")))
+        )
+        assert np.array(picture).std() > 5
+    for name in names:
+        tags = {
+            node.tag.rpartition("}")[2]
+            for node in ElementTree.parse(figures / f"{name}.svg").iter()
+        }
+        assert "script" not in tags
+        assert {row["recipe"] for row in rows(figures / f"{name}.csv")} == {f"'{NAME}", "other"}
+    assert rows(figures / "differences.csv")[1] == {"recipe": "other", "agent.gamma": "0.5"}
+
+
+def test_a_run_that_is_training_is_drawn_as_far_as_its_lines_are_whole(cli, lake):
+    copy(lake, "run")
+    Path("run/run.json").write_text('{"format": 1}')
+    for log, lines in {"episodes": 4, "progress": 2, "evaluations": 1, "values": 1}.items():
+        path = Path("run", f"{log}.csv")
+        path.write_text("".join(path.read_text().splitlines(keepends=True)[:lines]) + "40,1")
+    assert cli("report", "run", "--format", "pdf").exit_code == 0
+    assert "1 unfinished" in Page("run/report.html").text
+    assert len(rows("run/figures/return-by-episodes.csv")) == 3
+    assert Path("run/figures/seeds.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_a_run_that_has_only_begun_gets_a_page(cli, lake):
+    Path("run").mkdir()
+    Path("run/run.json").write_text('{"format": 1}')
+    shutil.copy(lake / "recipe.toml", "run")
+    assert cli("report", "run").exit_code == 0
+    assert "Nothing has been logged yet" in Page("run/report.html").text
+
+
+def test_loose_runs_are_sorted_into_recipes_and_a_damaged_one_is_left_out(lake):
+    for name, changes in {
+        "a": {},
+        "b": {"seed": 1},
+        "c": {"gamma": 0.5},
+        "d/a": {},
+        "e": {},
+    }.items():
+        copy(lake, f"runs/{name}", **changes)
+    Path("runs/e/episodes.csv").write_text("step;return\n1;2\n")
+    with pytest.warns(qtool.QtoolWarning, match="left out"):
+        groups = find_groups([Path("runs"), Path("runs/a")])
+    assert {g.name: [run.seed for run in g.runs] for g in groups} == {
+        "a": [0, 1],
+        "c": [0],
+        "a #2": [0],
+    }
+
+
+def with_returns(run, returns, ending="finished"):
+    places = np.arange(1.0, len(returns) + 1)
+    log = pd.DataFrame(
+        {"step": 10 * places, "episode": places, "seconds": places, "return": returns}
+    )
+    return replace(run, episodes=log, ending=ending)
+
+
+@pytest.mark.parametrize(("ending", "last"), [("solved", [6, 2, 1]), ("unfinished", [3, 1, 1])])
+def test_a_run_that_has_ended_keeps_its_last_value_in_the_mean(lake, ending, last):
+    run = read_logs(lake)
+    runs = [with_returns(run, [0, 2, 4]), with_returns(run, [8, 10], ending)]
+    band = curves.across_seeds(runs, "return", "step", window=2)
+    assert band.iloc[1].tolist() == pytest.approx([20, 5, 1.8, 8.2, 2, 2])
+    assert band.iloc[2][["mean", "runs", "runs_going"]].tolist() == last
+
+
+def test_the_band_within_a_run_is_of_each_window(lake):
+    returns = np.random.default_rng(0).normal(size=30)
+    row = curves.within_a_run(with_returns(read_logs(lake), returns), window=10).iloc[19]
+    expected = returns[10:20].mean(), *np.percentile(returns[10:20], [10, 90])
+    assert row[["mean", "low", "high"]].tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("folder", "message"), [(".", "There is no run in"), ("x", "is no folder")]
+)
+def test_without_a_run_it_says_so(cli, folder, message):
+    result = cli("report", folder)
+    assert (result.exit_code, message in result.stderr) == (2, True)
+    assert not list(Path().iterdir())

@@ -42,8 +42,9 @@ def prepare_for_keras(backend: Backend) -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # On some CPUs oneDNN announces itself at any level, and the updates are XLA's work anyway.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
-    # Else TensorFlow takes all of a GPU's memory, and a second run finds none.
+    # Else either takes most of a GPU's memory, and a second run finds none.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     # Each update's result is needed at once, so handing it to another thread only adds delay.
     os.environ.setdefault("JAX_CPU_ENABLE_ASYNC_DISPATCH", "false")
 

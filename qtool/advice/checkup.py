@@ -18,11 +18,11 @@ from qtool.training import memory, seeds
 from qtool.training.assembly import (
     action_costs,
     begin,
-    check_that_the_network_fits,
     make_environment,
     random_shift,
 )
 from qtool.training.cadence import Cadence
+from qtool.training.fit import check_that_the_network_fits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +55,7 @@ def check_up(recipe: Recipe) -> Checkup:
             setup = begin(recipe, environment)
         if recipe.eval.env:
             make_evaluation_environment(recipe, found.spaces).close()
-    check_that_the_network_fits(recipe, setup)
+    check_that_the_network_fits(recipe, setup.spaces)
     action_costs(recipe, setup)
     random_shift(recipe, setup)
     findings = list(examine(found, recipe))

@@ -3,7 +3,7 @@
 import warnings
 import zlib
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
@@ -55,7 +55,7 @@ class Probe:
 
 def probe(choice: Choice[EnvTable]) -> Probe:
     """Raises what training would raise."""
-    choice = replace(choice, core=choice.core.model_copy(update={"count": 1, "workers": 0}))
+    choice = choice.with_core(count=1, workers=0)
     with closing(make_environment(choice)) as env:
         found = Probe(
             spaces=env.spaces,

@@ -79,6 +79,6 @@ def _plan(recipe: Recipe, checkup: Checkup) -> dict[str, str]:
         f"every {train.every_steps:,} steps"
         + (f", {checkup.updates:,} in all" if checkup.updates else ""),
         "Evaluation": f"{evaluation.episodes:,} episodes {when}" if when else "none",
-        "Memory": f"{gigabytes(checkup.replay_bytes)} for a replay of "
-        f"{recipe.replay.core.capacity:,} steps, of {gigabytes(checkup.memory_bytes)}",
+        "Memory": f"{gigabytes(checkup.replay_bytes)} for the replay, "
+        f"of {gigabytes(checkup.memory_bytes)}",
     }

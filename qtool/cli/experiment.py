@@ -52,6 +52,7 @@ def experiment(
         crew = planning.hire(arms, runs=runs, jobs=jobs, scheduler=scheduler, send=send or [])
         with closing(crew), RunFolder(folder).locked():
             plan = Experiment(folder, arms, seeds, episodes)
+            plan.warn_of_changed_code()
             waiting = [job for job in plan.in_order() if job.folder not in plan.outcomes]
             kept = f", {len(plan.outcomes):,} of them finished" if plan.outcomes else ""
             lines.say(
@@ -62,6 +63,7 @@ def experiment(
                     if outcome:
                         plan.outcomes[job.folder] = outcome
                         lines.tell(job, outcome)
+        plan.warn_of_changed_code()
         results = plan.results()
         headings, *rows = wording.table_of(results)
         output.console.print(many.text_table(headings, rows))

@@ -6,7 +6,6 @@ from dataclasses import asdict
 from functools import partial
 from os.path import expanduser
 from pathlib import Path
-from statistics import fmean
 from typing import Annotated, Any
 
 import typer
@@ -19,7 +18,8 @@ from qtool.cli.shell import command_line
 from qtool.errors import InputError, RunError
 from qtool.experiments import documents, planning
 from qtool.experiments.crew import Crew
-from qtool.experiments.search import SEEDS, Search, Searchable
+from qtool.experiments.search import SEEDS, Search
+from qtool.experiments.searchable import Searchable
 from qtool.experiments.statistics import summarise
 from qtool.experiments.study import MAX_TRIALS, Objective, Study, Trial, check_can_search
 from qtool.recipe.messages import as_toml
@@ -27,6 +27,7 @@ from qtool.runs.folder import RunFolder
 from qtool.runs.formatting import number
 
 _TRIALS_SHOWN = 5
+_LISTED = {"number", "settings", "state", "value", "solved", "error"}
 
 
 def tune(
@@ -73,22 +74,24 @@ def tune(
         with closing(crew), RunFolder(folder).locked():
             search = Search(folder, searchable, objective=objective, seeds=seeds, episodes=episodes)
             study = search.study
+            search.warn_of_changed_code()
             with many.live_table(output.console, crew, partial(_overview, study)) as draw:
                 for trial in crew.work(search.tasks(crew, trials, prunes=not no_pruning), draw):
                     search.record(trial)
                     _tell(lines, study, trial)
+            search.warn_of_changed_code()
             output.console.print(_overview(study))
             best, confirmed = next(iter(study.ranked()), None), None
             if best and not crew.stop_reason:
                 confirmed = _confirm(search, best, fresh_seeds or study.seeds, crew, output.console)
-        listed = [trial.model_dump(exclude={"point", "marks", "bars"}) for trial in study.trials]
+        listed = [trial.model_dump(include=_LISTED) for trial in study.trials]
         found = {"trials": listed, "best": best and listed[best.number], "confirmation": confirmed}
         output.json({"out": str(folder), "objective": study.objective, **found})
         many.exit_if_stopped(lines, crew)
         if not (confirmed and confirmed["scores"]):
             raise RunError(
                 f"Every {'fresh seed of the best trial' if best else 'trial'} failed. "
-                "Mend the cause above, or narrow the ranges, and choose another --out."
+                "Mend the cause above and give this command again, or narrow the ranges."
             )
         lines.say(("Next  ", "dim"), (command_line("train", folder / "best.toml"), "bold cyan"))
 
@@ -106,22 +109,27 @@ def _confirm(search: Search, best: Trial, seeds: int, crew: Crew, console: Conso
         return None
     outcomes = {job.seed: outcome for job in jobs if (outcome := job.outcome())}
     summary = summarise("best", outcomes, has_goal=planning.has_a_goal(jobs[0].tables))
-    values = [search.value_of(o) for o in outcomes.values() if o.score is not None]
-    if values:
+    fresh = best.model_copy(update={"value": None})
+    if runs := [outcome for outcome in outcomes.values() if outcome.score is not None]:
+        study.judge(fresh, runs)
+        lowest, highest = number(min(summary.scores)), number(max(summary.scores))
         failed = f", and {summary.failed} failed" if summary.failed else ""
         remarks = [
-            f"On the seeds that chose it: {_figure(study, best.value)}, which luck has helped.",
-            f"On {len(values)} fresh: {_figure(study, fmean(values))} "
-            f"(from {number(min(values))} to {number(max(values))}){failed}. Report this one.",
+            f"On the seeds that chose it: {_figure(study, best)}, which luck has helped.",
+            f"On {len(runs)} fresh: {_figure(study, fresh)} (scores from {lowest} to {highest})"
+            f"{failed}. Report this one.",
         ]
         search.write_best(best, remarks)
         lines.say((f"{path} is trial {best.number}.\n", "bold"), "\n".join(remarks))
-    return asdict(summary) | {"value": fmean(values) if values else None}
+    return asdict(summary) | {"value": fresh.value}
 
 
-def _figure(study: Study, value: float | None) -> str:
-    unit = "a mean score of {}" if study.objective == "score" else "a mean of {} steps"
-    return unit.format(number(value or 0))
+def _figure(study: Study, trial: Trial) -> str:
+    if trial.value is None:
+        return "not solved"
+    if study.objective == "score":
+        return f"mean score {number(trial.value)}"
+    return f"{trial.solved:.0%} solved in {number(trial.value)} steps"
 
 
 def _settings(trial: Trial) -> str:
@@ -136,18 +144,14 @@ def _tell(lines: many.RunLines, study: Study, trial: Trial) -> None:
     if trial.state == "failed":
         lines.say((f"{label} failed: ", "bold red"), str(trial.error))
     elif trial.state != "running":
-        lines.say(
-            f"{label}: {'pruned' if trial.state == 'pruned' else _figure(study, trial.value)}"
-        )
+        lines.say(f"{label}: {'pruned' if trial.state == 'pruned' else _figure(study, trial)}")
 
 
 def _overview(study: Study) -> RenderableType:
     counts = Counter(trial.state for trial in study.trials)
     heading = "Trials: " + ", ".join(f"{count:,} {state}" for state, count in counts.items())
     rows = (
-        [_settings(trial), str(trial.number), number(trial.value or 0)]
+        [_settings(trial), str(trial.number), _figure(study, trial)]
         for trial in study.ranked()[:_TRIALS_SHOWN]
     )
-    return Group(
-        Text(heading, style="bold"), many.text_table(["the best", "trial", study.objective], rows)
-    )
+    return Group(Text(heading, style="bold"), many.text_table(["the best", "trial", ""], rows))

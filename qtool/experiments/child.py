@@ -13,7 +13,7 @@ from typing import Any
 from rich.console import Console
 
 from qtool.blame import describe
-from qtool.errors import QtoolWarning
+from qtool.errors import Diverged, QtoolWarning
 from qtool.experiments.jobs import OUTCOME, Job, Outcome
 from qtool.recipe.reader import read_tables
 from qtool.recipe.sources import from_overrides
@@ -21,7 +21,7 @@ from qtool.runs import resuming
 from qtool.runs.folder import RunFolder
 from qtool.runs.launch import launch
 from qtool.runs.scoring import score_checkpoint
-from qtool.runs.signals import SIGNALS
+from qtool.runs.signals import SIGNALS, is_stopping
 
 _SECONDS_FOR_AN_ORPHAN_TO_SAVE = 60
 
@@ -35,7 +35,8 @@ def serve() -> None:
             outcome = _do(job)
         except (Exception, SystemExit) as error:
             traceback.print_exc()
-            outcome = Outcome(error=describe(error).partition("\nSet QTOOL_TRACEBACK")[0])
+            message = describe(error).partition("\nSet QTOOL_TRACEBACK")[0]
+            outcome = Outcome(error=message, has_diverged=isinstance(error, Diverged))
     if outcome:
         ours = (str(w.message) for w in caught if w.category is QtoolWarning)
         outcome.warnings = list(dict.fromkeys(ours))
@@ -45,7 +46,8 @@ def serve() -> None:
 def _stop_when_the_input_closes(descriptor: int) -> None:
     """As it also does when the parent is killed."""
     os.read(descriptor, 1)
-    signal.raise_signal(signal.SIGTERM)
+    if not is_stopping.is_set():  # a shutdown signals every process at once
+        signal.raise_signal(signal.SIGTERM)
 
 
 def _do(job: Job) -> Outcome | None:
@@ -58,13 +60,16 @@ def _do(job: Job) -> Outcome | None:
     console.out(f"Saved at step {run.steps:,}: {run.stop_reason}", highlight=False)
     if run.stop_reason in SIGNALS:
         return None
+    # best.keras may be from before the user's files were moved.
+    places = {"env": recipe.eval_env.to_table()}
+    places |= {name: {"kind": job.tables[name]["kind"]} for name in ("network", "agent")}
     # Its episodes come from another stream of the seed than any that chose best.keras.
     score = score_checkpoint(
         folder.best,
         episodes=job.episodes,
         seed=job.seed,
         epsilon=recipe.eval.epsilon,
-        changes=from_overrides({}, ""),
+        changes=from_overrides(places, job.name),
         backend=recipe.backend,
         consent=lambda risks: None,
     )

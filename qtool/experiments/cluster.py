@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 import uuid
 import warnings
 from collections.abc import Callable, Sequence
@@ -9,6 +10,7 @@ from concurrent.futures import CancelledError
 from contextlib import suppress
 from importlib.metadata import version
 from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +18,12 @@ from qtool.errors import InputError, QtoolWarning, RunError
 from qtool.experiments import luggage
 from qtool.experiments.crew import Crew
 from qtool.experiments.jobs import OUTCOME, Glimpse, Job, Outcome
-from qtool.experiments.visit import unzip, visit, zipped
-from qtool.runs.atomic import writing
+from qtool.experiments.visit import MAX_STATE_BYTES, has_too_large_a_state, unzip, visit, zipped
+from qtool.runs.atomic import WriteError, writing
 
 _SECONDS_TO_CONNECT = 4
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.25
+_POLLS_PER_HEAD_COUNT = 20
 
 
 class ClusterCrew(Crew):
@@ -29,11 +32,7 @@ class ClusterCrew(Crew):
     def __init__(self, address: str, size: int | None, send: Sequence[Path]) -> None:
         self._address, self._send = address, send
         self._client = _connect(address)
-        threads = sum(self._client.nthreads().values())
-        if not threads:
-            message = f"The scheduler has no workers yet. Start one: dask worker {address}"
-            warnings.warn(message, QtoolWarning, stacklevel=1)
-        super().__init__(size or max(threads, 1))
+        super().__init__(size or max(self._count_the_threads(), 1))
         self._channel = f"qtool-{uuid.uuid4().hex}"
         self._listeners: dict[str, Callable[[Glimpse], None]] = {}
         self._client.subscribe_topic(self._channel, self._hear)
@@ -44,50 +43,73 @@ class ClusterCrew(Crew):
             tell(Glimpse(steps=news["steps"], done=news["done"], mean_return=news["mean_return"]))
 
     def _do(self, job: Job, tell: Callable[[Glimpse], None]) -> None:
-        from distributed import KilledWorker
-
+        if has_too_large_a_state(job.folder):
+            raise InputError(
+                f"{job.folder} has a state above {MAX_STATE_BYTES >> 20} MiB, which cannot travel. "
+                "Finish it without --scheduler, or delete it to begin that run anew."
+            )
         self._listeners[str(job.folder)] = tell
         try:
-            folder = self._result_of(job)
-        except KilledWorker:
-            error = "Each worker that took it was lost. It may need more memory than they have."
-            with writing(job.folder):
-                job.folder.mkdir(parents=True, exist_ok=True)
-            Outcome(error=error).write(job.folder / OUTCOME)
-            return
+            result = self._result_of(job)
         finally:
             del self._listeners[str(job.folder)]
-        if folder:
-            with writing(job.folder):
-                unzip(folder, job.folder)
+        with writing(job.folder):
+            if isinstance(result, Outcome):
+                job.folder.mkdir(parents=True, exist_ok=True)
+                result.write(job.folder / OUTCOME)
+            elif result:
+                unzip(result, job.folder)
+            else:
+                (job.folder / OUTCOME).unlink(missing_ok=True)  # of an earlier try
 
-    def _result_of(self, job: Job) -> bytes | None:
-        from distributed import Event
+    def _result_of(self, job: Job) -> bytes | Outcome | None:
+        """Its folder; or why none came; or nothing, if it was stopped with nothing to bring."""
+        from distributed import KilledWorker
 
         parcel = job, zipped(job.folder), luggage.pack(job.tables, self._send)
         settings = {"home": str(Path.cwd()), "channel": self._channel, "release": version("qtool")}
         try:
-            future = self._client.submit(visit, *parcel, pure=False, **settings)
-            while True:
-                with suppress(TimeoutError):
-                    return future.result(_POLL_SECONDS)
-                if self._client.status != "running":
-                    raise CancelledError
-                if self._stopping.is_set():
-                    if str(job.folder) not in self.under_way:  # no worker has taken it
-                        return future.cancel()
-                    Event(self._channel, self._client).set()
-        except CancelledError as error:
-            raise RunError(
-                f"The scheduler at {self._address} was lost. What is finished is kept: start it "
-                "again, and then this command."
-            ) from error
-        except (ImportError, RuntimeError) as error:
+            return self._wait_for(self._client.submit(visit, *parcel, pure=False, **settings))
+        except KilledWorker:
+            return Outcome(error="Each worker that took it was lost. It may need more memory.")
+        except Exception as error:
+            if isinstance(error, CancelledError) or self._client.status != "running":
+                raise RunError(
+                    f"The scheduler at {self._address} was lost. What is finished is kept: start "
+                    "it again, and then this command."
+                ) from error
+            if isinstance(error, OSError | WriteError):
+                return Outcome(error=f"On its worker: {error}")
             reason = str(error).strip().partition("\n")[0][:200]
             raise InputError(
-                f"The cluster cannot run qtool ({reason}). "
+                f"The cluster cannot run qtool: {reason.rstrip('.')}. "
                 "Install the same qtool for the scheduler and for every worker."
             ) from error
+
+    def _wait_for(self, future: Any) -> bytes | None:
+        from distributed import Event
+
+        # Not `result` with a timeout, which would also break off a long download.
+        for polls in count(1):
+            if future.done():
+                break
+            if self._client.status != "running":
+                raise CancelledError
+            if self._stopping.is_set():
+                Event(self._channel, self._client).set()
+                is_taken = any(future.key in keys for keys in self._client.processing().values())
+                if not (is_taken or self._client.who_has([future]).get(future.key)):
+                    return future.cancel()
+            elif polls % _POLLS_PER_HEAD_COUNT == 0:
+                self._count_the_threads()
+            time.sleep(_POLL_SECONDS)
+        return future.result()
+
+    def _count_the_threads(self) -> int:
+        if not (threads := sum(self._client.nthreads().values())):
+            message = f"Waiting for a worker. Start one with: dask worker {self._address}"
+            warnings.warn(message, QtoolWarning, stacklevel=1)
+        return threads
 
     def close(self) -> None:
         self._client.close(timeout=_SECONDS_TO_CONNECT)

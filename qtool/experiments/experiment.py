@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -53,10 +53,12 @@ class Experiment:
         self.episodes = manifest.episodes
         self.jobs: dict[str, list[Job]] = {}
         """By the recipe's name."""
-        for recipe in recipes:
-            tables = recipe.to_tables()
-            tables.pop("tune", None)
-            place = folder / _enrol(recipe.name, tables, manifest, folder).folder
+        self._folder = folder
+        self._arms = [
+            (r, _enrol(r, manifest, folder)) for r in (replace(r, tune={}) for r in recipes)
+        ]
+        for recipe, arm in self._arms:
+            tables, place = recipe.to_tables(), folder / arm.folder
             self.jobs[recipe.name] = [
                 Job(
                     name=recipe.name,
@@ -84,26 +86,35 @@ class Experiment:
             j.seed: self.outcomes[j.folder] for j in self.jobs[name] if j.folder in self.outcomes
         }
 
+    def warn_of_changed_code(self) -> None:
+        for recipe, arm in self._arms:
+            planning.warn_of_changed_code(recipe, arm.code, self._folder)
+
     def results(self) -> Results:
         return results_of(
-            {n: (jobs[0].tables, self.outcomes_of(n)) for n, jobs in self.jobs.items()}
+            {n: (jobs[0].tables, self.outcomes_of(n), len(jobs)) for n, jobs in self.jobs.items()}
         )
 
 
-def results_of(arms: dict[str, tuple[dict[str, Any], dict[int, Outcome]]]) -> Results:
-    """From each recipe's tables and outcomes. Only scores in the same environment are compared."""
+def results_of(arms: dict[str, tuple[dict[str, Any], dict[int, Outcome], int]]) -> Results:
+    """From each recipe's tables, its outcomes by seed, and how many runs it has in all.
+
+    Only scores in the same environment are compared.
+    """
     summaries, by_environment = [], dict[str, list[Summary]]()
-    for name, (tables, outcomes) in arms.items():
-        summaries.append(summarise(name, outcomes, has_goal=planning.has_a_goal(tables)))
+    for name, (tables, outcomes, runs) in arms.items():
+        has_goal, unfinished = planning.has_a_goal(tables), runs - len(outcomes)
+        summaries.append(summarise(name, outcomes, has_goal=has_goal, unfinished=unfinished))
         env = tables["env"] | tables["eval"].get("env", {})
         by_environment.setdefault(str(env.get("id", env.get("kind"))), []).append(summaries[-1])
     return Results(summaries, compare(list(by_environment.values())))
 
 
-def _enrol(name: str, tables: dict[str, Any], manifest: Manifest, folder: Path) -> Arm:
+def _enrol(recipe: Recipe, manifest: Manifest, folder: Path) -> Arm:
+    name, tables = recipe.name, recipe.to_tables()
     for arm in manifest.arms:
         if arm.name == name:
-            planning.check_is_unchanged(name, arm.recipe, tables, arm.code, folder)
+            planning.check_is_unchanged(recipe, arm.recipe, folder)
             return arm
     plain = re.sub(r"[^\w.=-]+", "_", name)[:_LONGEST_FOLDER_NAME].strip("_.-") or "recipe"
     taken = {arm.folder.lower() for arm in manifest.arms} | {"figures"}

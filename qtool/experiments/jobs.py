@@ -42,6 +42,7 @@ class Outcome(Document):
     score: float | None = None
     returns: list[float] = Field(default=[])
     error: str | None = None
+    has_diverged: bool = False
     warnings: list[str] = Field(default=[])
     steps: int = 0
     episodes: int = 0

@@ -1,9 +1,10 @@
 """The user's files that a job needs on another machine."""
 
+import ast
+import os
+import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import takewhile
-from modulefinder import ModuleFinder
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,7 @@ def pack(tables: dict[str, Any], more: Sequence[Path]) -> dict[str, bytes]:
 def _files_in(place: Path) -> Iterator[Path]:
     if not place.exists():
         raise InputError(f"--send {place}: there is no such file or folder.")
-    place = place.resolve()
+    place = Path(os.path.normpath(place.absolute()))  # a link is sent as what it leads to
     return (
         (path for path in place.rglob("*") if path.is_file()) if place.is_dir() else iter([place])
     )
@@ -52,15 +53,33 @@ def _files_in(place: Path) -> Iterator[Path]:
 
 def _with_imports(path: Path) -> set[Path]:
     packages = list(takewhile(lambda up: (up / "__init__.py").is_file(), path.parents))
-    root = (packages[-1] if packages else path).parent
-    finder = ModuleFinder([str(path.parent), str(root)])
-    with suppress(ImportError, SyntaxError):  # running it will show the fault
-        if packages:
-            finder.import_hook(".".join(path.with_suffix("").relative_to(root).parts))
-        else:
-            finder.run_script(str(path))
-    found = (getattr(module, "__file__", None) for module in finder.modules.values())
-    return {path, *map(Path, filter(None, found))}
+    roots = {path.parent, (packages[-1] if packages else path).parent}
+    found, waiting = set(), [path, *(package / "__init__.py" for package in packages)]
+    while waiting:
+        if (file := waiting.pop()) in found or not file.is_file():
+            continue
+        found.add(file)
+        for level, name in _modules_named_in(file):
+            for place in file.parents[level - 1 : level] if level else roots:
+                for part in filter(None, name.split(".")):
+                    waiting += [place / f"{part}.py", (place := place / part) / "__init__.py"]
+    return found
+
+
+def _modules_named_in(file: Path) -> Iterator[tuple[int, str]]:
+    """With how many dots come first. Gymnasium's `register` names one in text, as "a.b:Name"."""
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (SyntaxError, ValueError):  # running it will show the fault
+        return
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import(names=names):
+                yield from ((0, alias.name) for alias in names)
+            case ast.ImportFrom(module=module, names=names, level=level):
+                yield from ((level, f"{module or ''}.{alias.name}") for alias in names)
+            case ast.Constant(value=str(text)) if re.fullmatch(r"[\w.]{1,200}:\w+", text):
+                yield 0, text.partition(":")[0]
 
 
 def _texts(value: Any) -> Iterator[str]:

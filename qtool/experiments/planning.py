@@ -13,14 +13,15 @@ from qtool.experiments import luggage
 from qtool.experiments.cluster import ClusterCrew
 from qtool.experiments.crew import Crew, LocalCrew
 from qtool.experiments.process import usable_cores
-from qtool.recipe.differences import differences
+from qtool.recipe.differences import by_file_and_name, changes_since
 from qtool.recipe.recipe import Recipe
 from qtool.recipe.tables import MAX_SEED
 from qtool.runs.board import check_can_write_events
 from qtool.runs.scoring import EPISODES, EPISODES_IN_REAL_TIME
 from qtool.runs.warm_start import weights_to_start_from
 from qtool.training import memory, seeds
-from qtool.training.assembly import begin, check_that_the_parts_fit, make_environment
+from qtool.training.assembly import begin, make_environment
+from qtool.training.fit import check_that_the_parts_fit
 
 MAX_RUNS = 10_000
 MAX_JOBS = 1024
@@ -80,18 +81,20 @@ def fingerprint(tables: dict[str, Any]) -> str:
     return hashlib.sha256(b"\0".join(contents)).hexdigest()
 
 
-def check_is_unchanged(
-    name: str, stored: dict[str, Any], tables: dict[str, Any], stored_code: str, folder: Path
-) -> None:
-    if changes := differences(stored, tables):
+def check_is_unchanged(recipe: Recipe, stored: dict[str, Any], folder: Path) -> None:
+    if changes := changes_since(stored, recipe, by_file_and_name):
         raise InputError(
-            f"{folder} has runs of `{name}` with another {', '.join(changes)}, and they must not "
-            "be mixed with new ones. Put that back as it was, or choose another --out."
+            f"{folder} has runs of `{recipe.name}` with another {', '.join(changes)}, and they "
+            "must not be mixed with new ones. Put that back as it was, or choose another --out."
         )
-    if stored_code != fingerprint(tables):
+
+
+def warn_of_changed_code(recipe: Recipe, stored_code: str, folder: Path) -> None:
+    """Each run imports the files as they then are, so ask both before and after."""
+    if stored_code != fingerprint(recipe.to_tables()):
         warnings.warn(
-            f"The code of `{name}` has changed since {folder} was begun. Its finished runs are "
-            "kept. If the change affects learning, choose another --out.",
+            f"The code of `{recipe.name}` has changed since {folder} was begun, so its runs may "
+            "differ in more than the seed. If the change affects learning, choose another --out.",
             QtoolWarning,
             stacklevel=1,
         )

@@ -48,7 +48,10 @@ def do_in_a_process(
     must_stop: Callable[[], bool],
 ) -> None:
     """Afterwards its folder has an outcome, or, if it had to stop, a run that can be resumed."""
+    run = RunFolder(job.folder)
     with writing(job.folder):
+        if run.recipe.exists() and not run.state.exists():  # there is nothing to resume from
+            shutil.rmtree(job.folder)
         job.folder.mkdir(parents=True, exist_ok=True)
         (job.folder / OUTCOME).unlink(missing_ok=True)
         output = (job.folder / OUTPUT).open("ab")
@@ -60,8 +63,7 @@ def do_in_a_process(
             stdout=output,
             stderr=output,
             cwd=working_folder,
-            # Else JAX takes most of a GPU for the first run.
-            env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ, **limits, **variables},
+            env={**os.environ, **limits, **variables},
             start_new_session=True,  # one Ctrl-C must not come to it twice
         )
     try:
@@ -79,7 +81,7 @@ def do_in_a_process(
         )
         Outcome(error=error).write(job.folder / OUTCOME)
     if job.outcome() and not job.keeps_state:
-        shutil.rmtree(RunFolder(job.folder).state, ignore_errors=True)
+        shutil.rmtree(run.state, ignore_errors=True)
 
 
 def _hand_over(job: Job, child: subprocess.Popen[bytes], cores: Sequence[int]) -> None:

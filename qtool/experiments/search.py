@@ -1,50 +1,23 @@
 """Running a study: its trials, and then the best one on fresh seeds."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import fmean
-from typing import Any
 
 import tomli_w
 
-from qtool.backend import choose_backend
 from qtool.errors import InputError
 from qtool.experiments import documents, planning
 from qtool.experiments.crew import Crew
-from qtool.experiments.jobs import Job, Outcome, best_by_halfway
-from qtool.experiments.space import read_space
+from qtool.experiments.jobs import Job, best_by_halfway
+from qtool.experiments.searchable import Searchable
 from qtool.experiments.study import Objective, Study, Trial
-from qtool.recipe.reader import read_recipe
-from qtool.recipe.recipe import Recipe
-from qtool.recipe.sources import Source, from_overrides
 from qtool.runs.atomic import replacing
 
-UNSOLVED_FACTOR = 2
-"""A run that is not solved counts as this many times its steps."""
 SEEDS = 3
-
-
-class Searchable:
-    """A recipe and its [tune] table, with every end of every range found to be a valid setting."""
-
-    def __init__(self, source: str, overrides: Sequence[Source]) -> None:
-        self._source, self._overrides = source, overrides
-        recipe = read_recipe(source, overrides)
-        self.recipe = replace(recipe, backend=choose_backend(recipe.backend))
-        self.space = read_space(recipe, source)
-        for dimension in self.space:
-            for value in dimension.extremes:
-                self.with_settings({dimension.key: value})
-
-    def with_settings(self, settings: dict[str, Any]) -> Recipe:
-        """From the recipe as written, so that a share of the run follows a new length."""
-        changes = from_overrides(settings, f"{self._source}: [tune]")
-        with warnings.catch_warnings(action="ignore"):
-            recipe = read_recipe(self._source, [*self._overrides, changes])
-        return replace(recipe, backend=recipe.backend or self.recipe.backend, tune={})
+MOST_FAILURES_IN_A_ROW = 3
+_SET_AT_THE_START = {"number", "point", "settings", "bars"}
 
 
 class Search:
@@ -59,7 +32,9 @@ class Search:
         seeds: int | None,
         episodes: int | None,
     ) -> None:
-        self._folder, self._searchable = folder, searchable
+        self._folder, self._searchable, self._failures = folder, searchable, 0
+        self.keeps_failing = False
+        """No trial has been completed, and the cause seems to lie outside the settings."""
         recipe, tables = searchable.recipe, searchable.recipe.to_tables()
         self.study = documents.read(Study, folder / documents.STUDY) or Study(
             recipe=tables,
@@ -68,7 +43,7 @@ class Search:
             seeds=seeds or SEEDS,
             episodes=episodes or planning.episodes_of_a_score([recipe]),
         )
-        planning.check_is_unchanged(recipe.name, self.study.recipe, tables, self.study.code, folder)
+        planning.check_is_unchanged(recipe, self.study.recipe, folder)
         for flag, given in {"objective": objective, "seeds": seeds, "episodes": episodes}.items():
             if given not in (None, stored := getattr(self.study, flag)):
                 raise InputError(
@@ -80,20 +55,31 @@ class Search:
     def save(self) -> None:
         self.study.write(self._folder / documents.STUDY)
 
+    def warn_of_changed_code(self) -> None:
+        planning.warn_of_changed_code(self._searchable.recipe, self.study.code, self._folder)
+
     def tasks(self, crew: Crew, trials: int, *, prunes: bool) -> Iterator[Callable[[], Trial]]:
         """Those that were broken off, and then new ones until the study has that many."""
-        waiting = [trial for trial in self.study.trials if trial.state == "running"]
-        while waiting or len(self.study.trials) < trials:
+        waiting = [t for t in self.study.trials if t.state == "running" or t.may_be_retried]
+        while (waiting or len(self.study.trials) < trials) and not self.keeps_failing:
             if not waiting:
                 waiting.append(self.study.add_trial(self._searchable.space, prunes=prunes))
                 self.save()
-            trial = waiting.pop(0).model_copy(deep=True)
-            try:
-                yield partial(self._try, trial, self._jobs(trial), crew)
-            except InputError as error:  # settings that are each right may not fit together
-                yield partial(trial.model_copy, update={"state": "failed", "error": str(error)})
+            begun = waiting.pop(0)
+            yield self._task(Trial(**begun.model_dump(include=_SET_AT_THE_START)), crew)
+
+    def _task(self, trial: Trial, crew: Crew) -> Callable[[], Trial]:
+        for twin in self.study.ranked():
+            if twin.settings == trial.settings:  # on the same seeds, it would end the same
+                return partial(twin.model_copy, update={"number": trial.number})
+        try:
+            return partial(self._try, trial, self._jobs(trial), crew)
+        except InputError as error:  # settings that are each right may not fit together
+            return partial(trial.model_copy, update={"state": "failed", "error": str(error)})
 
     def record(self, trial: Trial) -> None:
+        self._failures = self._failures + 1 if trial.may_be_retried else 0
+        self.keeps_failing |= self._failures >= MOST_FAILURES_IN_A_ROW and not self.study.ranked()
         self.study.trials[trial.number] = trial
         self.save()
 
@@ -114,30 +100,27 @@ class Search:
 
     def _try(self, trial: Trial, jobs: list[Job], crew: Crew) -> Trial:
         """Its seeds in turn. It may be pruned halfway through each, and between two."""
-        values = []
+        runs = []
         for number, job in enumerate(jobs, 1):
             halfway, after = f"halfway through seed {number}", f"after seed {number}"
-            outcome = job.outcome() or crew.do(replace(job, hopeless_below=trial.bars.get(halfway)))
+            if not (outcome := job.outcome()) or outcome.error:
+                outcome = crew.do(replace(job, hopeless_below=trial.bars.get(halfway)))
             if outcome is None:
                 return trial
             if outcome.score is None:
                 trial.state, trial.error = "failed" if outcome.error else "pruned", outcome.error
+                trial.may_be_retried = bool(outcome.error) and not outcome.has_diverged
                 return trial
             if (best := best_by_halfway(job)) is not None:
                 trial.marks[halfway] = best
-            values.append(self.value_of(outcome))
-            trial.value = fmean(values)
-            trial.marks[after] = mark = self.study.merit(trial.value)
-            if number < len(jobs) and mark < trial.bars.get(after, mark):
+            runs.append(outcome)
+            self.study.judge(trial, runs)
+            trial.marks[after] = trial.merit
+            if number < len(jobs) and trial.merit < trial.bars.get(after, trial.merit):
                 trial.state = "pruned"
                 return trial
         trial.state = "complete"
         return trial
-
-    def value_of(self, outcome: Outcome) -> float:
-        if self.study.objective == "score":
-            return outcome.score or 0.0
-        return outcome.solved_at_step or UNSOLVED_FACTOR * outcome.steps
 
     def confirmation(self, best: Trial, seeds: int) -> list[Job]:
         """On seeds that no trial had: the best of many trials is also the luckiest on theirs."""

@@ -1,6 +1,6 @@
 """The [tune] table: which keys are searched, and over what."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,6 +12,9 @@ from qtool.recipe.messages import explain
 from qtool.recipe.recipe import Recipe
 
 _EXAMPLE = '"optimizer.learning_rate" = { low = 1e-4, high = 1e-2, log = true }'
+
+Takes = Callable[[str, float], bool]
+"""Whether a key may have a value."""
 
 
 class Range(Options):
@@ -63,16 +66,16 @@ class Dimension:
         return span if isinstance(span, list) else [*map(self.value_at, (span.low, span.high))]
 
 
-def read_space(recipe: Recipe, origin: str) -> list[Dimension]:
+def read_space(recipe: Recipe, origin: str, takes: Takes) -> list[Dimension]:
     tables = recipe.to_tables()
     try:
-        space = [_dimension(key, value, tables) for key, value in _flat(recipe.tune, "")]
+        space = [_dimension(key, value, tables, takes) for key, value in _flat(recipe.tune, "")]
     except InputError as error:
         raise InputError(f"{origin}: {error}") from error
     if not space:
         raise InputError(
-            f"{origin} has nothing to search. Give it a [tune] table, with lines such as {_EXAMPLE} "
-            'or "train.batch_size" = [32, 64].'
+            f"{origin} has nothing to search. Give it a [tune] table, with lines such as "
+            f'{_EXAMPLE} or "train.batch_size" = [32, 64].'
         )
     return space
 
@@ -88,7 +91,7 @@ def _flat(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     return ((key, value) for key, value in found.items() if prefix or value is not False)
 
 
-def _dimension(key: str, written: Any, tables: dict[str, Any]) -> Dimension:
+def _dimension(key: str, written: Any, tables: dict[str, Any], takes: Takes) -> Dimension:
     if key.partition(".")[0] in ("seed", "tune", "extends"):
         raise InputError(f"tune.{key} cannot be searched. Every trial gets the same --seeds.")
     if isinstance(written, list) and written:
@@ -103,7 +106,10 @@ def _dimension(key: str, written: Any, tables: dict[str, Any]) -> Dimension:
     now: Any = tables
     for part in key.split("."):
         now = now.get(part) if isinstance(now, dict) else None
-    # What the key holds decides, so that { low = 0, high = 1 } is all between for a fraction.
-    is_whole = type(now) is int if type(now) in (int, float) else type(written["low"]) is int
-    numbers = span.low, span.high, span.step or 1.0
-    return Dimension(key, span, is_whole and all(number.is_integer() for number in numbers))
+    if not all(number.is_integer() for number in (span.low, span.high, span.step or 1.0)):
+        return Dimension(key, span)
+    # { low = 0, high = 1 } is all between for a fraction, and { low = 1e3, ... } whole for steps.
+    looks_whole = type(now) is not float and {type(written[end]) for end in ("low", "high")} == {
+        int
+    }
+    return Dimension(key, span, is_whole=looks_whole or not takes(key, span.low + 0.5))

@@ -17,7 +17,7 @@ FEWEST_SEEDS = 5
 ENOUGH_SEEDS = 10
 """From here on the interval covers at about its stated rate."""
 _RESAMPLES = 10_000
-_MOST_PERMUTED = 16
+_MOST_PERMUTED = 200
 _MOST_COMPARED_IN_ALL_PAIRS = 6
 
 
@@ -59,15 +59,18 @@ class Summary:
     iqm: float | None
     interval: tuple[float, float] | None
     solved: float | None
-    """The share of the runs, failed ones included. None if the recipe has no goal."""
+    """The share of the runs that are over, failed ones included. None if the recipe has no goal."""
     steps_to_solve: float | None
     """The median, in which a run that is not solved counts as never."""
     episodes_to_solve: float | None
     failed: int
+    unfinished: int
     too_few_seeds: bool
 
 
-def summarise(name: str, outcomes: dict[int, Outcome], *, has_goal: bool) -> Summary:
+def summarise(
+    name: str, outcomes: dict[int, Outcome], *, has_goal: bool, unfinished: int = 0
+) -> Summary:
     scores = {seed: o.score for seed, o in sorted(outcomes.items()) if o.score is not None}
     values, runs = list(scores.values()), list(outcomes.values())
     return Summary(
@@ -81,6 +84,7 @@ def summarise(name: str, outcomes: dict[int, Outcome], *, has_goal: bool) -> Sum
         steps_to_solve=_median_wait([o.solved_at_step for o in runs]),
         episodes_to_solve=_median_wait([o.solved_at_episode for o in runs]),
         failed=sum(o.error is not None for o in runs),
+        unfinished=unfinished,
         too_few_seeds=len(values) < FEWEST_SEEDS,
     )
 
@@ -107,12 +111,16 @@ def compare(groups: Sequence[Sequence[Summary]]) -> list[Comparison]:
     from scipy import stats
 
     pairs: list[tuple[Summary, Summary]] = []
+    possible = 0
     for group in groups:
         ranked = sorted((s for s in group if s.scores), key=lambda s: -(s.iqm or 0))
+        possible += math.comb(len(ranked), 2)
         is_few = len(ranked) <= _MOST_COMPARED_IN_ALL_PAIRS
         pairs += combinations(ranked, 2) if is_few else [(ranked[0], s) for s in ranked[1:]]
     tests = [_rank_test(first.scores, second.scores) for first, second in pairs]
-    corrected = stats.false_discovery_control([p for _, p in tests]) if tests else []
+    # The best was picked for being high, so the pairs that are not shown count too.
+    p_values = [p for _, p in tests] + [1.0] * (possible - len(tests))
+    corrected = stats.false_discovery_control(p_values)[: len(tests)] if tests else []
     return [
         Comparison(
             first=first.name,
@@ -130,9 +138,12 @@ def compare(groups: Sequence[Sequence[Summary]]) -> list[Comparison]:
 def _rank_test(first: list[float], second: list[float]) -> tuple[float, float]:
     from scipy import stats
 
-    both = first + second
-    # With ties SciPy would approximate, which with few seeds finds what is not there.
-    is_permuted = len(set(both)) < len(both) <= _MOST_PERMUTED and min(len(first), len(second)) > 1
-    method = stats.PermutationMethod(n_resamples=20_000) if is_permuted else "auto"
-    wins, p_value = stats.mannwhitneyu(first, second, method=method)
+    both = np.array(first + second)
+    wins, p_value = stats.mannwhitneyu(first, second)
+    # With ties SciPy approximates, and so with few seeds finds what is not there.
+    if min(len(first), len(second)) == 1:
+        (alone,) = min(first, second, key=len)
+        p_value = min(2 * np.mean(both <= alone), 2 * np.mean(both >= alone), 1)
+    elif len(set(both)) < len(both) <= _MOST_PERMUTED:
+        p_value = stats.mannwhitneyu(first, second, method=stats.PermutationMethod(rng=0)).pvalue
     return float(wins) / (len(first) * len(second)), float(np.nan_to_num(p_value, nan=1))

@@ -1,6 +1,7 @@
 """A search's trials: what Optuna is told, what is stored, and when one is hopeless."""
 
 from importlib.util import find_spec
+from statistics import fmean
 from typing import Any, Literal
 
 import numpy as np
@@ -8,6 +9,7 @@ from pydantic import BaseModel, Field
 
 from qtool.errors import InputError
 from qtool.experiments.documents import Document
+from qtool.experiments.jobs import Outcome
 from qtool.experiments.space import Dimension
 from qtool.training import seeds
 
@@ -17,6 +19,7 @@ MAX_TRIALS = 2000
 HOPELESS_QUANTILE = 0.25
 FEWEST_TO_JUDGE_BY = 4
 _RANDOM_TRIALS = 10
+_WORTH_OF_SOLVING = 1e15
 
 
 class Trial(BaseModel):
@@ -26,12 +29,18 @@ class Trial(BaseModel):
     settings: dict[str, Any]
     state: Literal["running", "complete", "pruned", "failed"] = "running"
     value: float | None = None
-    """The mean over its seeds of the score, or of the steps to solve."""
+    """The mean score of its runs, or the mean steps to solve of those that were solved."""
+    solved: float = 0.0
+    """The share of its runs."""
+    merit: float = 0.0
+    """Higher is better."""
     marks: dict[str, float] = {}
     """How it stood at each stage of its seeds. Higher is better."""
     bars: dict[str, float] = {}
     """Under which mark it is hopeless. They are set when it begins, so that it resumes the same."""
     error: str | None = None
+    may_be_retried: bool = False
+    """It failed, but not for its settings as far as can be told."""
 
 
 class Study(Document):
@@ -44,13 +53,21 @@ class Study(Document):
     episodes: int
     trials: list[Trial] = Field(default=[])
 
-    def merit(self, value: float) -> float:
-        return value if self.objective == "score" else -value
+    def judge(self, trial: Trial, runs: list[Outcome]) -> None:
+        """In steps, more solved runs always win: an unsolved one may be short for being bad."""
+        score = fmean(run.score or 0.0 for run in runs)
+        waits = [run.solved_at_step for run in runs if run.solved_at_step is not None]
+        trial.solved = len(waits) / len(runs)
+        if self.objective == "score":
+            trial.value = trial.merit = score
+        else:
+            trial.value = fmean(waits) if waits else None
+            trial.merit = trial.solved * _WORTH_OF_SOLVING - fmean(waits) if waits else score
 
     def ranked(self) -> list[Trial]:
         """The complete trials, the best first."""
         complete = [trial for trial in self.trials if trial.state == "complete"]
-        return sorted(complete, key=lambda trial: -self.merit(trial.value or 0))
+        return sorted(complete, key=lambda trial: -trial.merit)
 
     def add_trial(self, space: list[Dimension], *, prunes: bool) -> Trial:
         point = self._ask(space)
@@ -81,12 +98,12 @@ class Study(Document):
         sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS)
         study = optuna.create_study(direction="maximize", sampler=sampler)
         distributions = {dimension.key: dimension.distribution() for dimension in space}
-        # A trial that failed counts as pruned, for the sampler to keep away from it.
+        # A trial that diverged counts as pruned, for the sampler to keep away from it.
         states = {"running": TrialState.RUNNING, "complete": TrialState.COMPLETE}
-        for trial in self.trials:
+        for trial in (trial for trial in self.trials if not trial.may_be_retried):
             told = create_trial(
                 state=states.get(trial.state, TrialState.PRUNED),
-                value=self.merit(trial.value or 0) if trial.state == "complete" else None,
+                value=trial.merit if trial.state == "complete" else None,
                 params=trial.point,
                 distributions=distributions,
             )

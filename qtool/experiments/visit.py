@@ -17,15 +17,15 @@ from qtool.runs.folder import RunFolder
 MAX_STATE_BYTES = 512 * 2**20
 
 
+def has_too_large_a_state(folder: Path) -> bool:
+    """Dask holds in memory all that travels."""
+    return sum(path.stat().st_size for path in RunFolder(folder).state.glob("*")) > MAX_STATE_BYTES
+
+
 def zipped(folder: Path) -> bytes:
-    """A run folder. A large replay stays behind, since Dask holds what travels in memory."""
-    files = [path for path in folder.rglob("*") if path.is_file() and path.name[0] != "."]
-    state = {path for path in files if path.is_relative_to(RunFolder(folder).state)}
-    is_too_large = sum(path.stat().st_size for path in state) > MAX_STATE_BYTES
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
-        for path in files:
-            if not (is_too_large and path in state):
-                archive.write(path, path.relative_to(folder))
+        for path in folder.rglob("[!.]*"):
+            archive.write(path, path.relative_to(folder))
     return buffer.getvalue()
 
 
@@ -61,8 +61,6 @@ def visit(
             (place := below(root, Path(path))).parent.mkdir(parents=True, exist_ok=True)
             place.write_bytes(content)
         unzip(begun, job.folder)
-        if not RunFolder(job.folder).state.exists():  # it stayed behind, so the run begins anew
-            shutil.rmtree(job.folder)
         do_in_a_process(
             job,
             threads=max(len(usable_cores()) // worker.state.nthreads, 1),
@@ -71,4 +69,8 @@ def visit(
             tell=tell,
             must_stop=lambda: task.state == "cancelled" or stopping.is_set(),
         )
+        if has_too_large_a_state(job.folder):
+            if not job.outcome():
+                return b""  # what the user has can at least be resumed
+            shutil.rmtree(RunFolder(job.folder).state)
         return zipped(job.folder)

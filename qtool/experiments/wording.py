@@ -64,5 +64,7 @@ def verdicts(results: Results) -> Iterator[str]:
         )
     elif any(0 < len(summary.scores) < ENOUGH_SEEDS for summary in results.recipes):
         yield f"With under {ENOUGH_SEEDS} seeds the interval is somewhat too narrow."
+    if unfinished := sum(summary.unfinished for summary in results.recipes):
+        yield f"Runs not over yet: {unfinished:,}. Those that end first are often the best."
     if any(summary.failed for summary in results.recipes):
         yield "Failed runs have no score, which may flatter their recipe."

@@ -1,17 +1,19 @@
 """Taking the mean frame off a picture, so that what moves stands out from what does not."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from keras import layers
 
+from qtool.errors import QtoolWarning
 from qtool.experience.records import Array
 from qtool.experience.ring import Ring
 from qtool.experience.spaces import Leaf
 from qtool.plugin.base import Tensor
 
-_MOST_FRAMES = 2**14
+_FEWEST_FRAMES, _MOST_FRAMES = 1000, 2**14
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,13 @@ class Centring:
     def mean_of(self, ring: Ring) -> Array:
         """The value for the layer's `moving_mean`, from frames spread evenly over the ring."""
         slots = np.flatnonzero(ring.is_step)
+        if ring.oldest.max() >= ring.count and len(slots) < _FEWEST_FRAMES:
+            warnings.warn(
+                f"network.center_pictures takes its mean frame from only {len(slots):,} frames, as "
+                "the replay keeps no more of the warm-up. It may show what moves in those.",
+                QtoolWarning,
+                stacklevel=1,
+            )
         slots = slots[np.linspace(0, len(slots) - 1, min(len(slots), _MOST_FRAMES), dtype=int)]
         frames = ring.frames[self.leaf.name]
         total = sum(frames[part].sum(axis=0, dtype=float) for part in np.array_split(slots, 64))

@@ -1,11 +1,14 @@
 """A copy of a ring's frames on JAX's device, so that a batch of pictures need not travel there."""
 
+import warnings
+from contextlib import suppress
 from functools import partial
 
 import jax
 import numpy as np
 from jax import numpy as jnp
 
+from qtool.errors import QtoolWarning
 from qtool.experience.records import Array
 from qtool.experience.ring import Ring
 from qtool.plugin.base import Tensor
@@ -19,12 +22,29 @@ def room_for_frames() -> int:
     return int(_SHARE_OF_MEMORY * (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 0))
 
 
+def copy_to_the_device(ring: Ring) -> None:
+    """If there is one, and the frames fit."""
+    if not (room := room_for_frames()):
+        return
+    if (needed := sum(frames.nbytes for frames in ring.frames.values())) <= room:
+        with suppress(jax.errors.JaxRuntimeError):  # other programs have taken the room
+            ring.take_from_device = DeviceFrames(ring).take
+            return
+    warnings.warn(
+        f"The GPU has no room for the replay's {needed / 1e9:.1f} GB of frames, so each batch is "
+        "sent there, which is slower. Lower replay.capacity, or set replay.on_device = false.",
+        QtoolWarning,
+        stacklevel=1,
+    )
+
+
 class DeviceFrames:
     """The ring's own arrays stay the truth, and are what is saved. Each frame is sent once."""
 
     def __init__(self, ring: Ring) -> None:
         self._ring = ring
         self._frames = {name: jnp.zeros(a.shape, a.dtype) for name, a in ring.frames.items()}
+        jax.block_until_ready(self._frames)
         self._sent = np.arange(ring.count)
         """[N]: the ring's cursors at the last sending."""
 

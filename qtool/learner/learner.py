@@ -1,7 +1,7 @@
 """The learner: K updates in one compiled call, and Q-values to act on."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -16,6 +16,7 @@ from qtool.learner.model import Models
 from qtool.learner.noise import with_noise
 from qtool.learner.numpy_forward import Untranslatable, translate
 from qtool.learner.packing import Packer
+from qtool.learner.padding import padded_to_a_power_of_two
 from qtool.learner.update import Update, UpdateRules
 from qtool.plugin.agent import Agent
 from qtool.plugin.base import Tensor
@@ -53,7 +54,7 @@ class Learner:
         except Untranslatable:
             self._published = []
             self._lay_out_snapshot()
-            self._forward = self._compiled_forward
+            self._forward = padded_to_a_power_of_two(self._driver.forward)
 
     def q(self, observations: Observations) -> Array:
         """[n, A]: the Q-values of n observations."""
@@ -154,17 +155,6 @@ class Learner:
             views[id(variable)] = self._snapshot[start:end].reshape(variable.shape)
             start = end
         return lambda variable: views[id(self._update.acting(variable))]
-
-    def _compiled_forward(self, frames: Mapping[str, Array]) -> Array:
-        rows = len(next(iter(frames.values())))
-        if rows.bit_count() == 1:
-            return self._driver.forward(frames)
-        # Padded to a power of two, so that only a few shapes are ever compiled.
-        padded = np.minimum(np.arange(1 << (rows - 1).bit_length()), rows - 1)
-        frames = {
-            name: part[padded] if len(part) == rows else part for name, part in frames.items()
-        }
-        return self._driver.forward(frames)[:rows]
 
 
 def _zeros(size: int) -> Array:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 from qtool.experience.spaces import Spaces
 from qtool.plugin.base import Tensor
@@ -13,6 +13,9 @@ _SMALL_SIDE = 12
 
 class Network(Layered, ABC):
     """The layers between the encoded observation and the agent's head, as a functional graph."""
+
+    needs_a_picture: ClassVar[bool] = False
+    """A run in which `picture` would not be called is refused."""
 
     @classmethod
     def misfits(cls, options: Any, spaces: Spaces) -> Iterable[str]:

@@ -1,25 +1,59 @@
 """How two resolved recipes differ."""
 
+from collections.abc import Callable
+from pathlib import PurePath
 from typing import Any
 
+from qtool.plugin.options import Options
 from qtool.plugin.references import names_a_file
+from qtool.recipe.kinds import SLOTS
+from qtool.recipe.recipe import Recipe
+
+Identity = Callable[[str], str]
+"""What of a `file.py:Name` must stay for it to be the same."""
 
 
-def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """Dotted keys. The same name from another file is no difference: the file has moved."""
+def by_name(reference: str) -> str:
+    """The same name from another file is no difference: the file has moved."""
+    return reference.rpartition(":")[2]
+
+
+def by_file_and_name(reference: str) -> str:
+    return PurePath(reference).name
+
+
+def differences(old: dict[str, Any], new: dict[str, Any], identity: Identity = str) -> list[str]:
+    """Dotted keys."""
     found = []
     for key in {**old, **new}:
         before, after = old.get(key, False), new.get(key, False)
         if isinstance(before, dict) and isinstance(after, dict):
-            found += [f"{key}.{inner}" for inner in differences(before, after)]
-        elif _without_places(before) != _without_places(after):
+            found += [f"{key}.{inner}" for inner in differences(before, after, identity)]
+        elif _identified(before, identity) != _identified(after, identity):
             found.append(key)
     return found
 
 
-def _without_places(value: Any) -> Any:
+def changes_since(
+    stored: dict[str, Any], recipe: Recipe, identity: Identity = by_name
+) -> list[str]:
+    """A key that qtool or a plugin has gained since is no change, if it is at its default."""
+    declared: dict[str, list[Options]] = {"train": [recipe.train], "eval": [recipe.eval]}
+    for name in SLOTS:
+        declared[name] = [getattr(recipe, name).core, getattr(recipe, name).options]
+    written, filled = recipe.to_tables(), dict(stored)
+    for name, parts in declared.items():
+        defaults = {
+            key: about["default"] for part in parts for key, about in part.describe().items()
+        }
+        gained = {key: value for key, value in written[name].items() if value == defaults.get(key)}
+        filled[name] = gained | dict(stored.get(name, {}))
+    return differences(filled, written, identity)
+
+
+def _identified(value: Any, identity: Identity) -> Any:
     if isinstance(value, dict):
-        return {key: _without_places(item) for key, item in value.items()}
+        return {key: _identified(item, identity) for key, item in value.items()}
     if isinstance(value, list):
-        return [_without_places(item) for item in value]
-    return value.rpartition(":")[2] if names_a_file(value) else value
+        return [_identified(item, identity) for item in value]
+    return identity(value) if names_a_file(value) else value

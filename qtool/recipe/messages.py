@@ -33,10 +33,14 @@ def dotted(key: Key) -> str:
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key)[1:]
 
 
+def whole_as_toml(value: Any) -> str:
+    """A value much as a recipe writes it."""
+    return re.sub(r'"(\w+)": ', r"\1 = ", json.dumps(value, ensure_ascii=False, default=str))
+
+
 def as_toml(value: Any) -> str:
-    """A value much as a recipe writes it, cut to fit in a line."""
-    text = json.dumps(value, ensure_ascii=False, default=str)
-    text = re.sub(r'"(\w+)": ', r"\1 = ", text)
+    """The same, cut to fit in a line."""
+    text = whole_as_toml(value)
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 

@@ -26,9 +26,12 @@ Model = TypeVar("Model", bound=Options)
 def read_recipe(recipe: str | Path, overrides: Sequence[Source] = ()) -> Recipe:
     """The recipe at a path, or the shipped one of that name, with overrides laid over it."""
     path = locate(recipe)
-    files = read_files(path)
+    return read_sources(path.stem, read_files(path), overrides)
+
+
+def read_sources(name: str, files: Sequence[Source], overrides: Sequence[Source] = ()) -> Recipe:
     draft = Draft([*files, *overrides], main=files[-1])
-    result = _Reader(draft).recipe(path.stem)
+    result = _Reader(draft).recipe(name)
     if draft.dropped:
         warnings.warn(
             f"A new `kind` drops the old one's options: {', '.join(draft.dropped)}. "
@@ -41,8 +44,7 @@ def read_recipe(recipe: str | Path, overrides: Sequence[Source] = ()) -> Recipe:
 
 def read_tables(name: str, tables: dict[str, Any]) -> Recipe:
     """From what `Recipe.to_tables` gave."""
-    source = Source(name, Path(), tables)
-    return _Reader(Draft([source], main=source)).recipe(name)
+    return read_sources(name, [Source(name, Path(), tables)])
 
 
 def read_for_evaluation(
@@ -134,7 +136,7 @@ def _with_copies_that_can_run(env: Choice[Any]) -> Choice[Any]:
         return env
     message = f"env.count is lowered to {most}: no more copies of `{env.kind.name}` can run so."
     warnings.warn(message, QtoolWarning, stacklevel=1)
-    return replace(env, core=env.core.model_copy(update={"count": most}))
+    return env.with_core(count=most)
 
 
 def _only(table: dict[str, Any], keys: set[str]) -> dict[str, Any]:

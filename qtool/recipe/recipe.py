@@ -1,7 +1,7 @@
 """A whole recipe, validated."""
 
-from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, Self, TypeVar
 
 import tomli_w
 
@@ -28,6 +28,9 @@ class Choice(Generic[Core]):
 
     def create(self, setup: Any) -> Any:
         return self.kind.plugin(self.options, setup)
+
+    def with_core(self, **changes: Any) -> Self:
+        return replace(self, core=self.core.model_copy(update=changes))
 
     def to_table(self) -> dict[str, Any]:
         core = self.core.to_table()

@@ -27,6 +27,11 @@ class Group:
     runs: list[RunLogs] = field(default_factory=list)
     outcomes: dict[int, Outcome] = field(default_factory=dict)
     """By seed. A run that failed before its first step has one, and no logs."""
+    is_of_a_study: bool = False
+
+    @property
+    def seeds(self) -> set[int]:
+        return {run.seed for run in self.runs} | self.outcomes.keys()
 
 
 def find_groups(folders: Sequence[Path]) -> list[Group]:
@@ -60,6 +65,14 @@ def _search(folder: Path, groups: list[Group], seen: set[Path], depth: int) -> b
             groups.append(group := Group(arm.name, _of_the_recipe(arm.recipe)))
             runs = _subfolders(folder / arm.folder)
             found += [_add(run, group, arm.name, groups, seen) for run in runs]
+    elif (folder / documents.STUDY).is_file():  # a trial and its confirmation must not be pooled
+        for trial in _subfolders(folder):
+            groups.append(group := Group(trial.name, {}, is_of_a_study=True))
+            found += [_add(run, group, trial.name, groups, seen) for run in _subfolders(trial)]
+            if group.runs:
+                group.tables = _of_the_recipe(group.runs[0].tables)
+            else:
+                groups.pop()
     elif depth < MAX_DEPTH:
         found = [_search(inner, groups, seen, depth + 1) for inner in _subfolders(folder)]
     return any(found)
@@ -99,7 +112,9 @@ def _group_for(run: RunLogs, name: str, groups: list[Group]) -> Group:
     """A second run of one seed is no further evidence, so it stands apart."""
     tables = _of_the_recipe(run.tables)
     for group in groups:
-        if not differences(group.tables, tables) and all(run.seed != r.seed for r in group.runs):
+        if not (
+            group.is_of_a_study or run.seed in group.seeds or differences(group.tables, tables)
+        ):
             return group
     groups.append(Group(name, tables))
     return groups[-1]

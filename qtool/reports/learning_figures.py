@@ -68,11 +68,11 @@ def by_every_axis(groups: Sequence[Group], window: int) -> Iterator[Plate]:
 def _bands(bands: list[tuple[Group, str, pd.DataFrame]], axis: str) -> tuple[Any, Any]:
     names = [folded(group.name) for group, _, _ in bands]
     figure, axes = drawing.single(_INCHES_PER_LINE * sum(name.count("\n") + 1 for name in names))
-    for _, colour, band in bands:
+    for group, colour, band in bands:
         axes.fill_between(
             band[axis], band["low"], band["high"], color=colour, alpha=0.15, linewidth=0
         )
-        is_mostly_going = 2 * band["runs_going"] >= band["runs"]
+        is_mostly_going = 2 * band["runs_going"] >= len(group.runs)
         axes.plot(
             band[axis],
             band["mean"].where(is_mostly_going),

@@ -5,6 +5,7 @@ import io
 import re
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from qtool.errors import InputError
 from qtool.experiments import wording
 from qtool.experiments.experiment import Results, results_of
 from qtool.recipe.differences import differences
-from qtool.recipe.messages import as_toml
+from qtool.recipe.messages import whole_as_toml
 from qtool.reports import agent_figures, curves, drawing, learning_figures
 from qtool.reports.drawing import Plate
 from qtool.reports.finding import Group
@@ -32,7 +33,9 @@ def write_report(
     groups: Sequence[Group], folder: Path, *, file_format: str, window: int | None
 ) -> tuple[Path, int]:
     """The page, and how many figures it has."""
-    results = results_of({group.name: (group.tables, group.outcomes) for group in groups})
+    results = results_of({g.name: (g.tables, g.outcomes, len(g.seeds)) for g in groups})
+    if has_trials := any(group.is_of_a_study for group in groups):
+        results = replace(results, comparisons=[])
     runs = [run for group in groups for run in group.runs]
     window = window or curves.usual_window(runs)
     drawn, sections = _those_to_draw(groups, results, window), dict[str, list[dict[str, Any]]]()
@@ -50,6 +53,7 @@ def write_report(
             title=folder.resolve().name,
             groups=groups,
             runs=runs,
+            has_trials=has_trials,
             drawn=len(drawn),
             scores=wording.table_of(results) if any(g.outcomes for g in groups) else None,
             legend=wording.legend_of(results),
@@ -127,6 +131,6 @@ def _differing(groups: Sequence[Group]) -> list[list[str]]:
             if not (isinstance(tables, dict) and part in tables):
                 return ""
             tables = tables[part]
-        return as_toml(tables)
+        return whole_as_toml(tables)
 
     return [["recipe", *keys], *([g.name, *(cell(g.tables, key) for key in keys)] for g in groups)]

@@ -1,7 +1,8 @@
 """Showing a run as it goes: a live table on a terminal, plain lines elsewhere."""
 
 from collections import deque
-from typing import Self
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Self
 
 from rich import box
 from rich.console import Console, Group, RenderableType
@@ -181,3 +182,7 @@ def make_display(console: Console | None, title: str) -> Display:
         return Display()
     is_live = console.is_jupyter or (console.is_terminal and not console.is_dumb_terminal)
     return LiveTable(console, title) if is_live else PlainLines(console, title)
+
+
+def waiting(console: Console | None, reason: str) -> AbstractContextManager[Any]:
+    return console.status(reason) if console is not None and console.is_terminal else nullcontext()

@@ -114,6 +114,8 @@ class Journal:
     def flush(self) -> None:
         for log in self._logs:
             log.flush()
+        if self._board:
+            self._board.flush()
 
     def sync(self) -> None:
         for log in self._logs:

@@ -16,7 +16,7 @@ from qtool.plugin.references import names_a_file
 from qtool.recipe.recipe import Recipe
 from qtool.runs import checkpoint
 from qtool.runs.board import check_can_write_events
-from qtool.runs.display import make_display
+from qtool.runs.display import make_display, waiting
 from qtool.runs.folder import RunFolder, make_next_free
 from qtool.runs.own_layers import check_that_it_can_be_stored
 from qtool.runs.result import Run
@@ -59,13 +59,15 @@ def built(
         environment = stack.enter_context(closing(make_environment(recipe.env)))
         evaluator = None
         if recipe.eval.every_steps:
-            scored_on = make_evaluation_environment(recipe, environment.spaces)
+            most = max(recipe.eval.episodes, recipe.eval.final_episodes or 0)
+            choice = recipe.eval_env.with_core(count=min(recipe.eval_env.core.count, most))
+            scored_on = make_evaluation_environment(
+                replace(recipe, eval_env=choice), environment.spaces
+            )
             stack.callback(scored_on.close)
-            evaluator = Evaluator(scored_on, recipe.eval_env.core, cap_steps=recipe.eval.cap_steps)
+            evaluator = Evaluator(scored_on, choice.core, cap_steps=recipe.eval.cap_steps)
         set_weights = prepare(recipe, environment.spaces)
-        with ExitStack() as waiting:
-            if console is not None and console.is_terminal:
-                waiting.enter_context(console.status(f"Starting Keras on {recipe.backend}"))
+        with waiting(console, f"Starting Keras on {recipe.backend}"):
             loop = assemble(recipe, environment, set_weights)
         if names_a_file(recipe.network.kind.name) or names_a_file(recipe.agent.kind.name):
             check_that_it_can_be_stored(loop.learner.q_model())

@@ -12,10 +12,11 @@ from rich.console import Console
 from qtool.backend import choose_backend
 from qtool.errors import InputError, QtoolWarning
 from qtool.experience.spaces import Spaces
-from qtool.recipe.differences import differences
+from qtool.recipe.differences import changes_since
 from qtool.recipe.reader import read_recipe
 from qtool.recipe.recipe import Recipe
 from qtool.recipe.sources import Source
+from qtool.runs.display import waiting
 from qtool.runs.folder import RunFolder
 from qtool.runs.launch import built, run_session
 from qtool.runs.limits import limit_reached
@@ -55,7 +56,8 @@ def resume(recipe: Recipe, path: Path, console: Console | None) -> Run:
 
         with built(recipe, console, check_the_spaces) as (loop, evaluator):
             session = Session(recipe, loop, evaluator, folder)
-            session.set_state(store.fill(saved["session"], session.get_state()))
+            with waiting(console, "Reading the state, and playing the open episodes again"):
+                session.set_state(store.fill(saved["session"], session.get_state()))
             is_scored_anew = any(key.startswith("eval.env.") for key in changes)
             if is_scored_anew or not (recipe.eval.every_steps and folder.best.exists()):
                 session.forget_the_best()
@@ -81,7 +83,7 @@ def _check_the_spaces(stored: Spaces, spaces: Spaces, folder: RunFolder) -> None
 
 
 def _changes(recipe: Recipe, stored: dict[str, Any], folder: RunFolder) -> set[str]:
-    changes = differences(stored, recipe.to_tables())
+    changes = changes_since(stored, recipe)
     for key in changes:
         if not any(fnmatchcase(key, pattern) for pattern in _MAY_CHANGE):
             raise InputError(

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 from qtool.backend import BACKENDS, choose_backend, is_installed, prepare_for_keras
@@ -58,7 +57,7 @@ def score_checkpoint(
 
     mode = "rgb_array" if video else "human" if render else None
     count = 1 if mode else min(choice.core.count, total)
-    choice = replace(choice, core=choice.core.model_copy(update={"count": count}))
+    choice = choice.with_core(count=count)
     # A constructor that draws its world from the global generators draws the run's again.
     built_with = description.recipe.get("seed")
     built_with = built_with if isinstance(built_with, int) and built_with >= 0 else 0

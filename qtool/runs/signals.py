@@ -9,6 +9,10 @@ SIGNALS = {"interrupted": signal.SIGINT, "terminated": signal.SIGTERM}
 """By the `stop_reason` that they give."""
 
 
+is_stopping = threading.Event()
+"""Set while a run is being saved after a signal, which a second one would break off."""
+
+
 def pass_on(stop_reason: str) -> None:
     """Raise again the signal that stopped a run, so that the program around it stops too."""
     if stop_reason in SIGNALS:
@@ -29,9 +33,11 @@ class StopRequest:
         return self
 
     def __exit__(self, *_: object) -> None:
+        is_stopping.clear()
         self._restore()
 
     def _handle(self, number: int, _: FrameType | None) -> None:
+        is_stopping.set()
         self.reason = next(reason for reason, known in SIGNALS.items() if known == number)
         self._restore()
 

@@ -22,6 +22,7 @@ def open_q_function(path: Path, backend: str | None) -> QFunction:
     """The fastest way to a checkpoint's Q-values."""
     start_keras(choose_backend(backend))
     from qtool.learner.numpy_forward import Untranslatable, translate
+    from qtool.learner.padding import padded_to_a_power_of_two
 
     registry.installed()  # a plugin registers its own layers when it is imported
     model = checkpoint.load_model(path)
@@ -29,6 +30,7 @@ def open_q_function(path: Path, backend: str | None) -> QFunction:
         forward = translate(model, lambda variable: np.array(variable.numpy()))
     except Untranslatable:
 
+        @padded_to_a_power_of_two
         def forward(frames: Any) -> Array:
             inputs = frames if isinstance(model.input, dict) else frames[model.input.name]
             return model.predict_on_batch(inputs)

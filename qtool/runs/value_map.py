@@ -18,7 +18,8 @@ _MOST_CELLS_A_SIDE = 64
 def write_map(path: Path, q: QFunction, environment: Environment, history: int) -> None:
     """Nothing, for states of another form. With a history, each state is seen that many times."""
     leaves = environment.spaces.leaves
-    if grid := environment.grid_shape:
+    grid = environment.grid_shape
+    if grid and max(grid) <= _MOST_CELLS_A_SIDE:
         y, x = np.indices(grid).reshape(2, -1)
         states = np.arange(len(x))[:, None] + leaves[0].bounds[0]
     elif axes := _axes(leaves):

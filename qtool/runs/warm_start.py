@@ -10,11 +10,11 @@ import numpy as np
 from qtool.errors import InputError, QtoolWarning
 from qtool.experience.spaces import Spaces
 from qtool.plugin.user_files import on_this_machine
-from qtool.recipe.differences import differences
+from qtool.recipe.differences import changes_since
 from qtool.recipe.recipe import Recipe
 from qtool.runs import checkpoint
 
-_ONLY_AT_THE_START = ("initializer", "initial_range", "initial_noise")
+_ONLY_AT_THE_START = ("network.initializer", "network.initial_range", "network.initial_noise")
 
 
 def weights_to_start_from(recipe: Recipe, spaces: Spaces) -> Callable[[Any], None] | None:
@@ -29,13 +29,13 @@ def weights_to_start_from(recipe: Recipe, spaces: Spaces) -> Callable[[Any], Non
             f"{stored.history}, but this run has {spaces.describe()} with {history}. "
             "Start from a checkpoint of the same spaces."
         )
-    keys = differences(dict(stored.recipe.get("network", {})), recipe.network.to_table())
-    changes = [f"network.{key}" for key in keys if key not in _ONLY_AT_THE_START]
+    keys = changes_since(stored.recipe, recipe)
+    changes = [k for k in keys if k.startswith("network.") and k not in _ONLY_AT_THE_START]
     if stored.spaces.leaves != spaces.leaves:
         changes.append("the bounds of the observations")
-
-    keys = differences(dict(stored.recipe.get("agent", {})), recipe.agent.to_table())
-    of_the_agent = ["agent.kind"] if "kind" in keys else [f"agent.{key}" for key in keys]
+    of_the_agent = (
+        ["agent.kind"] if "agent.kind" in keys else [k for k in keys if k.startswith("agent.")]
+    )
 
     def set_weights(model: Any) -> None:
         source = checkpoint.load_model(path)
@@ -43,7 +43,7 @@ def weights_to_start_from(recipe: Recipe, spaces: Spaces) -> Callable[[Any], Non
         if [weight.shape for weight in weights] != [tuple(w.shape) for w in model.weights]:
             raise InputError(
                 f"The weights of {path} do not fit this network, which differs in "
-                f"{', '.join(changes or of_the_agent) or 'its layers'}. "
+                f"{', '.join(changes + of_the_agent) or 'its layers'}. "
                 "Use the [network] and the [agent] that it was trained with."
             )
         model.set_weights(weights)

@@ -10,7 +10,6 @@ from qtool.backend import choose_backend, no_needless_tensorflow, start_keras
 from qtool.errors import InputError
 from qtool.experience.history import History
 from qtool.experience.records import Array, Progress
-from qtool.experience.ring import Ring
 from qtool.plugin.agent import Agent
 from qtool.plugin.base import Setup
 from qtool.plugin.environment import Environment, EnvironmentSetup
@@ -20,10 +19,11 @@ from qtool.recipe.tables import EnvTable, OptimizerTable
 from qtool.training import seeds
 from qtool.training.cadence import Cadence
 from qtool.training.episodes import EpisodeCounter
+from qtool.training.fit import check_that_the_parts_fit
 from qtool.training.helper import Helper
 from qtool.training.learning import Learning
 from qtool.training.loop import Loop
-from qtool.training.memory import check_that_the_replay_fits, gigabytes, replay_bytes
+from qtool.training.memory import gigabytes, replay_bytes
 from qtool.training.random_shift import RandomShift
 from qtool.training.stopwatch import Stopwatch
 from qtool.training.workers import WorkerPool
@@ -92,8 +92,11 @@ def assemble(
     ):
         network, agent = create("network"), create("agent")
         learner = _make_learner(recipe, setup, network, agent, cadence, set_weights)
-    if recipe.replay.core.on_device and learner.convolves and not any(recipe.train.random_shift):
-        _copy_to_the_device(replay.ring)
+    wants_a_copy = recipe.replay.core.on_device and not any(recipe.train.random_shift)
+    if wants_a_copy and learner.convolves and choose_backend(None) == "jax":
+        from qtool.learner.device_frames import copy_to_the_device
+
+        copy_to_the_device(replay.ring)
     stopwatch.lap("building")
     progress, helper = Progress(), Helper()
     learning = Learning(
@@ -123,23 +126,6 @@ def assemble(
         stopwatch=stopwatch,
         progress=progress,
     )
-
-
-def check_that_the_parts_fit(recipe: Recipe, setup: Setup) -> None:
-    check_that_the_network_fits(recipe, setup)
-    check_that_the_replay_fits(recipe, setup)
-
-
-def check_that_the_network_fits(recipe: Recipe, setup: Setup) -> None:
-    network = recipe.network
-    for reason in network.kind.plugin.misfits(network.options, setup.spaces):
-        raise InputError(f"{network.origin}: {reason}")
-    has_pictures = any(leaf.picture_axis is not None for leaf in setup.spaces.leaves)
-    if not has_pictures and (network.core.center_pictures or network.core.picture_gain != 1):
-        raise InputError(
-            f"{network.origin}: network.center_pictures and network.picture_gain are for pictures, "
-            f"and there is none in {setup.spaces.describe()}. Set them to false and 1."
-        )
 
 
 def action_costs(recipe: Recipe, setup: Setup) -> Array | None:
@@ -190,14 +176,6 @@ def _make_learner(
         fused_updates=min(cadence.most_due(setup.count), fitting, MAX_FUSED_UPDATES),
         rng=seeds.generator(recipe.seed, "noise"),
     )
-
-
-def _copy_to_the_device(ring: Ring) -> None:
-    if choose_backend(None) == "jax":
-        from qtool.learner import device_frames
-
-        if sum(frames.nbytes for frames in ring.frames.values()) <= device_frames.room_for_frames():
-            ring.take_from_device = device_frames.DeviceFrames(ring).take
 
 
 def _make_optimizer(choice: Choice[OptimizerTable]) -> Any:

@@ -81,6 +81,27 @@ def test_a_stopped_run_comes_back_and_goes_out_again(cli, cluster):
 
 
 @pytest.mark.slow
+def test_a_folder_comes_back_that_takes_seconds_to_download(cli, cluster):
+    with Path("world.py").open("a") as code:
+        code.write("\nos.write(1, bytes(400_000_000))")
+    assert cli(*experiment(cluster[0], 1)).exit_code == 0
+    assert Path("far/world/seed-0/output.log").stat().st_size > 400_000_000
+
+
+@pytest.mark.slow
+def test_without_workers_it_says_that_it_waits_and_can_be_stopped(cluster):
+    (address, _, workers), gate = cluster, Path("gate")
+    (gate / "shut").touch()
+    with started("qtool", *experiment(address, 1)) as process:
+        wait_for(lambda: held(gate))
+        for worker in workers:
+            worker.kill()
+        wait_for(lambda: "Waiting for a worker" in Path("stderr.log").read_text())
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 130
+
+
+@pytest.mark.slow
 def test_a_lost_scheduler_is_one_message(cluster):
     (address, scheduler, _), gate = cluster, Path("gate")
     (gate / "shut").touch()
@@ -105,14 +126,15 @@ def test_a_scheduler_that_does_not_answer_is_one_message(cli):
 def test_only_the_code_that_is_imported_travels(tmp_path):
     files = {
         "lab/__init__.py": "",
-        "lab/env.py": "import numpy, tools\nfrom . import maps",
+        "lab/env.py": "import numpy, bare.tools\nfrom . import maps\nregister('lab.named:Env')",
+        "lab/named.py": "",
         "lab/maps.py": "",
         "lab/unused.py": "",
-        "tools.py": "",
+        "bare/tools.py": "",
         "secrets_of_mine.py": "",
     }
-    Path("lab").mkdir()
     for name, text in files.items():
+        Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(text)
     found = luggage.code_of({"env": {"wrappers": [{"id": f"{tmp_path / 'lab/env.py'}:Name"}]}})
-    assert {path.name for path in found} == {"__init__.py", "env.py", "maps.py", "tools.py"}
+    assert {path.stem for path in found} == {"__init__", "env", "maps", "named", "tools"}

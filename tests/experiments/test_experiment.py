@@ -1,6 +1,7 @@
 """Through the command line, with a real process for each run."""
 
 import json
+import shutil
 import signal
 from pathlib import Path
 
@@ -11,8 +12,10 @@ import qtool
 from qtool.experiments.arms import read_arms
 from qtool.experiments.crew import LocalCrew
 from qtool.experiments.process import usable_cores
+from qtool.recipe.differences import changes_since
+from qtool.runs.formatting import number
 from tests.experiments.kit import held, started, wait_for, write_project
-from tests.helpers import QUICK, contents, outcome, rows
+from tests.helpers import QUICK, contents, outcome, quick_recipe, rows
 
 NAME = "<script>[red]=1+1"
 
@@ -23,8 +26,9 @@ def test_it_stops_resumes_keeps_and_refuses(cli):
     (gate / "shut").touch()
     with started("qtool", *words) as process:
         shares = [psutil.Process(pid).cpu_affinity() for pid in wait_for(lambda: held(gate))]
-        process.send_signal(signal.SIGINT)
-        assert process.wait(120) == 130
+        for pid in (*held(gate), process.pid):  # as at a shutdown
+            psutil.Process(pid).send_signal(signal.SIGTERM)
+        assert process.wait(120) == 143
     assert all(len(share) < len(usable_cores()) or len(share) == 1 for share in shares)
     assert not any(map(psutil.pid_exists, held(gate)))
     (gate / "shut").unlink()
@@ -41,10 +45,12 @@ def test_it_stops_resumes_keeps_and_refuses(cli):
     assert found["scores"][1] == fresh["mean"]
     assert fresh["mean"] not in [float(row["mean"]) for row in rows(run / "evaluations.csv")]
 
+    shutil.copy("world.py", "other.py")
     before = contents("out")
     assert cli(*words, "--json").stdout == result.stdout
     for change, message in [
         (["--set", "agent.gamma=0.5"], "with another agent.gamma"),
+        (["--set", "env.id=other.py:World"], "with another env.id"),
         (["--episodes", 7], "are of 100 episodes"),
     ]:
         refusal = cli(*words, *change)
@@ -66,7 +72,11 @@ def test_runs_that_fail_are_counted_and_the_others_go_on(cli):
     assert "ended with status 9" in result.stderr
     assert "Traceback" not in result.stderr
     assert cli("report", "out").exit_code == 0
-    assert "2 failed, 1 finished" in Path("out/report.html").read_text(encoding="utf-8")
+    page = Path("out/report.html").read_text(encoding="utf-8")
+    assert "2 failed, 1 finished" in page
+    assert f"<td>{number(recipes[2]['mean'])}</td>" in page
+    (row,) = rows("out/figures/scores.csv")
+    assert float(row["score"]) == pytest.approx(recipes[2]["mean"])
 
 
 @pytest.mark.slow
@@ -78,6 +88,25 @@ def test_its_runs_save_and_end_when_it_is_killed():
         process.kill()
         wait_for(lambda: not run.is_running() or run.status() == psutil.STATUS_ZOMBIE)
     assert ": terminated" in Path("out/world/seed-0/output.log").read_text()
+
+
+@pytest.mark.slow
+def test_a_project_that_has_moved_is_scored_from_its_new_place(cli, monkeypatch, tmp_path):
+    write_project(tmp_path / "old")
+    words = ["experiment", "world.toml", "--seeds", 1, "--out", "out", "--json"]
+    monkeypatch.chdir("old")
+    expected = cli(*words).stdout
+    Path("out/world/seed-0/outcome.json").unlink()
+    monkeypatch.chdir((tmp_path / "old").rename(tmp_path / "new"))
+    assert cli(*words).stdout == expected
+
+
+def test_a_key_that_a_later_release_adds_is_no_change_at_its_default():
+    stored = quick_recipe({}).to_tables()
+    del stored["network"]["picture_gain"], stored["agent"]["munchausen_tau"]
+    assert changes_since(stored, quick_recipe({})) == []
+    gained = quick_recipe({"network.picture_gain": 2})
+    assert changes_since(stored, gained) == ["network.picture_gain"]
 
 
 def test_the_cores_are_shared_out(monkeypatch):

@@ -58,6 +58,8 @@ def test_the_interval_of_ten_seeds_covers_the_truth_at_about_its_rate(law):
         ([500] * 3, [10] * 3, 1, False),  # 1 time in 10, chance sorts them so
         ([500] * 5, [10] * 5, 1, True),
         ([500] * 10, [500] * 10, 0.5, False),
+        ([-100], [-200] * 9, 1, False),
+        ([-100, -101, -102, -103] + [-200] * 6, [-200] * 10, 0.7, False),
         ([1, 2, 3], [1, 1, 2], 6.5 / 9, False),
     ],
 )
@@ -66,25 +68,29 @@ def test_ties_count_half_and_few_seeds_never_tell(first, second, probability, is
     assert (found.probability, found.is_clear) == (pytest.approx(probability), is_clear)
 
 
-def test_six_equal_recipes_seldom_seem_to_differ():
+@pytest.mark.parametrize("count", [6, 20])
+def test_equal_recipes_seldom_seem_to_differ(count):
     rng = np.random.default_rng(0)
     base = summary([0])
 
     def has_a_false_finding():
-        recipes = [type(base)(**vars(base) | {"scores": rng.random(10).tolist()}) for _ in range(6)]
+        recipes = [
+            type(base)(**vars(base) | {"scores": rng.random(10).tolist()}) for _ in range(count)
+        ]
         return any(comparison.is_clear for comparison in compare([recipes]))
 
-    assert np.mean([has_a_false_finding() for _ in range(100)]) < 0.1  # uncorrected, about 0.35
+    assert np.mean([has_a_false_finding() for _ in range(100)]) < 0.1
 
 
 def test_only_recipes_of_one_environment_are_compared_and_few_seeds_are_said_to_be():
     def arm(game, *scores):
         tables = {"env": {"id": game}, "train": {}, "eval": {}}
-        return tables, dict(enumerate(Outcome(score=score) for score in scores))
+        return tables, dict(enumerate(Outcome(score=score) for score in scores)), 2
 
     results = results_of(
         {"a": arm("x", 1, 2), "b": arm("y", 5), "c": arm("x", 3, 4), "d": arm("x")}
     )
-    comparison, caution = wording.verdicts(results)
+    comparison, caution, unfinished = wording.verdicts(results)
     assert comparison.startswith("c beats a with probability 1.00: too few seeds to tell")
     assert "Under 5 seeds" in caution
+    assert "not over yet: 3" in unfinished

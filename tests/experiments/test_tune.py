@@ -8,9 +8,10 @@ import pytest
 from qtool.experiments.crew import Crew
 from qtool.experiments.jobs import OUTCOME, Job, Outcome, best_by_halfway
 from qtool.experiments.process import do_in_a_process
-from qtool.experiments.search import Searchable
+from qtool.experiments.searchable import Searchable
 from qtool.recipe.reader import read_recipe
 from qtool.recipe.sources import from_overrides
+from qtool.reports.finding import find_groups
 from tests.helpers import QUICK, quick_recipe
 
 RATE = "tune.optimizer.learning_rate={ low = 1e-6, high = 1, log = true }"
@@ -22,16 +23,20 @@ class Formula(Crew):
 
     def __init__(self):
         super().__init__(1)
-        self.done = []
+        self.done, self.before_each = [], lambda: None
 
     def _do(self, job, tell):
         self.done.append(job)
+        job.folder.mkdir(parents=True, exist_ok=True)
+        if error := self.before_each():
+            return Outcome(error=error).write(job.folder / OUTCOME)
         rate = job.tables["optimizer"]["learning_rate"]
         miss = abs(math.log10(rate) + 3)
         solved = round(100 + 100 * miss) if miss < 1 else None
-        found = Outcome(score=job.seed / 100 - miss, steps=400, solved_at_step=solved)
-        job.folder.mkdir(parents=True, exist_ok=True)
-        (Outcome(error="It diverged.") if rate > 0.2 else found).write(job.folder / OUTCOME)
+        found = Outcome(score=job.seed / 100 - miss, steps=10, solved_at_step=solved)
+        return (Outcome(error="It diverged.", has_diverged=True) if rate > 0.2 else found).write(
+            job.folder / OUTCOME
+        )
 
 
 @pytest.fixture
@@ -59,7 +64,7 @@ def test_it_closes_in_prunes_and_confirms_on_fresh_seeds(cli, formula):
     assert found["confirmation"]["mean"] == pytest.approx(0.04 - min(misses))
     best = read_recipe("out/best.toml")
     assert [best.optimizer.core.learning_rate.start] == list(found["best"]["settings"].values())
-    assert "On 3 fresh: a mean score of" in Path("out/best.toml").read_text(encoding="utf-8")
+    assert "On 3 fresh: mean score" in Path("out/best.toml").read_text(encoding="utf-8")
 
 
 def test_a_study_that_is_taken_up_again_ends_as_an_unbroken_one(cli, formula):
@@ -85,9 +90,30 @@ def test_a_study_that_is_taken_up_again_ends_as_an_unbroken_one(cli, formula):
 
 def test_it_can_seek_the_fewest_steps_and_leave_pruning_out(cli, formula):
     found = tune(cli, 14, "--objective", "steps", "--set", "eval.stop_at=9", "--no-pruning")
-    values = [trial["value"] for trial in found["trials"] if trial["state"] != "failed"]
-    assert (found["best"]["value"], max(values)) == (min(values), 2 * 400)
+    values = [trial["value"] for trial in found["trials"] if trial["state"] == "complete"]
+    assert None in values  # unsolved, after fewer steps than any solved one took
+    assert found["best"]["value"] == min(filter(None, values))
     assert "pruned" not in {trial["state"] for trial in found["trials"]}
+
+
+def test_a_fault_outside_the_settings_burns_no_trials(cli, formula):
+    whole = tune(cli, 6, "--no-pruning", out="whole")
+    formula.before_each = lambda: "A package is missing."
+    result = cli("tune", QUICK, "--set", RATE, "--trials", 6, "--out", "out", "--no-pruning")
+    assert (result.exit_code, result.stdout.count("A package is missing")) == (1, 3)
+    formula.before_each = lambda: None
+    assert tune(cli, 6, "--no-pruning") == whole | {"out": "out"}
+
+
+def test_an_edit_during_a_search_changes_nothing_and_no_setting_is_trained_twice(
+    cli, formula, write_recipe
+):
+    text = "extends = 'cartpole'\nagent.gamma = {}\ntune.optimizer.learning_rate = [0.1, 0.01]"
+    recipe = write_recipe(text.format(0.5))
+    formula.before_each = lambda: write_recipe(text.format(0.7)) and None
+    assert cli("tune", recipe, "--trials", 8, "--seeds", 1, "--out", "out").exit_code == 0
+    assert [job.tables["agent"]["gamma"] for job in formula.done] == [0.5] * 3
+    assert read_recipe("out/best.toml").agent.core.gamma == 0.5
 
 
 def test_a_real_search_writes_a_recipe_that_trains_its_best_trial_again(cli):
@@ -99,6 +125,8 @@ def test_a_real_search_writes_a_recipe_that_trains_its_best_trial_again(cli):
     )
     assert found["confirmation"]["seeds"] == [1]
     assert not (trial / "state").exists()
+    seeds = {group.name: group.seeds for group in find_groups([Path("out")])}
+    assert seeds == {"trial-0": {0}, "trial-1": {0}, f"confirmation-{found['best']['number']}": {1}}
 
 
 def test_a_hopeless_run_is_given_up_halfway():
@@ -123,8 +151,10 @@ def test_halfway_is_by_steps_or_episodes(limits, best):
 
 def test_what_a_key_holds_decides_whether_its_range_is_whole():
     ranges = {"agent.gamma": {"low": 0, "high": 1}, "train.steps": {"low": 1e3, "high": 1e4}}
-    searchable = Searchable(str(QUICK), [from_overrides({"tune": ranges}, "")])
-    assert [dimension.is_whole for dimension in searchable.space] == [False, True]
+    ranges |= {"env.kwargs.a": {"low": 0.0, "high": 1.0}, "env.kwargs.b": {"low": 0, "high": 9}}
+    overrides = from_overrides({"tune": ranges, "env.kwargs.a": 0}, "")
+    searchable = Searchable(str(QUICK), [overrides])
+    assert [dimension.is_whole for dimension in searchable.space] == [False, True, False, True]
     assert searchable.with_settings({"train.steps": 5000}).eval.every_steps == 2500
 
 

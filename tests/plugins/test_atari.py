@@ -4,6 +4,7 @@ import json
 from contextlib import closing
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 from PIL import Image
@@ -124,9 +125,8 @@ def test_a_copy_plays_the_same_beside_idle_ones_and_on_any_threads():
 
 
 @pytest.mark.filterwarnings("error")
-def test_the_state_brings_back_games_of_any_age_and_stays_short(monkeypatch):
-    monkeypatch.setattr(atari, "STEPS_PER_SEED", 300)
-    original, restored = games(seeds=(1, 2, 3)), games(seeds=(0, 0, 0))
+def test_the_state_brings_back_games_of_any_age_and_stays_short():
+    original, restored = (games(seeds=seeds, steps_per_seed=300) for seeds in [(1, 2, 3), (0,) * 3])
     for steps in (0, 250, 450):
         play(original, steps)
         restored.set_state(state := original.get_state())
@@ -149,6 +149,24 @@ def test_the_screen_shows_the_game_that_the_first_copy_plays():
             np.testing.assert_array_equal(
                 pictures(play(shown, 50, seed))[-1], shown.render()[::2, ::2]
             )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "cadence", "updates"),
+    [
+        ("atari-nature", {}, 64),
+        ("atari-lambda", {"every_steps": 100, "updates": 4}, 8),
+        ("pong", {}, 14),
+        ("pong-gpu", {"batch_size": 8}, 2),
+    ],
+)
+def test_the_shipped_recipes_learn_past_a_short_warm_up(recipe, cadence, updates, monkeypatch):
+    if keras.backend.backend() == "jax":
+        monkeypatch.setattr("qtool.learner.device_frames.room_for_frames", lambda: 10**9)
+    short = {"train": {"steps": 384, "warmup_steps": 128, **cadence}, "eval.every_steps": 0}
+    short |= {"replay.capacity": 1000, "backend": keras.backend.backend()}
+    assert qtool.train(recipe, overrides=short, quiet=True).updates == updates
 
 
 def test_a_million_steps_with_their_history_take_under_seven_and_a_half_gigabytes():
@@ -193,6 +211,7 @@ def test_a_game_goes_by_any_of_its_names(name):
         ("env.id=Warlords", "for one player"),
         ("env.size=[84, 30]", "84 wide and 30 high, and network.convolutions need at least 36"),
         ("env.size=4", 'Set network.kind = "mlp", or give it a larger picture'),
+        ("network.convolve=false", "Set network.convolve = true"),
         ("env.crop_rows=[194, 34]", "[top, bottom]"),
         ("network.convolutions=[32, 8, 4]", "[filters, kernel, stride]"),
     ],

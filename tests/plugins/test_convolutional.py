@@ -91,6 +91,20 @@ def test_they_learn_from_a_picture(network):
     )
 
 
+def test_convolutions_learn_the_same_inside_the_compiled_loop_that_a_gpu_gets(monkeypatch):
+    def learned():
+        advance(loop := make_loop(SPOT | {"network": SMALL}), 100)
+        return loop.learner.fused_updates, np.concatenate(
+            loop.learner.q_model().get_weights(), None
+        )
+
+    one_by_one = learned()
+    monkeypatch.setattr("qtool.learner.learner.gpu_name", lambda: "Stand-in")
+    fused = learned()
+    assert (one_by_one[0], fused[0]) == (1, 8)
+    np.testing.assert_allclose(one_by_one[1], fused[1], atol=1e-4)
+
+
 def test_centring_subtracts_the_warm_ups_mean_frame_for_good():
     network = {"kind": "linear", "center_pictures": True, "picture_gain": 8}
     loop = make_loop(SPOT | {"network": network, "env.history": 2})

@@ -1,6 +1,5 @@
 """What every agent takes from a transition's successor: whose values count, and how much."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -30,14 +29,11 @@ class MunchausenOptions(DoubleOptions):
 
     @model_validator(mode="after")
     def _munchausen_is_on_if_tuned(self) -> Self:
-        for name in self._tuned() if not self.munchausen else ():
-            raise ValueError(f"has `{name}`, which needs munchausen = true")
+        """Unless the recipe itself says that it is off."""
+        tuned = sorted(name for name in self.model_fields_set if name.startswith("munchausen_"))
+        if tuned and "munchausen" not in self.model_fields_set:
+            raise ValueError(f"has `{tuned[0]}`, which needs munchausen = true")
         return self
-
-    def _tuned(self) -> Iterator[str]:
-        for name, field in type(self).model_fields.items():
-            if name.startswith("munchausen_") and getattr(self, name) != field.default:
-                yield name
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,8 +24,6 @@ from qtool_plugins.environments.atari_emulators import KEEP_SEED, Emulators
 from qtool_plugins.environments.atari_options import AtariOptions
 from qtool_plugins.environments.atari_screen import Screen
 
-STEPS_PER_SEED = 4000
-"""A new seed costs as much as 300 steps, and a resume plays again all steps since the last."""
 _CONSOLE_FRAMES_PER_SECOND = 60
 
 
@@ -71,7 +69,7 @@ class Atari(Environment):
     def _begin_games(self, copies: Array) -> None:
         seeds = {}
         for copy in copies.tolist():
-            if len(self._actions[copy]) >= STEPS_PER_SEED:
+            if len(self._actions[copy]) >= self.options.steps_per_seed:
                 self._move_to_the_next_seed(copy)
             seeds[copy] = KEEP_SEED if self._actions[copy] else self._seeds[copy]
         self._emulators.reset(seeds)

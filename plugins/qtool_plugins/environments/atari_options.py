@@ -38,6 +38,9 @@ class AtariOptions(Options):
     """Offer all 18 actions, and not only those that the game uses."""
     max_episode_steps: Count | None = 27_000
     """The time limit: by default half an hour of play at a frame skip of 4. false: none."""
+    steps_per_seed: Count = 4000
+    """After this many steps a copy's next game gets a new seed, which holds all copies up for a
+    tenth of a second. A resume plays again all steps since the last."""
     threads: int = Field(default=0, ge=0, le=1024)
     """How many copies are emulated at once. 0: one per core. It changes no result."""
 

@@ -52,7 +52,7 @@ class _Window:
 
         if any(event.type == pygame.QUIT for event in pygame.event.get()):
             raise KeyboardInterrupt
-        self._surface.blit(pygame.surfarray.make_surface(picture.swapaxes(0, 1)))
+        self._surface.blit(pygame.surfarray.make_surface(picture.swapaxes(0, 1)), (0, 0))
         self._clock.tick(self._rate)
         pygame.display.flip()
 

@@ -52,13 +52,7 @@ class ImpalaCnnOptions(_PictureOptions):
 
 
 class _Convolutional(Mlp):
-    @classmethod
-    def misfits(cls, options: Any, spaces: Spaces) -> Iterator[str]:
-        if all(leaf.picture_axis is None for leaf in spaces.leaves):
-            yield (
-                f"This network.kind convolves pictures, and there is none in {spaces.describe()}. "
-                'Set network.kind = "mlp", or give it a larger picture.'
-            )
+    needs_a_picture = True
 
     def _convolution(self, filters: int, kernel: int, stride: int, padding: str) -> Any:
         from keras import layers
@@ -78,7 +72,6 @@ class Cnn(_Convolutional):
 
     @classmethod
     def misfits(cls, options: CnnOptions, spaces: Spaces) -> Iterator[str]:
-        yield from super().misfits(options, spaces)
         needed = 1
         for _, kernel, stride in reversed(options.convolutions):
             needed = 1 if options.padding else (needed - 1) * stride + kernel

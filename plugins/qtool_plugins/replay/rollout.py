@@ -10,6 +10,7 @@ from qtool.plugin import (
     Batch,
     Fraction,
     Options,
+    Plan,
     Progress,
     QFunction,
     Replay,
@@ -34,6 +35,14 @@ class Rollout(Replay):
 
     Options = RolloutOptions
     gives = "targets"
+
+    @classmethod
+    def conflicts(cls, options: RolloutOptions, plan: Plan) -> Iterator[str]:
+        if plan.updates * plan.batch_size < plan.every_steps:
+            yield (
+                f"A rollout has {plan.every_steps:,} steps, and {plan.updates:,} batches of "
+                f"{plan.batch_size} would leave some unlearned. Raise train.updates."
+            )
 
     def __init__(self, options: RolloutOptions, setup: Setup) -> None:
         # A time limit takes a second slot, and might come at every step.

@@ -93,7 +93,7 @@ def test_they_learn_from_a_picture(network):
 
 def test_convolutions_learn_the_same_inside_the_compiled_loop_that_a_gpu_gets(monkeypatch):
     def learned():
-        advance(loop := make_loop(SPOT | {"network": SMALL}), 100)
+        advance(loop := make_loop(SPOT | {"network": SMALL, "replay.kind": "rollout"}), 100)
         return loop.learner.fused_updates, np.concatenate(
             loop.learner.q_model().get_weights(), None
         )

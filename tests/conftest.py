@@ -20,6 +20,15 @@ def pytest_configure(config):
     start_keras(choose_backend(config.getoption("--backend")))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """What hardly touches a backend is quick on the first one only."""
+    if os.environ["KERAS_BACKEND"] != BACKENDS[0]:
+        for item in items:
+            if {"experiments", "reports", "advice", "test_atari.py"} & set(item.path.parts[-2:]):
+                item.add_marker(pytest.mark.slow)
+
+
 def pytest_report_header():
     return f"backend: {os.environ['KERAS_BACKEND']}"
 

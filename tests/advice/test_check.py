@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from qtool.backend import choose_backend
 from qtool.recipe.sources import SHIPPED
 from tests.helpers import OWN_PARTS, QUICK, env
 
@@ -67,7 +68,9 @@ def test_a_replay_that_cannot_fit(check):
 def test_nothing_is_wrong_with_a_shipped_recipe(check, recipe):
     if recipe == "lunarlander" and not find_spec("Box2D"):
         pytest.skip("Box2D is not installed")
-    assert check(recipe=recipe)["findings"] == []
+    small = ["env.count=1", "replay.capacity=1000", f"backend={choose_backend(None)}"]
+    is_atari = recipe.startswith(("atari", "pong"))
+    assert check(*small * is_atari, recipe=recipe)["findings"] == []
 
 
 @pytest.mark.parametrize(

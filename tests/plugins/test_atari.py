@@ -192,7 +192,8 @@ def test_a_run_reports_whole_games_resumes_exactly_and_is_filmed(cli, monkeypatc
     assert cli("eval", "run", "--video", "game.gif", "--json").stdout == plain
     with Image.open(Path("game.gif")) as video:
         assert (video.size, video.n_frames) == ((320, 420), 63)
-    monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
+    for name in ("SDL_VIDEODRIVER", "WAYLAND_DISPLAY"):
+        monkeypatch.setenv(name, "dummy")
     watched = cli("eval", "run", "--render", "--episodes", 1, "--json")
     assert json.loads(watched.stdout)["lengths"] == [20]
 

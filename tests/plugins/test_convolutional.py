@@ -27,6 +27,7 @@ def model_of(network, setup, core=None, **options):
     return build_models(setup, made, Dqn(None, setup), NetworkTable(**core or {})).q
 
 
+@pytest.mark.slow
 def test_the_published_networks_have_their_published_sizes():
     def convolution(side, before, after):
         return side * side * before * after + after

@@ -55,6 +55,7 @@ def test_the_run_folder():
         "recipe.toml",
         "run.json",
         "state/index.json",
+        "values.csv",
     ]
     episodes = [
         [row[key] for key in ("step", "episode", "return", "length")]

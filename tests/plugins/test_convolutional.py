@@ -81,6 +81,7 @@ def test_mixed_precision_is_for_the_hidden_layers_alone():
 )
 def test_they_learn_from_a_picture(network):
     overrides = SPOT | {"network": network, "train.steps": 800, "eval.episodes": 16}
+    overrides["optimizer.learning_rate"] = {"start": 3e-3, "end": 0}
     run = qtool.train(
         QUICK, overrides=overrides | {"env.count": 4, "eval.env.count": 1}, quiet=True
     )

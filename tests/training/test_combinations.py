@@ -22,6 +22,7 @@ def kinds(category):
 def test_they_train_together(replay, exploration, network, count):
     tables = {"replay.kind": replay, "exploration.kind": exploration, "network.kind": network}
     world = {"id": env("Composed") if count == 1 else "Taxi-v4", "count": count, "history": 2}
+    tables["network.initializer"] = "he_normal"  # from zeros, greedy play may never meet an error
     loop = make_loop(tables | {"env": world, "replay.capacity": 150})
     before = loop.learner.q_model().get_weights()
     advance(loop, 300)

@@ -4,12 +4,12 @@ import ast
 import os
 import re
 from collections.abc import Iterator, Sequence
-from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from qtool.errors import InputError
 from qtool.plugin.references import names_a_file
+from qtool.plugin.user_files import packages_and_root
 from qtool.runs import checkpoint
 
 MAX_BYTES = 256 * 2**20
@@ -52,8 +52,8 @@ def _files_in(place: Path) -> Iterator[Path]:
 
 
 def _with_imports(path: Path) -> set[Path]:
-    packages = list(takewhile(lambda up: (up / "__init__.py").is_file(), path.parents))
-    roots = {path.parent, (packages[-1] if packages else path).parent}
+    packages, root = packages_and_root(path)
+    roots = {path.parent, root}
     found, waiting = set(), [path, *(package / "__init__.py" for package in packages)]
     while waiting:
         if (file := waiting.pop()) in found or not file.is_file():

@@ -105,8 +105,10 @@ def _is_running(child: subprocess.Popen[bytes], wait_seconds: float = _POLL_SECO
 
 
 def _is_hopeless(job: Job) -> bool:
-    best = None if job.hopeless_below is None else best_by_halfway(job)
-    return best is not None and job.hopeless_below is not None and best < job.hopeless_below
+    if job.hopeless_below is None:
+        return False
+    best = best_by_halfway(job)
+    return best is not None and best < job.hopeless_below
 
 
 def _end(child: subprocess.Popen[bytes]) -> None:

@@ -8,7 +8,7 @@ from pydantic import Field, ValidationError, model_validator
 
 from qtool.errors import InputError
 from qtool.plugin.options import Options
-from qtool.recipe.messages import explain
+from qtool.recipe.messages import chief_problem, explain
 from qtool.recipe.recipe import Recipe
 
 _EXAMPLE = '"optimizer.learning_rate" = { low = 1e-4, high = 1e-2, log = true }'
@@ -101,8 +101,7 @@ def _dimension(key: str, written: Any, tables: dict[str, Any], takes: Takes) -> 
     try:
         span = Range.model_validate(written)
     except ValidationError as error:
-        problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
-        raise InputError(explain(("tune", key), Range, problem)) from None
+        raise InputError(explain(("tune", key), Range, chief_problem(error))) from None
     now: Any = tables
     for part in key.split("."):
         now = now.get(part) if isinstance(now, dict) else None

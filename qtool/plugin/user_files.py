@@ -31,6 +31,12 @@ def on_this_machine(path: Path) -> Path:
     return below(Path(root), path) if root else path
 
 
+def packages_and_root(path: Path) -> tuple[list[Path], Path]:
+    """The packages around a file, the innermost first, and the folder that they are found in."""
+    packages = list(takewhile(lambda up: (up / "__init__.py").is_file(), path.parents))
+    return packages, (packages[-1] if packages else path).parent
+
+
 def import_file(path: Path) -> ModuleType:
     path = on_this_machine(path)
     if path not in imported:
@@ -39,8 +45,7 @@ def import_file(path: Path) -> ModuleType:
                 f"There is no file {path}. A path in a recipe is relative to the recipe. "
                 "If the file has moved, give its new place with --set."
             )
-        packages = list(takewhile(lambda up: (up / "__init__.py").is_file(), path.parents))
-        root = (packages[-1] if packages else path).parent
+        packages, root = packages_and_root(path)
         parts = path.with_suffix("").relative_to(root).parts
         with _searching(path.parent), _searching(root):
             if packages and all(map(str.isidentifier, parts)) and _home_of(parts[0]) == root:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, get_args
 
-from pydantic_core import ErrorDetails
+from pydantic_core import ErrorDetails, ValidationError
 
 from qtool.errors import nearest, suggest
 from qtool.plugin import registry
@@ -72,6 +72,11 @@ def _homes(name: str, besides: str | int) -> list[str]:
         for entry in registry.installed()
         if name in entry.options.model_fields
     ]
+
+
+def chief_problem(error: ValidationError) -> ErrorDetails:
+    """A misspelt key is often why another is missing, so it is the one to name."""
+    return min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
 
 
 def explain(table: Key, model: type[Options], problem: ErrorDetails) -> str:

@@ -15,7 +15,7 @@ from qtool.plugin.references import names_a_file
 from qtool.recipe.combinations import reconcile
 from qtool.recipe.draft import Draft, Key
 from qtool.recipe.kinds import SLOTS
-from qtool.recipe.messages import explain, unknown_key
+from qtool.recipe.messages import chief_problem, explain, unknown_key
 from qtool.recipe.recipe import Choice, Recipe
 from qtool.recipe.sources import Source, locate, read_files
 from qtool.recipe.tables import EnvTable, EvalTable, Limits, TopLevel, TrainTable
@@ -124,8 +124,7 @@ class _Reader:
         try:
             return model.model_validate(values, context=surroundings)
         except ValidationError as error:
-            # A misspelt key is often why another is missing, so it is the one to name.
-            problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
+            problem = chief_problem(error)
             key = (*table, *problem["loc"])
             raise self._draft.error(key, explain(table, model, problem)) from None
 

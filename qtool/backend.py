@@ -45,13 +45,16 @@ def prepare_for_keras(backend: Backend) -> None:
     # Else either takes most of a GPU's memory, and a second run finds none.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    # Each update's result is needed at once, so handing it to another thread only adds delay.
-    os.environ.setdefault("JAX_CPU_ENABLE_ASYNC_DISPATCH", "false")
 
 
 def start_keras(backend: Backend) -> None:
     """It takes seconds."""
     prepare_for_keras(backend)
+    if backend == "jax":
+        import jax
+
+        # Each update's result is needed at once, so handing it to another thread only adds delay.
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
     import keras  # noqa: F401
 
 

@@ -98,7 +98,7 @@ class Ring:
     @property
     def used(self) -> int:
         """No slot from this one on has held a step."""
-        return min(int(self.cursors.max()), self.size)
+        return min(max(self.cursors.tolist()), self.size)
 
     @property
     def oldest(self) -> Array:
@@ -115,7 +115,7 @@ class Ring:
         """Slots of stored steps, each as likely as any other, with replacement."""
         wanted, used = math.prod(shape), self.used
         drawn = (rng.random(wanted + wanted // 8 + 8) * used).astype(np.int64)
-        slots = drawn[self.is_step[drawn]]
+        slots = drawn[self.is_step.take(drawn)]
         while len(slots) < wanted:
             more = rng.integers(used, size=len(drawn))
             slots = np.concatenate([slots, more[self.is_step[more]]])
@@ -127,7 +127,7 @@ class Ring:
 
     def continues(self, slots: Array) -> Array:
         """Whether a return that has come to these steps can go on through the next slot's."""
-        return self.is_step[self.shift(slots, 1)] & ~self.terminal[slots]
+        return self.is_step.take(self.shift(slots, 1)) & ~self.terminal.take(slots)
 
     def observations(self, slots: Array) -> Observations:
         """What the network sees at these slots, with a history axis after theirs if H > 1."""
@@ -148,19 +148,18 @@ class Ring:
         With m ≤ n steps taken: reward = Σ_{i<m} γ^i·r_i, and discount = γ^m, or 0 if terminal.
         """
         last = slots
-        rewards = self.rewards[slots]
-        discounts = np.full(slots.shape, gamma, np.float32)
+        rewards = self.rewards.take(slots)
+        discounts: Any = np.float32(gamma)
         for _ in range(n_step - 1):
             going_on = self.continues(last)
             last = self.shift(last, going_on)
-            rewards = rewards + going_on * discounts * self.rewards[last]
-            discounts[going_on] *= gamma
-        discounts[self.terminal[last]] = 0
+            rewards = rewards + going_on * discounts * self.rewards.take(last)
+            discounts = np.where(going_on, discounts * gamma, discounts)
         return Batch(
             observations=self.observations(slots),
-            actions=self.actions[slots],
+            actions=self.actions.take(slots),
             rewards=rewards,
-            discounts=discounts,
+            discounts=np.where(self.terminal.take(last), 0, discounts),
             successors=self.observations(self.shift(last, 1)),
         )
 

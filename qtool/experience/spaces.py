@@ -71,6 +71,11 @@ class Leaf:
         try:
             for key in self.path:
                 observation = observation[key]
+            if type(observation) is np.ndarray and self._floats == (
+                observation.shape,
+                observation.dtype,
+            ):
+                return observation.copy()
             if (
                 isinstance(observation, int | np.integer)
                 and int(observation) in self._whole_numbers
@@ -87,6 +92,11 @@ class Leaf:
         if self.categorical and not self._holds(array):
             raise self._misfit(f"is {array}, but its space runs from {self.low} to {self.high}")
         return array
+
+    @cached_property
+    def _floats(self) -> tuple[tuple[int, ...], np.dtype] | None:
+        """The shape and the dtype of an array that needs no further look."""
+        return (self.shape, np.dtype(self.dtype)) if self.dtype == "float32" else None
 
     @cached_property
     def _whole_numbers(self) -> range:

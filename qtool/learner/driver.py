@@ -10,6 +10,7 @@ import numpy as np
 from keras import ops
 
 from qtool.experience.records import Array, Batch
+from qtool.learner.bundle import flattened
 from qtool.learner.packing import Packer
 from qtool.learner.update import Update
 from qtool.plugin.base import Tensor
@@ -89,7 +90,7 @@ class Driver(ABC):
             else:
                 values, reports = self._repeat(step, values, updates, fused_updates)
             shown = [values[self._index[id(variable)]] for variable in published]
-            return [*self._join(values, ops), _flat([*shown, reports], ops)]
+            return [*self._join(values, ops), flattened([*shown, reports])]
 
         compiled = self._compile(learn, [*self._vectors, *example])
 
@@ -106,7 +107,9 @@ class Driver(ABC):
     def write_back(self) -> None:
         """Make the Keras variables current."""
         values = self._split([np.array(vector) for vector in self._vectors], np)
-        for variable, value in zip(self._variables, values, strict=True):
+        bundle = self._update.bundle
+        values += bundle.split(bundle.members, lambda held: values[self._index[id(held)]], np)
+        for variable, value in zip([*self._variables, *bundle.members], values, strict=True):
             variable.assign(self._to_device(value))
 
     def read_in(self) -> None:
@@ -118,28 +121,25 @@ class Driver(ABC):
         return ops.convert_to_tensor(array)
 
     def _step(self, values: Values, batch: Batch, learning_rate: Tensor) -> tuple[Values, Tensor]:
-        positions = [self._index[id(variable)] for variable in self._update.trainable]
+        trainable = self._update.trainable
 
-        def loss_of(trainable: Values) -> tuple[Tensor, tuple[Values, Tensor]]:
-            replaced = dict(enumerate(values)) | dict(zip(positions, trainable, strict=True))
-            with self._scope(list(replaced.values())) as scope:
+        def loss_of(weights: Values) -> tuple[Tensor, tuple[Values, Tensor]]:
+            with _scope([*self._variables, *trainable], [*values, *weights]) as scope:
                 loss, report = self._update.loss(batch)
             return loss, (self._values_in(scope), report)
 
-        gradients, (moved, report) = self._gradients(loss_of, [values[i] for i in positions])
-        with self._scope(moved) as scope:
+        weights = self._update.bundle.split(trainable, lambda held: values[self._index[id(held)]])
+        gradients, (moved, report) = self._gradients(loss_of, weights)
+        with _scope(self._variables, moved) as scope:
             self._update.apply(gradients, learning_rate)
         return self._values_in(scope), report
 
     def _pure_forward(self, vectors: Vectors, frames: Mapping[str, Tensor]) -> Tensor:
-        inputs = self._q_model.input
+        inputs, variables, update = self._q_model.input, self._q_model.variables, self._update
         values = self._split(vectors)
-        acting = (self._update.acting(variable) for variable in self._variables)
-        with self._scope([values[self._index[id(variable)]] for variable in acting]):
+        acting = update.bundle.split(variables, lambda h: values[self._index[id(update.acting(h))]])
+        with _scope(variables, acting):
             return self._q_model(dict(frames) if isinstance(inputs, dict) else frames[inputs.name])
-
-    def _scope(self, values: Values) -> Any:
-        return keras.StatelessScope(list(zip(self._variables, values, strict=True)))
 
     def _values_in(self, scope: Any) -> Values:
         return [scope.get_current_value(variable) for variable in self._variables]
@@ -147,7 +147,7 @@ class Driver(ABC):
     def _join(self, values: Values, library: Any) -> Vectors:
         pairs = list(zip(self._homes, values, strict=True))
         return [
-            _flat([value for home, value in pairs if home == name], library)
+            flattened([value for home, value in pairs if home == name], library)
             for name in self._vector_names
         ]
 
@@ -161,5 +161,6 @@ class Driver(ABC):
         return values
 
 
-def _flat(tensors: Sequence[Tensor], library: Any) -> Tensor:
-    return library.concatenate([library.reshape(tensor, (-1,)) for tensor in tensors])
+def _scope(variables: Sequence[Any], values: Sequence[Tensor]) -> Any:
+    """Of a variable that comes twice, the later value counts."""
+    return keras.StatelessScope(list(zip(variables, values, strict=True)))

@@ -10,6 +10,9 @@ from qtool.experience.records import Array
 from qtool.learner.driver import Driver, Step, Values
 from qtool.plugin.base import Tensor
 
+# The usual schedule has many kernels ready at once, and wakes threads for them that do not pay.
+_ONE_KERNEL_AFTER_ANOTHER = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+
 
 class JaxDriver(Driver):
     def _jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -18,7 +21,11 @@ class JaxDriver(Driver):
     def _compile(
         self, function: Callable[..., list[Tensor]], examples: Sequence[Tensor]
     ) -> Callable[..., Sequence[Tensor]]:
-        return jax.jit(function).lower(*examples).compile()
+        lowered = jax.jit(function).lower(*examples)
+        try:
+            return lowered.compile(_ONE_KERNEL_AFTER_ANOTHER)
+        except jax.errors.JaxRuntimeError:  # XLA's options come and go
+            return lowered.compile()
 
     def _gradients(
         self, function: Callable[[Values], tuple[Tensor, Any]], at: Values

@@ -46,9 +46,10 @@ class Learner:
         """Each metric, summed over all updates so far."""
         self._q_model, self._noise, self._centrings = models.q, models.noise, models.centrings
         self._update = Update(models, agent, optimizer, rules)
+        self._bundle = self._update.bundle
         self._driver = _driver_class()(self._update, models.acting)
         self._learn: Callable[[list[Tensor]], Array] | None = None
-        self._published = list(map(self._update.acting, models.q.weights))
+        self._published = list(map(self._update.acting, self._bundle.holders(models.q.weights)))
         try:
             self._forward = translate(models.acting, self._lay_out_snapshot())
         except Untranslatable:
@@ -98,8 +99,8 @@ class Learner:
             )
         result = self._learn(self._packer.pack(batch, learning_rate))
         self._snapshot[:] = result[: self._snapshot.size]
-        reports = result[self._snapshot.size :].reshape(self.fused_updates, -1)[:updates]
-        totals = np.add.reduce(reports[:, batch_size:], dtype=np.float64).tolist()
+        reports = result[self._snapshot.size :].reshape(self.fused_updates, -1)
+        totals = list(map(sum, reports.T[batch_size:, :updates].tolist()))
         if not math.isfinite(totals[0]):
             raise _diverged(f"The loss is {totals[0]}")
         earlier = self.metric_totals  # replaced whole, as another thread may be reading it
@@ -107,15 +108,16 @@ class Learner:
             name: earlier.get(name, 0.0) + total
             for name, total in zip(self._update.metric_names, totals, strict=True)
         }
-        return reports[:, :batch_size]
+        return reports[:updates, :batch_size]
 
     def q_model(self) -> keras.Model:
         """The model to save, with the weights that act."""
         self._driver.write_back()
-        for variable in self._q_model.weights:
-            if (acting := self._update.acting(variable)) is not variable:
-                variable.assign(acting.value)
-        if not all(np.isfinite(weight).all() for weight in self._q_model.get_weights()):
+        weights = self._bundle.split(
+            self._q_model.weights, lambda holder: self._update.acting(holder).numpy(), np
+        )
+        self._q_model.set_weights(weights)
+        if not all(np.isfinite(weight).all() for weight in weights):
             raise _diverged("A weight is no longer finite")
         return self._q_model
 
@@ -154,7 +156,11 @@ class Learner:
             end = start + math.prod(variable.shape)
             views[id(variable)] = self._snapshot[start:end].reshape(variable.shape)
             start = end
-        return lambda variable: views[id(self._update.acting(variable))]
+
+        def view_of(holder: Any) -> Array:
+            return views[id(self._update.acting(holder))]
+
+        return lambda variable: self._bundle.split([variable], view_of, np)[0]
 
 
 def _zeros(size: int) -> Array:

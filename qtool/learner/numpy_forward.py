@@ -16,6 +16,8 @@ from qtool.experience.records import Array
 Operation = Callable[..., Array]
 ValueOf = Callable[[Any], Array]
 
+_ZERO = np.zeros((), np.float32)  # a plain 0 would be converted at every call
+
 
 def _erf(x: Array) -> Array:
     from scipy.special import erf
@@ -32,7 +34,7 @@ _ELEMENTWISE: dict[str, Operation] = {
 }
 _ACTIVATIONS: dict[Any, Operation] = {
     keras.activations.linear: lambda x: x,
-    keras.activations.relu: lambda x: np.maximum(x, 0),
+    keras.activations.relu: lambda x: np.maximum(x, _ZERO),
     keras.activations.leaky_relu: lambda x: np.maximum(x, 0.2 * x),
     keras.activations.elu: lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
     keras.activations.selu: lambda x: (
@@ -70,8 +72,9 @@ def translate(model: keras.Model, value_of: ValueOf) -> Callable[[Mapping[str, A
 
     def forward(frames: Mapping[str, Array]) -> Array:
         values = [frames[name] for name in names]
+        value_at = values.__getitem__
         for operation, arguments in program:
-            values.append(operation(*[values[index] for index in arguments]))
+            values.append(operation(*map(value_at, arguments)))
         return values[result]
 
     return forward
@@ -143,10 +146,11 @@ def _softmax(x: Array) -> Array:
 
 def _dense(layer: Any, value_of: ValueOf) -> Operation:
     kernel, activation = value_of(layer.kernel), _ACTIVATIONS[layer.activation]
+    product = np.ndarray.dot if len(layer.input.shape) == 2 else np.matmul  # the quicker to call
     if not layer.use_bias:
-        return lambda x: activation(x @ kernel)
-    bias = value_of(layer.bias)
-    return lambda x: activation(x @ kernel + bias)
+        return lambda x: activation(product(x, kernel))
+    bias = value_of(layer.bias)[None]  # so that a single row needs no broadcasting
+    return lambda x: activation(product(x, kernel) + bias)
 
 
 def _layer_norm(layer: Any, value_of: ValueOf) -> Operation:

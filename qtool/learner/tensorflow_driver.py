@@ -1,10 +1,13 @@
 """Compiling, differentiating and looping on TensorFlow."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager import context, execute
+from tensorflow.python.framework.ops import EagerTensor
 
 from qtool.learner.driver import Driver, Step, Values
 from qtool.plugin.base import Tensor
@@ -20,12 +23,16 @@ class TensorFlowDriver(Driver):
         signature = [tf.TensorSpec(example.shape, example.dtype) for example in examples]
         jitted: Any = self._jit(function)
         compiled = jitted.get_concrete_function(*signature)
-        captured = compiled.captured_inputs
+        eager, captured, count = context.context(), compiled.captured_inputs, len(compiled.outputs)
+        options = tuple(chain.from_iterable(eager.function_call_options.as_attrs().items()))
 
         def call(*arguments: Tensor) -> Sequence[Tensor]:
             # The public call checks its arguments for longer than a small update takes.
-            tensors = [tf.constant(a) if isinstance(a, np.ndarray) else a for a in arguments]
-            return compiled._call_flat(tensors, captured)
+            tensors = [
+                EagerTensor(a, eager.device_name) if isinstance(a, np.ndarray) else a
+                for a in arguments
+            ]
+            return execute.quick_execute(compiled.name, count, tensors + captured, options, eager)
 
         return call
 

@@ -8,8 +8,10 @@ import keras
 from keras import ops
 
 from qtool.experience.records import Batch, Observations
+from qtool.learner.bundle import Bundle
 from qtool.learner.model import Models
 from qtool.learner.noise import with_noise
+from qtool.learner.optimizer import is_elementwise
 from qtool.plugin.agent import Agent
 from qtool.plugin.base import Tensor
 
@@ -35,32 +37,34 @@ class Update:
         self._rules = rules
         learned = {id(v): v for layer in (model, *agent.extra_layers()) for v in layer.variables}
         self.trainable = [variable for variable in learned.values() if variable.trainable]
-        optimizer.build(self.trainable)
+        self.bundle = bundle = Bundle(self.trainable if is_elementwise(optimizer) else ())
+        optimizer.build(bundle.holders(self.trainable))
         # The target is the same layers with other values: moving statistics too, but not seeds.
         # Only the statistics of the observations are shared, so that both see the same numbers.
         statistics = [n.layer for n in self._normalisers] + [c.layer for c in models.centrings]
         shared = {id(v) for layer in statistics for v in layer.weights}
-        self._followed = [
+        self._followed = bundle.holders(
             v for v in model.weights if rules.target_sync_updates and id(v) not in shared
-        ]
+        )
         self.target = list(map(_copy, self._followed))
-        self._averaged = [v for v in models.q.trainable_weights if rules.average_tau < 1]
+        self._averaged = bundle.holders(models.q.trainable_weights if rules.average_tau < 1 else ())
         self._averages = {id(v): _copy(v) for v in self._averaged}
         self._noise = models.noise
         self._seeds = keras.random.SeedGenerator() if self._noise else None
         self.variables = [
-            *learned.values(),
+            *bundle.holders(learned.values()),
             *self.target,
             *self._averages.values(),
             *optimizer.variables,
             *([self._seeds.state] if self._seeds else []),
         ]
+        """All that an update changes. The bundle's members are not among them: its vector is."""
         self.metric_names: list[str] = []
         """Known once `loss` has been traced."""
 
-    def acting(self, variable: Any) -> Any:
+    def acting(self, holder: Any) -> Any:
         """The variable whose value acts, and is saved, in this one's place."""
-        return self._averages.get(id(variable), variable)
+        return self._averages.get(id(holder), holder)
 
     def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """What to descend, and a report [B + M]: each sample's error, then each metric's mean."""
@@ -76,10 +80,11 @@ class Update:
         return loss, ops.concatenate([verdict.errors, ops.stack([loss, *means])])
 
     def apply(self, gradients: list[Tensor], learning_rate: Tensor) -> None:
+        gradients = self.bundle.join(self.trainable, gradients)
         if limit := self._rules.clip_value:  # Keras would not clip by both value and norm
             gradients = [ops.clip(gradient, -limit, limit) for gradient in gradients]
         self._optimizer.learning_rate = learning_rate
-        self._optimizer.apply(gradients, self.trainable)
+        self._optimizer.apply(gradients, self.bundle.holders(self.trainable))
         if self._rules.target_sync_updates:
             self._sync_target()
         for online in self._averaged:
@@ -112,9 +117,11 @@ class Update:
         return self._model(self._inputs(observations), training=training)
 
     def _target(self, observations: Observations, training: bool = False) -> dict[str, Tensor]:
-        values = {id(v): target for v, target in zip(self._followed, self.target, strict=True)}
+        targets = {id(v): target for v, target in zip(self._followed, self.target, strict=True)}
+        variables = self._model.variables
+        values = self.bundle.split(variables, lambda holder: targets.get(id(holder), holder).value)
         inputs = self._inputs(observations)  # out here, where the seed moves on for good
-        with keras.StatelessScope([(v, values.get(id(v), v)) for v in self._model.variables]):
+        with keras.StatelessScope(list(zip(variables, values, strict=True))):
             outputs = self._model(inputs, training=training)
         return {name: ops.stop_gradient(output) for name, output in outputs.items()}
 

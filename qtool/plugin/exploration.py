@@ -30,8 +30,8 @@ class EpsilonGreedy(Exploration):
 
     def act(self, view: View, q: QFunction, progress: Progress) -> Array:
         rng, masks, rows = self.setup.rng, view.observations.masks, len(view.copies)
-        exploring = rng.random(rows) < self.epsilon(progress)
-        explorers = np.count_nonzero(exploring)
+        exploring = rng.random(rows if rows > 1 else None) < self.epsilon(progress)
+        explorers = np.count_nonzero(exploring) if rows > 1 else exploring  # one needs no array
         if not explorers:
             return greedy_actions(q(view.observations), masks)
         random = random_actions(rng, rows, self.setup.spaces.actions.count, masks)

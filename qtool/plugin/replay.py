@@ -51,7 +51,7 @@ class Replay(Part, ABC):
 
     def count_sampled(self, slots: Array) -> None:
         """Call this with a batch's slots, to have its successes and failures reported."""
-        self._sampled += np.bincount(self.ring.outcomes[slots.ravel()], minlength=3)
+        self._sampled += np.bincount(self.ring.outcomes.take(slots.ravel()), minlength=3)
 
     def metrics(self, progress: Progress) -> dict[str, float]:
         return {

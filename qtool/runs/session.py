@@ -1,6 +1,7 @@
 """Driving the loop to a limit, with evaluations, logs and saves on the way."""
 
 import warnings
+from collections.abc import Iterator
 from contextlib import suppress
 from copy import copy, deepcopy
 from time import perf_counter
@@ -21,7 +22,7 @@ from qtool.runs.saver import Saver
 from qtool.runs.signals import StopRequest
 from qtool.runs.statistics import RecentMeans
 from qtool.training import seeds
-from qtool.training.cadence import passes_multiple
+from qtool.training.cadence import next_multiple, passes_multiple
 from qtool.training.evaluation import Evaluator
 from qtool.training.loop import Loop
 from qtool.training.selection import BestPolicy
@@ -97,13 +98,27 @@ class Session:
                     return {"stop_reason": "stop_at", "seconds": loop.stopwatch.elapsed}
                 self._examined_step = steps = progress.steps
                 loop.stopwatch.lap("reporting")
-                self._report_and_save(next(stepping), before=steps)
+                self._report_and_save(self._step_until_needed(stepping), before=steps)
         seconds = loop.stopwatch.elapsed
         if loop.environment.is_real_time:  # its evaluation takes minutes
             self._save()
         if not progress.updates:
             warnings.warn(NO_UPDATES, QtoolWarning, stacklevel=1)
         return {"stop_reason": "stop_at" if self._meets_its_goal() else reason, "seconds": seconds}
+
+    def _step_until_needed(self, stepping: Iterator[list[Episode]]) -> list[Episode]:
+        """Past all the steps that end no episode and make nothing due."""
+        train, progress = self._recipe.train, self._progress
+        intervals = (train.report_every_steps, train.checkpoint_every_steps, train.steps)
+        due = min(
+            next_multiple(interval, progress.steps)
+            for interval in (*intervals, self._recipe.eval.every_steps)
+        )
+        while True:
+            episodes = next(stepping)
+            is_time = self._stop.reason or perf_counter() >= self._next_tick
+            if episodes or progress.steps >= due or is_time:
+                return episodes
 
     def _report_and_save(self, episodes: list[Episode], *, before: int) -> None:
         train, progress = self._recipe.train, self._progress

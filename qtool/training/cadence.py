@@ -1,5 +1,6 @@
 """When updates, and other periodic things, are due."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
@@ -32,6 +33,10 @@ class Cadence:
 def chunks(total: int, most: int) -> list[int]:
     whole, rest = divmod(total, most)
     return [most] * whole + [rest] * (rest > 0)
+
+
+def next_multiple(interval: int | None, count: int) -> float:
+    return (count // interval + 1) * interval if interval else math.inf
 
 
 def passes_multiple(interval: int | None, before: int, after: int) -> bool:

@@ -43,12 +43,8 @@ class Driver(ABC):
         ]
         """Which vector each variable is in."""
         self._vector_names = sorted(set(self._homes))
-        self._forward = self._jit(self._pure_forward)
+        self._forwards: dict[object, Callable[..., Sequence[Tensor]]] = {}
         self.read_in()
-
-    @abstractmethod
-    def _jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Compile for each shape of arguments that comes."""
 
     @abstractmethod
     def _compile(
@@ -102,7 +98,11 @@ class Driver(ABC):
 
     def forward(self, frames: Mapping[str, Array]) -> Array:
         """Q-values from the compiled model. Each new number of rows compiles again."""
-        return np.asarray(self._forward(self._vectors, frames))
+        arguments = [*self._vectors, *frames.values()]
+        kind = tuple((name, array.shape, array.dtype) for name, array in frames.items())
+        if kind not in self._forwards:
+            self._forwards[kind] = self._compile(self._pure_forward(list(frames)), arguments)
+        return np.asarray(self._forwards[kind](*arguments)[0])
 
     def write_back(self) -> None:
         """Make the Keras variables current."""
@@ -134,12 +134,21 @@ class Driver(ABC):
             self._update.apply(gradients, learning_rate)
         return self._values_in(scope), report
 
-    def _pure_forward(self, vectors: Vectors, frames: Mapping[str, Tensor]) -> Tensor:
-        inputs, variables, update = self._q_model.input, self._q_model.variables, self._update
-        values = self._split(vectors)
-        acting = update.bundle.split(variables, lambda h: values[self._index[id(update.acting(h))]])
-        with _scope(variables, acting):
-            return self._q_model(dict(frames) if isinstance(inputs, dict) else frames[inputs.name])
+    def _pure_forward(self, names: list[str]) -> Callable[..., list[Tensor]]:
+        model, update, held = self._q_model, self._update, len(self._vector_names)
+
+        def forward(*arguments: Tensor) -> list[Tensor]:
+            values = self._split(list(arguments[:held]))
+            frames = dict(zip(names, arguments[held:], strict=True))
+            acting = update.bundle.split(
+                model.variables, lambda holder: values[self._index[id(update.acting(holder))]]
+            )
+            with _scope(model.variables, acting):
+                return [
+                    model(frames if isinstance(model.input, dict) else frames[model.input.name])
+                ]
+
+        return forward
 
     def _values_in(self, scope: Any) -> Values:
         return [scope.get_current_value(variable) for variable in self._variables]
@@ -147,7 +156,9 @@ class Driver(ABC):
     def _join(self, values: Values, library: Any) -> Vectors:
         pairs = list(zip(self._homes, values, strict=True))
         return [
-            flattened([value for home, value in pairs if home == name], library)
+            values[name[1]]
+            if name[1] >= 0
+            else flattened([value for home, value in pairs if home == name], library)
             for name in self._vector_names
         ]
 
@@ -155,6 +166,9 @@ class Driver(ABC):
         by_name = dict(zip(self._vector_names, vectors, strict=True))
         values, starts = [], dict.fromkeys(by_name, 0)
         for variable, home in zip(self._variables, self._homes, strict=True):
+            if home[1] >= 0:
+                values.append(by_name[home])
+                continue
             start = starts[home]
             starts[home] = end = start + math.prod(variable.shape)
             values.append(library.reshape(by_name[home][start:end], variable.shape))

@@ -15,9 +15,6 @@ _ONE_KERNEL_AFTER_ANOTHER = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMOR
 
 
 class JaxDriver(Driver):
-    def _jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return jax.jit(function)
-
     def _compile(
         self, function: Callable[..., list[Tensor]], examples: Sequence[Tensor]
     ) -> Callable[..., Sequence[Tensor]]:

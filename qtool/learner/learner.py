@@ -17,6 +17,7 @@ from qtool.learner.noise import with_noise
 from qtool.learner.numpy_forward import Untranslatable, translate
 from qtool.learner.packing import Packer
 from qtool.learner.padding import padded_to_a_power_of_two
+from qtool.learner.strides import unstride
 from qtool.learner.update import Update, UpdateRules
 from qtool.plugin.agent import Agent
 from qtool.plugin.base import Tensor
@@ -42,6 +43,8 @@ class Learner:
         self.convolves = any(len(weight.shape) > 2 for weight in models.whole.weights)
         self.fused_updates = 1 if self.convolves and not self.gpu else fused_updates
         """K: the most updates that a batch may hold."""
+        if not self.gpu:
+            unstride(models.whole)
         self.metric_totals: dict[str, float] = {}
         """Each metric, summed over all updates so far."""
         self._q_model, self._noise, self._centrings = models.q, models.noise, models.centrings
@@ -63,6 +66,8 @@ class Learner:
 
     def exploring_q(self, observations: Observations) -> Array:
         """The same, with new noise if the network has any."""
+        if not self._noise:
+            return self._forward(observations.frames)
         return self._forward(with_noise(observations.frames, self._noise, self._draw, np))
 
     def _draw(self, size: int) -> Array:

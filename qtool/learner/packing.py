@@ -63,9 +63,10 @@ class Packer:
         unpacked = [self._padded(arrays.pop(path)) for path in self._on_device]
         if arrays.keys() != self._views.keys():
             raise RunError("The replay's batches must all fill the same fields as its first.")
-        self.buffers[0][:_HEADER] = updates, learning_rate
+        self.buffers[0][0], self.buffers[0][1] = updates, learning_rate
+        rows = ... if updates == self._fused_updates else slice(updates)
         for path, view in self._views.items():
-            view[:updates] = arrays[path]
+            view[rows] = arrays[path]
         return [*self.buffers, *unpacked]
 
     def _padded(self, array: Tensor) -> Tensor:

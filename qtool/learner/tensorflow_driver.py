@@ -14,14 +14,11 @@ from qtool.plugin.base import Tensor
 
 
 class TensorFlowDriver(Driver):
-    def _jit(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return tf.function(function, jit_compile=True, autograph=False)
-
     def _compile(
         self, function: Callable[..., list[Tensor]], examples: Sequence[Tensor]
     ) -> Callable[..., Sequence[Tensor]]:
         signature = [tf.TensorSpec(example.shape, example.dtype) for example in examples]
-        jitted: Any = self._jit(function)
+        jitted: Any = tf.function(function, jit_compile=True, autograph=False)
         compiled = jitted.get_concrete_function(*signature)
         eager, captured, count = context.context(), compiled.captured_inputs, len(compiled.outputs)
         options = tuple(chain.from_iterable(eager.function_call_options.as_attrs().items()))

@@ -22,12 +22,12 @@ SETUP = Setup(spaces=SPACES, rng=np.random.default_rng(0))
 
 
 def make_learner(
-    *, network=None, agent=None, sync=3, fused=4, clip_norm=None, rules=None, **options
+    *, network=None, agent=None, sync=3, fused=4, clip_norm=None, rules=None, kind="SGD", **options
 ):
     network = network or Linear(LinearOptions(bias=False, initializer="he_normal"), SETUP)
     agent = agent or Dqn(DqnOptions(**options), SETUP)
     models = build_models(SETUP, network, agent, NetworkTable())
-    optimizer = make_optimizer("SGD", learning_rate=1.0, global_clipnorm=clip_norm)
+    optimizer = make_optimizer(kind, learning_rate=1.0, global_clipnorm=clip_norm)
     return Learner(
         models,
         agent,
@@ -220,6 +220,38 @@ def test_an_agents_own_layers_learn_but_stay_out_of_the_q_model():
     errors = [learner.update(random_batch(rng, 4), 0.2) for _ in range(20)]
     assert np.abs(errors[-1]).max() < 0.01
     assert len(learner.q_model().weights) == 1
+
+
+class Uneven(Network):
+    """Small weights, a matrix that is too large for the bundle, and a constrained one."""
+
+    def body(self, encoded):
+        wide = keras.layers.Dense(140, "tanh")(keras.layers.Dense(140, "tanh")(encoded))
+        return keras.layers.Dense(5, kernel_constraint=keras.constraints.MaxNorm(0.5))(wide)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        name if name in ("Adam", "Lamb") else pytest.param(name, marks=pytest.mark.slow)
+        for name in OPTIMIZERS
+    ],
+)
+def test_bundled_weights_learn_as_they_would_one_by_one(kind, monkeypatch):
+    def weights_after_updates():
+        keras.utils.set_random_seed(0)
+        network, rules = Uneven(None, SETUP), {"target_tau": 0.5, "average_tau": 0.5}
+        learner = make_learner(network=network, kind=kind, fused=1, clip_norm=0.5, rules=rules)
+        rng = np.random.default_rng(0)
+        for _ in range(7):
+            learner.update(random_batch(rng, 1), 0.01)
+        return learner.q_model().get_weights(), len(learner._bundle.members)
+
+    bundled, members = weights_after_updates()
+    assert members == (0 if kind in ("Adafactor", "Lamb", "Muon", "ScheduleFreeAdamW") else 6)
+    monkeypatch.setattr("qtool.learner.update.is_elementwise", lambda optimizer: False)
+    for together, alone in zip(bundled, weights_after_updates()[0], strict=True):
+        np.testing.assert_allclose(together, alone, atol=1e-4)
 
 
 class Convolutional(Network):

@@ -1,16 +1,26 @@
 """Choosing Keras's backend, which is fixed for a process once Keras is imported."""
 
+import gc
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from qtool.errors import InputError, suggest
 
 Backend = Literal["tensorflow", "jax"]
 BACKENDS: tuple[Backend, ...] = get_args(Backend)
+
+_OPTIONAL_TO_KERAS = ("cv2", "jax", "matplotlib", "scipy.signal", "sklearn")
+_is_our_process = False
+
+
+def claim_the_process() -> None:
+    """No program around qtool will want Keras to plot, or to read sound, so it can start lean."""
+    global _is_our_process
+    _is_our_process = True
 
 
 def is_installed(backend: str) -> bool:
@@ -55,7 +65,23 @@ def start_keras(backend: Backend) -> None:
 
         # Each update's result is needed at once, so handing it to another thread only adds delay.
         jax.config.update("jax_cpu_enable_async_dispatch", False)
-    import keras  # noqa: F401
+    with _lean_imports() if _is_our_process and "keras" not in sys.modules else nullcontext():
+        import keras  # noqa: F401
+
+
+@contextmanager
+def _lean_imports() -> Iterator[None]:
+    """Keras imports these if it can, which takes seconds. Anyone may import them afterwards."""
+    hidden: dict[str, Any] = {name: None for name in _OPTIONAL_TO_KERAS if name not in sys.modules}
+    sys.modules.update(hidden)
+    gc.disable()  # what an import makes is there to stay, so searching it for garbage is in vain
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        for name in hidden:
+            sys.modules.pop(name, None)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import sys
 
 import typer
 
+from qtool.backend import claim_the_process
 from qtool.cli.added import CommandShell, add_commands
 from qtool.cli.check import check
 from qtool.cli.eval import evaluate
@@ -40,4 +41,5 @@ add_commands(app)
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a Windows pipe may have no ε
+    claim_the_process()
     app(prog_name="qtool")

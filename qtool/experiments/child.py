@@ -12,6 +12,7 @@ from typing import Any
 
 from rich.console import Console
 
+from qtool.backend import claim_the_process
 from qtool.blame import describe
 from qtool.errors import Diverged, QtoolWarning
 from qtool.experiments.jobs import OUTCOME, Job, Outcome
@@ -27,6 +28,7 @@ _SECONDS_FOR_AN_ORPHAN_TO_SAVE = 60
 
 
 def serve() -> None:
+    claim_the_process()
     fields = json.loads(sys.stdin.readline())
     job = Job(**fields | {"folder": Path(fields["folder"])})
     threading.Thread(target=_stop_when_the_input_closes, args=[os.dup(0)], daemon=True).start()

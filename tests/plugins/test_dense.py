@@ -4,9 +4,11 @@ import pytest
 from gymnasium import spaces
 
 from qtool.plugin import Setup, Spaces
+from qtool_plugins.networks.convolutional import Cnn, CnnOptions
 from qtool_plugins.networks.dense import Linear, LinearOptions, Mlp, MlpOptions
 
-SETUP = Setup(spaces=Spaces.from_gymnasium(spaces.Discrete(1), spaces.Discrete(3)), rng=None)
+SPACES = Spaces.from_gymnasium(spaces.Discrete(1), spaces.Discrete(3))
+SETUP = Setup(spaces=SPACES, rng=np.random.default_rng(0))
 
 
 def model_of(network, features=1):
@@ -26,6 +28,19 @@ def test_the_uniform_initializer_fills_its_range():
     options = LinearOptions(initializer="uniform", initial_range=(2, 3), bias=False)
     (kernel,) = model_of(Linear(options, SETUP), features=300).get_weights()
     assert (kernel.min(), kernel.max()) == pytest.approx((2, 3), abs=0.05)
+
+
+def test_the_default_weights_are_spread_as_keras_spreads_them():
+    image = keras.Input((9, 9, 20))
+    network = Cnn(CnnOptions(convolutions=[(30, 3, 1)], hidden=[40]), SETUP)
+    model = keras.Model(image, network.body(network.picture(image)))
+    layers = [layer for layer in model.layers if layer.weights]
+    assert [type(layer.kernel_initializer).__name__ for layer in layers] == ["GlorotUniform"] * 2
+    for layer in layers:
+        ours, stock = layer.kernel.numpy(), np.array(layer.kernel_initializer(layer.kernel.shape))
+        np.testing.assert_allclose(
+            np.quantile(ours, [0, 0.25, 1]), np.quantile(stock, [0, 0.25, 1]), atol=stock.max() / 10
+        )
 
 
 def test_the_layers_are_those_asked_for():

@@ -54,11 +54,12 @@ class ImpalaCnnOptions(_PictureOptions):
 class _Convolutional(Mlp):
     needs_a_picture = True
 
-    def _convolution(self, filters: int, kernel: int, stride: int, padding: str) -> Any:
+    def _convolve(
+        self, features: Tensor, filters: int, kernel: int, stride: int, padding: str
+    ) -> Tensor:
         from keras import layers
 
-        settings = {"use_bias": self.options.bias, "kernel_initializer": self._initializer()}
-        return layers.Conv2D(filters, kernel, stride, padding, **settings)
+        return self._weighted(layers.Conv2D, features, filters, kernel, stride, padding)
 
     def _activate_channels(self, features: Tensor) -> Tensor:
         options = self.options
@@ -88,7 +89,7 @@ class Cnn(_Convolutional):
 
         features, padding = image, "same" if self.options.padding else "valid"
         for filters, kernel, stride in self.options.convolutions:
-            features = self._convolution(filters, kernel, stride, padding)(features)
+            features = self._convolve(features, filters, kernel, stride, padding)
             features = self._activate_channels(features)
         return layers.Flatten()(features)
 
@@ -109,13 +110,13 @@ class ImpalaCnn(_Convolutional):
 
         features = image
         for filters in self.options.filters:
-            features = self._convolution(filters, 3, 1, "same")(features)
+            features = self._convolve(features, filters, 3, 1, "same")
             features = layers.MaxPooling2D(3, 2, "same")(features)
             for _ in range(2):
                 change = features
                 for _ in range(2):
                     change = self._activate_channels(change)
-                    change = self._convolution(filters, 3, 1, "same")(change)
+                    change = self._convolve(change, filters, 3, 1, "same")
                 features = layers.Add()([features, change])
         return layers.Flatten()(self._activate_channels(features))
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from qtool.plugin import Count, Network, Options, Tensor
+from qtool.plugin import Array, Count, Network, Options, Tensor
 
 Initializer = Literal[
     "glorot_uniform",
@@ -97,10 +97,9 @@ class Linear(Network):
     def _dense(self, inputs: Tensor, units: int, activation: str | None = None) -> Tensor:
         from keras import layers, ops
 
-        settings = {"use_bias": self.options.bias, "kernel_initializer": self._initializer()}
         if not self.options.noisy:
-            return layers.Dense(units, activation, **settings)(inputs)
-        outputs = ops.add(layers.Dense(units, **settings)(inputs), self._jitter(inputs, units))
+            return self._weighted(layers.Dense, inputs, units, activation)
+        outputs = ops.add(self._weighted(layers.Dense, inputs, units), self._jitter(inputs, units))
         return layers.Activation(activation)(outputs) if activation else outputs
 
     def _jitter(self, inputs: Tensor, units: int) -> Tensor:
@@ -121,12 +120,25 @@ class Linear(Network):
         )
         return ops.multiply(sigmas(ops.multiply(inputs, before)), after)
 
-    def _initializer(self) -> Any:
+    def _weighted(self, kind: Any, inputs: Tensor, *arguments: Any) -> Tensor:
+        """Apply a new layer that has a kernel."""
         from keras import initializers
 
-        if self.options.initializer == "uniform":
-            return initializers.RandomUniform(*self.options.initial_range or ())
-        return self.options.initializer
+        initializer: Any = self.options.initializer
+        if initializer == "uniform":
+            initializer = initializers.RandomUniform(*self.options.initial_range or ())
+        layer = kind(*arguments, use_bias=self.options.bias, kernel_initializer=initializer)
+        if initializer != "glorot_uniform":
+            return layer(inputs)
+        # The usual one is drawn in NumPy, as JAX would compile its generator for every shape.
+        declared, layer.kernel_initializer = layer.kernel_initializer, self._glorot_uniform
+        outputs = layer(inputs)
+        layer.kernel_initializer = declared
+        return outputs
+
+    def _glorot_uniform(self, shape: tuple[int, ...], dtype: str) -> Array:
+        limit = math.sqrt(6 / (math.prod(shape[:-2]) * (shape[-2] + shape[-1])))
+        return self.setup.rng.uniform(-limit, limit, shape).astype(dtype)
 
 
 class Mlp(Linear):

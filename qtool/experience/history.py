@@ -20,6 +20,8 @@ class History:
 
     def push(self, view: View) -> View:
         """Like `peek`, and remember the frames."""
+        if not self._stacks:
+            return view
         stacked = self.peek(view)
         for name, stacks in self._stacks.items():
             stacks[view.copies] = stacked.observations.frames[name]

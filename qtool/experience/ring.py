@@ -51,15 +51,16 @@ class Ring:
         """Set by the core where a GPU keeps a copy of the frames. Then it gives its arrays."""
 
     def add(self, steps: Steps) -> None:
-        if np.count_nonzero(steps.first):
+        if any(steps.first.tolist()):
             self._begin_episodes(steps)
-        # With one row all that follows is done on scalars, at a third of the cost of arrays.
+        # One row is handled as Python's numbers, at a fraction of the cost of arrays.
         rows: Any = 0 if len(steps.copies) == 1 else ...
-        copies, terminal = steps.copies[rows], steps.terminal[rows]
-        cursors = self.cursors[copies]
+        pick: Any = np.ndarray.item if rows == 0 else np.ndarray.__getitem__
+        copies, terminal = pick(steps.copies, rows), pick(steps.terminal, rows)
+        cursors = pick(self.cursors, copies)
         slots = cursors % self.size
-        self.actions[slots] = steps.actions[rows]
-        self.rewards[slots] = steps.learning_rewards[rows]
+        self.actions[slots] = pick(steps.actions, rows)
+        self.rewards[slots] = pick(steps.learning_rewards, rows)
         self.terminal[slots] = terminal
         self.outcomes[slots] = terminal
         if steps.successes is not None:
@@ -67,8 +68,8 @@ class Ring:
         self.is_step[slots] = True
         following = self._advance(copies, cursors)
         self._write(following, steps.next_observations, rows)
-        self.depth[following] = self.depth[slots] + 1
-        self._newest_is_needed[copies] = ~terminal
+        self.depth[following] = pick(self.depth, slots) + 1
+        self._newest_is_needed[copies] = terminal ^ True
 
     def _begin_episodes(self, steps: Steps) -> None:
         copies = steps.copies[steps.first]
@@ -149,17 +150,19 @@ class Ring:
         """
         last = slots
         rewards = self.rewards.take(slots)
-        discounts: Any = np.float32(gamma)
+        discounts = np.empty(slots.shape, np.float32)
+        discounts.fill(gamma)
         for _ in range(n_step - 1):
             going_on = self.continues(last)
             last = self.shift(last, going_on)
             rewards = rewards + going_on * discounts * self.rewards.take(last)
-            discounts = np.where(going_on, discounts * gamma, discounts)
+            discounts[going_on] *= gamma
+        discounts[self.terminal.take(last)] = 0
         return Batch(
             observations=self.observations(slots),
             actions=self.actions.take(slots),
             rewards=rewards,
-            discounts=np.where(self.terminal.take(last), 0, discounts),
+            discounts=discounts,
             successors=self.observations(self.shift(last, 1)),
         )
 

@@ -193,6 +193,8 @@ class Spaces:
 
     def stack(self, observations: Sequence[Sequence[Array]]) -> dict[str, Array]:
         """Frames with a leading axis [n], from n results of `read`."""
+        if len(observations) == 1:  # a view, where a copy would take as long as a step does
+            return {leaf.name: a[None] for leaf, a in zip(self.leaves, *observations, strict=True)}
         return {
             leaf.name: np.array([leaves[index] for leaves in observations])
             for index, leaf in enumerate(self.leaves)

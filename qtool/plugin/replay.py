@@ -4,8 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-import numpy as np
-
 from qtool.experience.records import Array, Batch, Progress, State, Steps
 from qtool.experience.ring import FAILURE, SUCCESS, Ring
 from qtool.plugin.base import Part, QFunction, Setup
@@ -31,7 +29,8 @@ class Replay(Part, ABC):
             history=setup.history,
             masked=setup.masked,
         )
-        self._sampled = np.zeros(3, np.int64)
+        self._sampled = [0, 0, 0]
+        """By outcome."""
 
     def add(self, steps: Steps) -> None:
         self.ring.add(steps)
@@ -51,19 +50,21 @@ class Replay(Part, ABC):
 
     def count_sampled(self, slots: Array) -> None:
         """Call this with a batch's slots, to have its successes and failures reported."""
-        self._sampled += np.bincount(self.ring.outcomes.take(slots.ravel()), minlength=3)
+        outcomes = self.ring.outcomes.take(slots).tobytes()
+        for outcome in (0, FAILURE, SUCCESS):
+            self._sampled[outcome] += outcomes.count(outcome)
 
     def metrics(self, progress: Progress) -> dict[str, float]:
         return {
             "replay_size": len(self.ring),
-            "sampled_steps": int(self._sampled.sum()),
-            "sampled_successes": int(self._sampled[SUCCESS]),
-            "sampled_failures": int(self._sampled[FAILURE]),
+            "sampled_steps": sum(self._sampled),
+            "sampled_successes": self._sampled[SUCCESS],
+            "sampled_failures": self._sampled[FAILURE],
         }
 
     def get_state(self) -> State:
-        return {"ring": self.ring.get_state(), "sampled": self._sampled}
+        return {"ring": self.ring.get_state(), "sampled": list(self._sampled)}
 
     def set_state(self, state: State) -> None:
         self.ring.set_state(state["ring"])
-        self._sampled[...] = state["sampled"]
+        self._sampled = list(map(int, state["sampled"]))

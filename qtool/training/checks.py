@@ -1,14 +1,18 @@
 """Catching what an environment gets wrong before it is learned from."""
 
+import math
+
 import numpy as np
 
 from qtool.errors import RunError
 from qtool.experience.records import Array, Observations, Steps, View
 
+_FEW = 32  # numbers, which Python looks through in less time than a call of NumPy takes
+
 
 def check_view(view: View) -> None:
     """Only an episode's first observation is new here: `check_steps` has seen the others."""
-    if np.count_nonzero(view.first):
+    if any(view.first.tolist()):
         _check_observations(view.observations, None)
 
 
@@ -31,6 +35,8 @@ def _check_observations(observations: Observations, terminal: Array | None) -> N
 
 
 def _check_finite(values: Array, field: str) -> None:
+    if values.size <= _FEW and math.isfinite(sum(values.ravel().tolist())):
+        return
     is_finite = np.isfinite(values)
     if np.count_nonzero(is_finite) < values.size:
         raise RunError(

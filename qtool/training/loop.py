@@ -117,7 +117,7 @@ class Loop:
             progress.successes += len(winners)
         progress.steps += len(steps.copies)
         progress.episodes += len(episodes)
-        progress.failures += int(np.count_nonzero(failures))
+        progress.failures += sum(failures.tolist())
         return steps
 
     def _for_learning(self, steps: Steps) -> Steps:

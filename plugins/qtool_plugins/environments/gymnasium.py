@@ -3,6 +3,7 @@
 import warnings
 import zlib
 from collections.abc import Sequence
+from itertools import starmap
 
 import numpy as np
 
@@ -66,8 +67,8 @@ class Gymnasium(Environment):
         return self._view
 
     def step(self, actions: Array) -> Steps:
-        pairs = zip(self._observed, actions.tolist(), strict=True)
-        rewards, terminal, over, infos = zip(*[copy.step(a) for copy, a in pairs], strict=True)
+        outcomes = starmap(Copy.step, zip(self._observed, actions.tolist(), strict=True))
+        rewards, terminal, over, infos = zip(*outcomes, strict=True)
         true_rewards, episode_over = np.array(rewards), np.array(over)
         following = self._observations()
         self._next_view = None
@@ -83,7 +84,7 @@ class Gymnasium(Environment):
             rewards=true_rewards,
             learning_rewards=true_rewards,
             next_observations=following,
-            terminal=np.array(terminal),
+            terminal=episode_over if terminal == over else np.array(terminal),
             episode_over=episode_over,
             infos=list(infos),
         )

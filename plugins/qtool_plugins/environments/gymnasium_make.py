@@ -122,6 +122,7 @@ def _from_registry(
     if mode and creator.__module__.startswith("gymnasium.") and not find_spec("pygame"):
         raise InputError(f"Drawing `{spec.id}` needs a package. Run: pip install pygame-ce")
     given = deepcopy(kwargs) | ({"render_mode": mode} if mode else {})
+    spec = replace(spec, order_enforce=False)  # a check at every step that qtool cannot fail
     try:
         return gymnasium.make(spec, max_episode_steps=limit, disable_env_checker=True, **given)
     except (KeyError, TypeError, ValueError, AssertionError) as error:

@@ -3,10 +3,14 @@
 import json
 import os
 import platform
+import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 from typing import Any
+
+WORKLOADS = Path(__file__).parent / "workloads"
 
 
 def run(*command: object) -> tuple[str, float]:
@@ -22,6 +26,10 @@ def qtool(*words: object) -> tuple[dict[str, Any], float]:
     """The JSON document of a qtool command, and the seconds that it takes."""
     printed, seconds = run(sys.executable, "-m", "qtool", *words, "--json")
     return json.loads(printed), seconds
+
+
+def spread(values: list[float]) -> str:
+    return f"{statistics.median(values):,.0f} ({min(values):,.0f} to {max(values):,.0f})"
 
 
 def machine() -> str:

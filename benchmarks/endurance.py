@@ -8,12 +8,12 @@ import tempfile
 from itertools import pairwise
 from pathlib import Path
 
-from benchmarks.commands import machine
+from benchmarks.commands import WORKLOADS, machine
 from benchmarks.watching import reports, watch
 from qtool.backend import BACKENDS
 from qtool.recipe.reader import read_recipe
 
-RECIPE = Path(__file__).parent / "workloads" / "small.toml"
+RECIPE = WORKLOADS / "small.toml"
 
 
 def main() -> None:

@@ -1,0 +1,78 @@
+"""What no loop can beat: python -m benchmarks.limit RECIPE BACKEND
+
+Prints the seconds of a run's steps in the bare environment, and of its updates when as many as
+possible are fused and all are given the same batch. Nothing is compiled in that time.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from contextlib import closing
+
+import gymnasium
+import numpy as np
+
+from benchmarks.peers import is_atari
+from qtool.recipe.reader import read_recipe
+from qtool.recipe.recipe import Recipe
+from qtool.recipe.sources import from_overrides
+from qtool.training.assembly import MAX_FUSED_UPDATES, assemble, make_environment
+from qtool.training.cadence import Cadence
+
+SAMPLE_SECONDS = 1.0
+
+
+def seconds_per_call(function: Callable[[], object]) -> float:
+    calls, started = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - started) < SAMPLE_SECONDS:
+        function()
+        calls += 1
+    return elapsed / calls
+
+
+def seconds_per_step(recipe: Recipe) -> float:
+    if is_atari(recipe):  # with the shrinking of its frames, which is the plugin's work
+        with closing(make_environment(recipe.env)) as game:
+            game.reset([0])
+            return seconds_per_call(lambda: game.step(game.observe(np.arange(1)).copies))
+    env = gymnasium.make(recipe.env.options.model_dump()["id"], disable_env_checker=True)
+    env.reset(seed=0)
+    actions = [int(env.action_space.sample()) for _ in range(1000)]
+
+    def play() -> None:
+        for action in actions:
+            if any(env.step(action)[2:4]):
+                env.reset()
+
+    return seconds_per_call(play) / len(actions)
+
+
+def seconds_per_update(path: str, backend: str) -> float:
+    most = 1 if is_atari(read_recipe(path)) else MAX_FUSED_UPDATES
+    recipe = read_recipe(path, [from_overrides({"backend": backend, "train.updates": most}, path)])
+    with closing(make_environment(recipe.env)) as environment:
+        loop = assemble(recipe, environment)
+        next(episodes for episodes in loop.run() if loop.progress.updates)
+    learner, fused = loop.learner, loop.learner.fused_updates
+    _, batch = next(loop.learning.replay.batches([fused], learner.q, loop.progress))
+    return seconds_per_call(lambda: learner.update(batch, 1e-5)) / fused
+
+
+def untimed_steps(recipe: Recipe) -> int:
+    return recipe.train.warmup_steps if is_atari(recipe) else 0
+
+
+def main() -> None:
+    path, backend = sys.argv[1:]
+    recipe = read_recipe(path)
+    steps = recipe.train.steps or 0
+    seconds = {
+        "steps": (steps - untimed_steps(recipe)) * seconds_per_step(recipe),
+        "updates": Cadence.of(recipe.train).updates_by(steps) * seconds_per_update(path, backend),
+    }
+    print(json.dumps(seconds))
+
+
+if __name__ == "__main__":
+    main()

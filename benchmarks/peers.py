@@ -1,0 +1,109 @@
+"""Stable-Baselines3 and SBX: installing them, and giving them a recipe's settings."""
+
+import argparse
+import json
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.commands import run
+from qtool.recipe.recipe import Recipe
+
+HERE = Path(__file__).parent
+SB3, SBX = PEERS = ("Stable-Baselines3", "SBX")
+THREAD_COUNTS = sorted({1, 2, os.cpu_count() or 1})
+_PACKAGES = ("stable-baselines3", "sbx-rl", "ale-py", "opencv-python-headless")
+_FEWEST_UNITS = 16
+
+
+def add_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--peer-python", type=Path, help="a Python that has the peers already")
+
+
+def install() -> Path:
+    """The Python of a virtual environment that has them."""
+    folder = HERE / ".peers"
+    python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    print(f"Making sure that the peers are installed in {folder}", file=sys.stderr)
+    run(sys.executable, "-m", "venv", folder)
+    run(python, "-m", "pip", "install", "torch==2.13.0")
+    run(python, "-m", "pip", "install", *_PACKAGES)
+    return python
+
+
+def settings(peer: str, recipe: Recipe, seed: int) -> dict[str, Any]:
+    """A recipe in the terms of the peer's DQN, whose optimizer is Adam too."""
+    tables = recipe.to_tables()
+    train, exploration = tables["train"], tables["exploration"]
+    steps_per_sync = train["target_sync_updates"] * train["every_steps"] // train["updates"]
+    arguments = {
+        "seed": seed,
+        "buffer_size": tables["replay"]["capacity"],
+        "gamma": tables["agent"]["gamma"],
+        "learning_rate": tables["optimizer"]["learning_rate"],
+        "exploration_fraction": exploration["decay_steps"] / train["steps"],
+        "exploration_final_eps": exploration["end"],
+        "learning_starts": train["warmup_steps"],
+        "batch_size": train["batch_size"],
+        "train_freq": train["every_steps"],
+        "gradient_steps": train["updates"],
+        "target_update_interval": steps_per_sync,
+    }
+    hidden = tables["network"]["hidden"]
+    if peer == SB3:
+        arguments["max_grad_norm"] = tables["optimizer"]["clip_norm"]
+    else:  # SBX clips no gradient, and always has two hidden layers
+        hidden = hidden or [_FEWEST_UNITS] * 2
+    if not is_atari(recipe):  # there both have the Nature CNN by default
+        arguments["policy_kwargs"] = {"net_arch": hidden}
+    return arguments
+
+
+def is_atari(recipe: Recipe) -> bool:
+    return recipe.env.kind.name == "atari"
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    python: Path
+    threads: int
+
+    def train(
+        self,
+        recipe: Recipe,
+        seed: int,
+        *,
+        steps: int | None = None,
+        timed_from_step: int = 0,
+        goal: dict[str, float] | None = None,
+    ) -> tuple[dict[str, Any], float]:
+        """Its steps, its timed seconds and whether it solved; and the whole command's seconds."""
+        job = {
+            "peer": self.name,
+            "threads": self.threads,
+            "env": recipe.env.options.model_dump()["id"],
+            "is_atari": is_atari(recipe),
+            "settings": settings(self.name, recipe, seed),
+            "steps": steps or recipe.train.steps,
+            "timed_from_step": timed_from_step,
+            "goal": goal,
+        }
+        printed, seconds = run(self.python, "-P", HERE / "peer_job.py", json.dumps(job))
+        return json.loads(printed.splitlines()[-1]), seconds
+
+
+def at_its_best(name: str, python: Path, recipe: Recipe) -> tuple[Peer, float]:
+    """With the threads that are fastest in a short trial after compiling, and its rate there."""
+    length = 40 if is_atari(recipe) else 800
+    start = recipe.train.warmup_steps + length
+    rates = {}
+    for peer in (Peer(name, python, threads) for threads in THREAD_COUNTS):
+        result, _ = peer.train(recipe, 0, steps=start + 3 * length, timed_from_step=start)
+        rates[peer] = (result["steps"] - start) / result["seconds"]
+    best = max(rates, key=rates.__getitem__)
+    tried = ", ".join(f"{rate:,.0f} with {peer.threads}" for peer, rate in rates.items())
+    print(f"{recipe.name}: {name}'s steps/s by its threads: {tried}", file=sys.stderr)
+    return best, rates[best]

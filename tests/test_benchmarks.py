@@ -18,7 +18,7 @@ def test_the_exact_value_of_the_optimal_policy_and_of_a_hopeless_one():
     [
         (WORKLOADS / "small.toml", [64, 64], (32, 4, 1, 500, 0.1)),
         (WORKLOADS / "online.toml", [], (16, 1, 1, 125, 0.1)),
-        (WORKLOADS / "pong.toml", None, (32, 4, 1, 1000, 0.1)),
+        (WORKLOADS / "pong.toml", [512], (32, 4, 1, 1000, 0.1)),
         (peers.HERE / "zoo" / "cartpole.toml", [256, 256], (64, 256, 128, 256, 0.16)),
         (peers.HERE / "zoo" / "mountaincar.toml", [256, 256], (128, 16, 8, 600, 0.2)),
     ],
@@ -29,4 +29,6 @@ def test_the_peers_get_the_recipes_settings(peer, recipe, hidden, expected):
     assert tuple(map(settings.get, [*keys, "exploration_fraction"])) == expected
     if (peer, hidden) == (peers.SBX, []):
         hidden = [16, 16]
+    if (peer, recipe.stem) == (peers.SB3, "pong"):
+        hidden = None
     assert settings.get("policy_kwargs", {}).get("net_arch") == hidden

@@ -1,7 +1,9 @@
 """Small weights kept as one vector, so that the optimizer's step is a few kernels, not dozens."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import keras
@@ -47,6 +49,15 @@ class Bundle:
         if self.members:
             by_id[id(self._vector)] = flattened([by_id[id(member)] for member in self.members])
         return [by_id[id(holder)] for holder in self.holders(variables)]
+
+    @contextmanager
+    def keeping_assignments(self, scope: Any) -> Iterator[None]:
+        """Some layers, such as `SpectralNormalization`, set a weight as they are called."""
+        before = list(map(scope.get_current_value, self.members))
+        yield
+        after = list(map(scope.get_current_value, self.members))
+        if any(map(operator.is_not, before, after)):
+            self._vector.assign(flattened(after))
 
 
 def flattened(tensors: Sequence[Tensor], library: Any = ops) -> Tensor:

@@ -18,7 +18,7 @@ from qtool.plugin.base import Tensor
 Values = list[Tensor]
 """One for each of the update's variables."""
 Vectors = list[Tensor]
-"""The same values as flat vectors: the small ones of each dtype joined, each large one alone."""
+"""The same values in few tensors: each large one as it is, then a vector for each dtype."""
 Step = Callable[[Tensor, Values], tuple[Values, Tensor]]
 """An update's index and the values before it, to the values after it and its report."""
 
@@ -37,12 +37,14 @@ class Driver(ABC):
         self._update, self._q_model = update, q_model
         self._variables = update.variables
         self._index = {id(variable): index for index, variable in enumerate(self._variables)}
-        self._homes = [
-            (variable.dtype, index if math.prod(variable.shape) > _LARGEST_JOINED else -1)
-            for index, variable in enumerate(self._variables)
-        ]
-        """Which vector each variable is in."""
-        self._vector_names = sorted(set(self._homes))
+        self._large: list[int] = []
+        self._small: dict[str, list[int]] = {}
+        """By dtype. Both hold indexes of variables."""
+        for index, variable in enumerate(self._variables):
+            if math.prod(variable.shape) > _LARGEST_JOINED:
+                self._large.append(index)
+            else:
+                self._small.setdefault(variable.dtype, []).append(index)
         self._forwards: dict[object, Callable[..., Sequence[Tensor]]] = {}
         self.read_in()
 
@@ -73,7 +75,7 @@ class Driver(ABC):
         """
 
         def learn(*arguments: Tensor) -> list[Tensor]:
-            held = len(self._vector_names)
+            held = len(self._vectors)
             values, packed = self._split(list(arguments[:held])), list(arguments[held:])
             updates, learning_rate = packer.header(packed)
             unpacked = packer.unpack(packed)
@@ -121,21 +123,22 @@ class Driver(ABC):
         return ops.convert_to_tensor(array)
 
     def _step(self, values: Values, batch: Batch, learning_rate: Tensor) -> tuple[Values, Tensor]:
-        trainable = self._update.trainable
+        trainable, bundle = self._update.trainable, self._update.bundle
 
         def loss_of(weights: Values) -> tuple[Tensor, tuple[Values, Tensor]]:
-            with _scope([*self._variables, *trainable], [*values, *weights]) as scope:
+            scope = _scope([*self._variables, *trainable], [*values, *weights])
+            with scope, bundle.keeping_assignments(scope):
                 loss, report = self._update.loss(batch)
             return loss, (self._values_in(scope), report)
 
-        weights = self._update.bundle.split(trainable, lambda held: values[self._index[id(held)]])
+        weights = bundle.split(trainable, lambda held: values[self._index[id(held)]])
         gradients, (moved, report) = self._gradients(loss_of, weights)
         with _scope(self._variables, moved) as scope:
             self._update.apply(gradients, learning_rate)
         return self._values_in(scope), report
 
     def _pure_forward(self, names: list[str]) -> Callable[..., list[Tensor]]:
-        model, update, held = self._q_model, self._update, len(self._vector_names)
+        model, update, held = self._q_model, self._update, len(self._vectors)
 
         def forward(*arguments: Tensor) -> list[Tensor]:
             values = self._split(list(arguments[:held]))
@@ -154,25 +157,18 @@ class Driver(ABC):
         return [scope.get_current_value(variable) for variable in self._variables]
 
     def _join(self, values: Values, library: Any) -> Vectors:
-        pairs = list(zip(self._homes, values, strict=True))
-        return [
-            values[name[1]]
-            if name[1] >= 0
-            else flattened([value for home, value in pairs if home == name], library)
-            for name in self._vector_names
-        ]
+        joined = (flattened([values[i] for i in group], library) for group in self._small.values())
+        return [*(values[index] for index in self._large), *joined]
 
     def _split(self, vectors: Vectors, library: Any = ops) -> Values:
-        by_name = dict(zip(self._vector_names, vectors, strict=True))
-        values, starts = [], dict.fromkeys(by_name, 0)
-        for variable, home in zip(self._variables, self._homes, strict=True):
-            if home[1] >= 0:
-                values.append(by_name[home])
-                continue
-            start = starts[home]
-            starts[home] = end = start + math.prod(variable.shape)
-            values.append(library.reshape(by_name[home][start:end], variable.shape))
-        return values
+        values = dict(zip(self._large, vectors, strict=False))
+        for group, vector in zip(self._small.values(), vectors[len(self._large) :], strict=True):
+            end = 0
+            for index in group:
+                shape = self._variables[index].shape
+                start, end = end, end + math.prod(shape)
+                values[index] = library.reshape(vector[start:end], shape)
+        return [values[index] for index in range(len(values))]
 
 
 def _scope(variables: Sequence[Any], values: Sequence[Tensor]) -> Any:

@@ -130,12 +130,12 @@ class Learner:
         self._driver.write_back()
         return {
             "variables": [np.array(variable.numpy()) for variable in self._update.variables],
+            "shapes": self._shapes(),
             "metric_totals": dict(self.metric_totals),
         }
 
     def set_state(self, state: State) -> None:
-        shapes = [tuple(variable.shape) for variable in self._update.variables]
-        if shapes != [value.shape for value in state["variables"]]:
+        if self._shapes() != state.get("shapes"):
             raise InputError(
                 "The network or the optimizer has other weights than when the run was saved. "
                 "Put its code back as it was, or begin a new run."
@@ -144,6 +144,9 @@ class Learner:
             variable.assign(value)
         self.metric_totals = dict(state["metric_totals"])
         self._go_on_from_the_variables()
+
+    def _shapes(self) -> list[list[int]]:
+        return [list(v.shape) for v in (*self._update.variables, *self._bundle.members)]
 
     def _go_on_from_the_variables(self) -> None:
         self._driver.read_in()

@@ -25,6 +25,7 @@ class TensorFlowDriver(Driver):
 
         def call(*arguments: Tensor) -> Sequence[Tensor]:
             # The public call checks its arguments for longer than a small update takes.
+            # These tensors may share the arrays' memory, which is safe as the call is awaited.
             tensors = [
                 EagerTensor(a, eager.device_name) if isinstance(a, np.ndarray) else a
                 for a in arguments

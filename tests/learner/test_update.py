@@ -9,7 +9,7 @@ from qtool.learner.learner import Learner
 from qtool.learner.model import build_models
 from qtool.learner.optimizer import make_optimizer
 from qtool.learner.update import UpdateRules
-from qtool.plugin import Batch, Loss, Network, Observations, RunError, Setup, Spaces
+from qtool.plugin import Batch, InputError, Loss, Network, Observations, RunError, Setup, Spaces
 from qtool.recipe.optimizers import OPTIMIZERS
 from qtool.recipe.tables import NetworkTable
 from qtool_plugins.agents.dqn import Dqn, DqnOptions
@@ -223,10 +223,11 @@ def test_an_agents_own_layers_learn_but_stay_out_of_the_q_model():
 
 
 class Uneven(Network):
-    """Small weights, a matrix that is too large for the bundle, and a constrained one."""
+    """Small weights, a matrix too large for the bundle, a constrained one, and one that is set."""
 
     def body(self, encoded):
-        wide = keras.layers.Dense(140, "tanh")(keras.layers.Dense(140, "tanh")(encoded))
+        first = keras.layers.SpectralNormalization(keras.layers.Dense(140, "tanh"))
+        wide = keras.layers.Dense(140, "tanh")(first(encoded))
         return keras.layers.Dense(5, kernel_constraint=keras.constraints.MaxNorm(0.5))(wide)
 
 
@@ -252,6 +253,20 @@ def test_bundled_weights_learn_as_they_would_one_by_one(kind, monkeypatch):
     monkeypatch.setattr("qtool.learner.update.is_elementwise", lambda optimizer: False)
     for together, alone in zip(bundled, weights_after_updates()[0], strict=True):
         np.testing.assert_allclose(together, alone, atol=1e-4)
+
+
+def test_a_state_is_refused_by_a_network_of_as_many_weights_in_other_shapes():
+    class Two(Network):
+        def body(self, encoded):
+            for units in self.options:
+                encoded = keras.layers.Dense(units, use_bias=False)(encoded)
+            return encoded
+
+    one, other = (make_learner(network=Two(units, SETUP)) for units in ([2, 4], [5, 1]))
+    assert one.q_model().count_params() == other.q_model().count_params()
+    one.set_state(one.get_state())
+    with pytest.raises(InputError, match="other weights"):
+        other.set_state(one.get_state())
 
 
 class Convolutional(Network):

@@ -19,7 +19,7 @@ SMALL = {"kind": "cnn", "convolutions": [[4, 2, 2]], "hidden": [16]}
 
 def setup_for(*shape):
     found = Spaces.from_gymnasium(spaces.Box(0, 255, shape, np.uint8), spaces.Discrete(6))
-    return Setup(spaces=found, rng=None, history=4)
+    return Setup(spaces=found, rng=np.random.default_rng(0), history=4)
 
 
 def model_of(network, setup, core=None, **options):

@@ -1,5 +1,6 @@
 """Driving the loop to a limit, with evaluations, logs and saves on the way."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -108,17 +109,22 @@ class Session:
 
     def _step_until_needed(self, stepping: Iterator[list[Episode]]) -> list[Episode]:
         """Past all the steps that end no episode and make nothing due."""
-        train, progress = self._recipe.train, self._progress
-        intervals = (train.report_every_steps, train.checkpoint_every_steps, train.steps)
-        due = min(
-            next_multiple(interval, progress.steps)
-            for interval in (*intervals, self._recipe.eval.every_steps)
-        )
+        step, moment, progress = self._next_due_step(), self._next_due_moment(), self._progress
         while True:
             episodes = next(stepping)
-            is_time = self._stop.reason or perf_counter() >= self._next_tick
-            if episodes or progress.steps >= due or is_time:
+            if episodes or progress.steps >= step or self._stop.reason or perf_counter() >= moment:
                 return episodes
+
+    def _next_due_step(self) -> float:
+        train, evaluations = self._recipe.train, self._recipe.eval.every_steps
+        intervals = train.steps, train.report_every_steps, train.checkpoint_every_steps, evaluations
+        return min(next_multiple(interval, self._progress.steps) for interval in intervals)
+
+    def _next_due_moment(self) -> float:
+        train, began = self._recipe.train, perf_counter() - self._loop.stopwatch.elapsed
+        end = 60 * (train.max_minutes or math.inf)
+        save = self._saved_at_second + 60 * (train.checkpoint_every_minutes or math.inf)
+        return min(self._next_tick, began + end, began + save)
 
     def _report_and_save(self, episodes: list[Episode], *, before: int) -> None:
         train, progress = self._recipe.train, self._progress

@@ -104,7 +104,7 @@ class Loop:
 
     def _act(self, view: View) -> Array:
         if self.progress.steps >= self.cadence.warmup_steps:
-            return self.exploration.act(view, self.learner.exploring_q, self.progress)
+            return np.asarray(self.exploration.act(view, self.learner.exploring_q, self.progress))
         actions = self.environment.spaces.actions.count
         return random_actions(self.warmup_rng, len(view.copies), actions, view.observations.masks)
 
@@ -129,7 +129,7 @@ class Loop:
         if self.action_costs is not None:
             rewards = rewards - self.action_costs[steps.actions]
         if (bonus := self.exploration.observe(steps, self.progress)) is not None:
-            rewards = rewards + bonus
+            rewards = rewards + np.asarray(bonus)
         is_unchanged = rewards is steps.learning_rewards
         return steps if is_unchanged else replace(steps, learning_rewards=rewards)
 

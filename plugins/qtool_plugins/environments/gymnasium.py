@@ -69,6 +69,7 @@ class Gymnasium(Environment):
     def step(self, actions: Array) -> Steps:
         outcomes = starmap(Copy.step, zip(self._observed, actions.tolist(), strict=True))
         rewards, terminal, over, infos = zip(*outcomes, strict=True)
+        # Equal flags share one array, as nobody may write to what a record holds.
         true_rewards, episode_over = np.array(rewards), np.array(over)
         following = self._observations()
         self._next_view = None

@@ -1,4 +1,4 @@
-"""What no loop can beat: python -m benchmarks.limit RECIPE BACKEND
+"""The time of a run with no loop around its parts: python -m benchmarks.limit RECIPE BACKEND
 
 Prints the seconds of a run's steps in the bare environment, and of its updates when as many as
 possible are fused and all are given the same batch. Nothing is compiled in that time.
@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 
 import gymnasium
 import numpy as np
@@ -36,7 +37,8 @@ def seconds_per_step(recipe: Recipe) -> float:
         with closing(make_environment(recipe.env)) as game:
             game.reset([0])
             return seconds_per_call(lambda: game.step(game.observe(np.arange(1)).copies))
-    env = gymnasium.make(recipe.env.options.model_dump()["id"], disable_env_checker=True)
+    spec = gymnasium.spec(recipe.env.options.model_dump()["id"])
+    env = gymnasium.make(replace(spec, order_enforce=False), disable_env_checker=True)
     env.reset(seed=0)
     actions = [int(env.action_space.sample()) for _ in range(1000)]
 

@@ -21,7 +21,7 @@ def dqn_class(peer: str, threads: int) -> Any:
         return DQN
     from stable_baselines3 import DQN
 
-    # The first optimizer imports much of PyTorch, and imports are timed for neither side.
+    # The first optimizer imports much of PyTorch, which a rate of steps must not include.
     torch.optim.Adam([torch.zeros(1, requires_grad=True)])
     return DQN
 

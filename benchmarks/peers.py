@@ -56,7 +56,7 @@ def settings(peer: str, recipe: Recipe, seed: int) -> dict[str, Any]:
         arguments["max_grad_norm"] = tables["optimizer"]["clip_norm"]
     else:  # SBX clips no gradient, and always has two hidden layers
         hidden = hidden or [_FEWEST_UNITS] * 2
-    if not is_atari(recipe):  # there both have the Nature CNN by default
+    if peer == SBX or not is_atari(recipe):  # the other's CNN ends in its 512 units already
         arguments["policy_kwargs"] = {"net_arch": hidden}
     return arguments
 

@@ -1,39 +1,56 @@
 """What priorities, copies and a larger replay cost: python -m benchmarks.scaling
 
-Each is the small workload with one setting changed, in turns with the workload as it is.
+Each is the small workload with a setting changed. All are built in one process, and then take
+turns of a few thousand steps, so that a busy moment of the machine falls on all alike.
 """
 
 import argparse
 import resource
 import sys
 import tempfile
-from collections import defaultdict
-from statistics import median
+from statistics import median, quantiles
 
 from benchmarks.commands import WORKLOADS, machine, qtool
 from qtool.backend import BACKENDS
+from qtool.recipe.reader import read_recipe
+from qtool.recipe.sources import from_overrides
+from qtool.training.assembly import assemble, make_environment
+from qtool.training.loop import Loop
 
+RECIPE = WORKLOADS / "small.toml"
+TURNS, TURN_STEPS, SETTLING_STEPS = 20, 2000, 6000
 PLAYING = ("environment", "acting")
-STEADY = (*PLAYING, "replay", "learning", "reporting")
-USUAL = "replay.kind=uniform"
-COMPARED = {
-    "replay.kind=prioritized": STEADY,
-    "env.count=16": PLAYING,
-    "replay.capacity=1_000_000": STEADY,
+ALL = (*PLAYING, "replay", "learning")
+CHANGES: dict[str, tuple[dict[str, object], tuple[str, ...]]] = {
+    "as it is": ({}, ALL),
+    "prioritized": ({"replay.kind": "prioritized"}, ALL),
+    "16 copies, playing": ({"env.count": 16}, PLAYING),
+    "1,000,000 stored": ({"replay.capacity": 10**6, "train.warmup_steps": 10**6}, ALL),
 }
-"""The phases of a run whose time is compared."""
+"""The settings, and the phases of a step whose time is compared."""
 
 
-def timings(setting: str, seed: int, backend: str) -> dict[str, float]:
+def play(loop: Loop, steps: int) -> dict[str, float]:
     """Microseconds per step, by phase."""
+    loop.stopwatch.lap("waiting")
+    loop.stopwatch.seconds.clear()
+    end = loop.progress.steps + steps
+    next(episodes for episodes in loop.run() if loop.progress.steps >= end)
+    return {phase: 1e6 * seconds / steps for phase, seconds in loop.stopwatch.seconds.items()}
+
+
+def settled(settings: dict[str, object], backend: str) -> Loop:
+    """Past its warm-up, its compilation and the fall of its ε."""
+    everything = {"backend": backend, "train.steps": 2 * 10**6, "exploration.decay_steps": 5000}
+    recipe = read_recipe(RECIPE, [from_overrides(everything | settings, "the benchmark")])
+    loop = assemble(recipe, make_environment(recipe.env))
+    play(loop, recipe.train.warmup_steps + SETTLING_STEPS)
+    return loop
+
+
+def peak_megabytes(backend: str) -> float:
     with tempfile.TemporaryDirectory() as out:
-        flags = ("--set", setting, "--seed", seed, "--backend", backend, "--out", out)
-        result, _ = qtool("train", WORKLOADS / "small.toml", *flags)
-    return {phase: 1e6 * seconds / result["steps"] for phase, seconds in result["timings"].items()}
-
-
-def peak_megabytes() -> float:
-    """Of the largest run so far."""
+        qtool("train", RECIPE, "--backend", backend, "--out", out)
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit / 1e6
 
@@ -41,25 +58,18 @@ def peak_megabytes() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", choices=BACKENDS, default="tensorflow")
-    parser.add_argument("--repeats", type=int, default=3)
-    arguments = parser.parse_args()
-    runs = defaultdict(list)
-    for seed in range(arguments.repeats):
-        for setting in (USUAL, *COMPARED):
-            runs[setting].append(timings(setting, seed, arguments.backend))
-    print(f"On {arguments.backend}, {machine()}: median (range) of {arguments.repeats}")
-    for setting, phases in COMPARED.items():
-        usual, changed = (
-            [sum(map(r.__getitem__, phases)) for r in runs[s]] for s in (USUAL, setting)
+    backend = parser.parse_args().backend
+    print(f"On {backend}, {machine()}. The command peaks at {peak_megabytes(backend):,.0f} MB.")
+    loops = {name: settled(settings, backend) for name, (settings, _) in CHANGES.items()}
+    turns = [{name: play(loop, TURN_STEPS) for name, loop in loops.items()} for _ in range(TURNS)]
+    print(f"Median of {TURNS} turns: the ratio (its quartiles), and microseconds per step")
+    for name, (_, phases) in CHANGES.items():
+        low, middle, high = quantiles(
+            sum(turn[name][p] for p in phases) / sum(turn["as it is"][p] for p in phases)
+            for turn in turns
         )
-        ratios = [after / before for before, after in zip(usual, changed, strict=True)]
-        print(
-            f"{setting:27}{median(changed):5.0f} us a step against {median(usual):4.0f}:"
-            f"{median(ratios):6.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
-        )
-    by_phase = (f"{phase} {median(run[phase] for run in runs[USUAL]):.0f}" for phase in STEADY)
-    print(f"The usual step, in us: {', '.join(by_phase)}")
-    print(f"Peak memory of all these runs: {peak_megabytes():,.0f} MB")
+        costs = ", ".join(f"{p} {median(turn[name][p] for turn in turns):.0f}" for p in ALL)
+        print(f"{name:20}{middle:5.2f}x ({low:.2f} to {high:.2f})   {costs}")
 
 
 if __name__ == "__main__":

@@ -39,6 +39,9 @@ def compare(name: str, peer_python: Path, seeds: int, most_seconds: float) -> No
         each = ", ".join(f"{seconds:.1f}{'' if solved else '*'}" for seconds, solved in own)
         ratio = medians[peer.name] / medians[who]
         print(f"{name:13}{who:19}{medians[who]:7.1f}{ratio:6.1f}x   {each}", flush=True)
+    for who, own in runs.items():
+        if median(seconds if solved else math.inf for seconds, solved in own) > medians[who]:
+            print(f"{name:13}{who}'s median is only a lower bound of its time to solve.")
 
 
 def main() -> None:

@@ -1,8 +1,9 @@
 """Steps per second beside Stable-Baselines3 and SBX: python -m benchmarks.speed
 
-All have the same network, batch and number of updates. They are timed from building the network
-to the last update, compilation included and imports not; on Atari, from the end of the warm-up.
-The runs take turns, so that a busy moment of the machine falls on all alike.
+All have the same network, batch and number of updates, but SBX cannot be linear and gets 16-16
+units on `online`. They are timed from building the network to the last update, compilation
+included and imports not; on Atari, from the end of the warm-up. The runs take turns, so that a
+busy moment of the machine falls on all alike.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from qtool.recipe.reader import read_recipe
 
 NAMES = ("small", "online", "zoo", "pong")
 HOPELESS = 1 / 3
-"""A peer that is this much slower than the other in its trial is not run in full."""
+"""A peer whose trial stays below this share of the other's rate is not run in full."""
 
 
 def our_seconds(path: Path, seed: int, backend: str, from_step: int) -> float:
@@ -48,6 +49,8 @@ def compare(path: Path, peer_python: Path, repeats: int) -> None:
     to_beat = max(median(rates[peer.name]) for peer in rivals)
     for name, measured in rates.items():
         print(f"{path.stem:8}{name:19}{spread(measured):>30}{median(measured) / to_beat:6.1f}x")
+    for peer in trials.keys() - rivals:
+        print(f"{path.stem:8}{peer.name:19}{trials[peer]:30,.0f}   in its trial alone")
     for backend in backends:
         parts = json.loads(run(sys.executable, "-m", "benchmarks.limit", path, backend)[0])
         limit = steps / sum(parts.values())

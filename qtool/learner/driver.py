@@ -11,6 +11,7 @@ from keras import ops
 
 from qtool.experience.records import Array, Batch
 from qtool.learner.bundle import flattened
+from qtool.learner.foresight import Foresight
 from qtool.learner.packing import Packer
 from qtool.learner.update import Update
 from qtool.plugin.base import Tensor
@@ -50,9 +51,12 @@ class Driver(ABC):
 
     @abstractmethod
     def _compile(
-        self, function: Callable[..., list[Tensor]], examples: Sequence[Tensor]
+        self, function: Callable[..., list[Tensor]], examples: Sequence[Tensor], *, is_wide: bool
     ) -> Callable[..., Sequence[Tensor]]:
-        """Compile for arguments like these, into the call of least overhead."""
+        """Compile for arguments like these, into the call of least overhead.
+
+        `is_wide`: it loops over products of dense layers that are worth sharing among threads.
+        """
 
     @abstractmethod
     def _gradients(
@@ -67,7 +71,13 @@ class Driver(ABC):
         """A compiled loop. It gives the last values and the reports, [most, ...]."""
 
     def compile(
-        self, packer: Packer, example: list[Tensor], *, fused_updates: int, published: Sequence[Any]
+        self,
+        packer: Packer,
+        example: list[Tensor],
+        *,
+        fused_updates: int,
+        published: Sequence[Any],
+        foresees: bool,
     ) -> Callable[[list[Tensor]], Array]:
         """A call that makes the updates that the packer has packed, as in the example.
 
@@ -78,10 +88,17 @@ class Driver(ABC):
             held = len(self._vectors)
             values, packed = self._split(list(arguments[:held])), list(arguments[held:])
             updates, learning_rate = packer.header(packed)
-            unpacked = packer.unpack(packed)
+            unpacked, foresight = packer.unpack(packed), None
+            if foresees and (successors := packer.batch(unpacked, slice(None)).successors):
+                with _scope(self._variables, values):
+                    foresight = Foresight(self._update, successors)
 
             def step(index: Tensor, values: Values) -> tuple[Values, Tensor]:
-                return self._step(values, packer.batch(unpacked, index), learning_rate)
+                batch, foreseen = packer.batch(unpacked, index), None
+                if foresight and batch.successors:
+                    with _scope(self._variables, values):
+                        foreseen = foresight.at(index, batch.successors)
+                return self._step(values, batch, foreseen, learning_rate)
 
             if fused_updates == 1:
                 values, reports = step(0, values)
@@ -90,7 +107,7 @@ class Driver(ABC):
             shown = [values[self._index[id(variable)]] for variable in published]
             return [*self._join(values, ops), flattened([*shown, reports])]
 
-        compiled = self._compile(learn, [*self._vectors, *example])
+        compiled = self._compile(learn, [*self._vectors, *example], is_wide=foresees)
 
         def call(packed: list[Tensor]) -> Array:
             *self._vectors, result = compiled(*self._vectors, *packed)
@@ -103,7 +120,9 @@ class Driver(ABC):
         arguments = [*self._vectors, *frames.values()]
         kind = tuple((name, array.shape, array.dtype) for name, array in frames.items())
         if kind not in self._forwards:
-            self._forwards[kind] = self._compile(self._pure_forward(list(frames)), arguments)
+            self._forwards[kind] = self._compile(
+                self._pure_forward(list(frames)), arguments, is_wide=False
+            )
         return np.asarray(self._forwards[kind](*arguments)[0])
 
     def write_back(self) -> None:
@@ -122,13 +141,19 @@ class Driver(ABC):
     def _to_device(self, array: Array) -> Tensor:
         return ops.convert_to_tensor(array)
 
-    def _step(self, values: Values, batch: Batch, learning_rate: Tensor) -> tuple[Values, Tensor]:
+    def _step(
+        self,
+        values: Values,
+        batch: Batch,
+        foreseen: dict[str, Tensor] | None,
+        learning_rate: Tensor,
+    ) -> tuple[Values, Tensor]:
         trainable, bundle = self._update.trainable, self._update.bundle
 
         def loss_of(weights: Values) -> tuple[Tensor, tuple[Values, Tensor]]:
             scope = _scope([*self._variables, *trainable], [*values, *weights])
             with scope, bundle.keeping_assignments(scope):
-                loss, report = self._update.loss(batch)
+                loss, report = self._update.loss(batch, foreseen)
             return loss, (self._values_in(scope), report)
 
         weights = bundle.split(trainable, lambda held: values[self._index[id(held)]])

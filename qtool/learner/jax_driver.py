@@ -12,15 +12,17 @@ from qtool.plugin.base import Tensor
 
 # The usual schedule has many kernels ready at once, and wakes threads for them that do not pay.
 _ONE_KERNEL_AFTER_ANOTHER = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+# YNNPACK is left only the sums, as Eigen shares a product among threads better.
+_EIGEN = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
 
 
 class JaxDriver(Driver):
     def _compile(
-        self, function: Callable[..., list[Tensor]], examples: Sequence[Tensor]
+        self, function: Callable[..., list[Tensor]], examples: Sequence[Tensor], *, is_wide: bool
     ) -> Callable[..., Sequence[Tensor]]:
         lowered = jax.jit(function).lower(*examples)
         try:
-            return lowered.compile(_ONE_KERNEL_AFTER_ANOTHER)
+            return lowered.compile(_ONE_KERNEL_AFTER_ANOTHER | (_EIGEN if is_wide else {}))
         except jax.errors.JaxRuntimeError:  # XLA's options come and go
             return lowered.compile()
 

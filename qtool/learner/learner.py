@@ -22,6 +22,9 @@ from qtool.learner.update import Update, UpdateRules
 from qtool.plugin.agent import Agent
 from qtool.plugin.base import Tensor
 
+_FEWEST_WEIGHTS_TO_FORESEE = 2**15  # below, compiling it costs more than it saves
+_MOST_FORESEEN = 2**14  # rows, whose activations must all be held at once
+
 
 class Learner:
     """Owns the weights. Acting reads a snapshot of them that every call of `update` renews."""
@@ -59,6 +62,12 @@ class Learner:
             self._published = []
             self._lay_out_snapshot()
             self._forward = padded_to_a_power_of_two(self._driver.forward)
+        self._may_foresee = (
+            bool(self._published)  # stock layers, which treat each row alone
+            and not (models.noise or models.normalisers or self.gpu)
+            and 1 < self.fused_updates <= rules.target_sync_updates
+            and self._snapshot.size >= _FEWEST_WEIGHTS_TO_FORESEE
+        )
 
     def q(self, observations: Observations) -> Array:
         """[n, A]: the Q-values of n observations."""
@@ -101,6 +110,7 @@ class Learner:
                 self._packer.pack(batch, learning_rate),
                 fused_updates=self.fused_updates,
                 published=self._published,
+                foresees=self._may_foresee and self.fused_updates * batch_size <= _MOST_FORESEEN,
             )
         result = self._learn(self._packer.pack(batch, learning_rate))
         self._snapshot[:] = result[: self._snapshot.size]

@@ -15,7 +15,7 @@ from qtool.plugin.base import Tensor
 
 class TensorFlowDriver(Driver):
     def _compile(
-        self, function: Callable[..., list[Tensor]], examples: Sequence[Tensor]
+        self, function: Callable[..., list[Tensor]], examples: Sequence[Tensor], *, is_wide: bool
     ) -> Callable[..., Sequence[Tensor]]:
         signature = [tf.TensorSpec(example.shape, example.dtype) for example in examples]
         jitted: Any = tf.function(function, jit_compile=True, autograph=False)

@@ -66,10 +66,23 @@ class Update:
         """The variable whose value acts, and is saved, in this one's place."""
         return self._averages.get(id(holder), holder)
 
-    def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """What to descend, and a report [B + M]: each sample's error, then each metric's mean."""
+    def syncs(self) -> Tensor:
+        """How many the target has had."""
+        return ops.floor_divide(self._optimizer.iterations, self._rules.target_sync_updates)
+
+    def loss(self, batch: Batch, foreseen: dict[str, Tensor] | None) -> tuple[Tensor, Tensor]:
+        """What to descend, and a report [B + M]: each sample's error, then each metric's mean.
+
+        `foreseen` is what the target gives at the successors, if that is known already.
+        """
+
+        def target(observations: Observations, training: bool = False) -> dict[str, Tensor]:
+            if foreseen and observations is batch.successors and not training:
+                return dict(foreseen)
+            return self.target_outputs(observations, training)
+
         self._track_observations(batch.observations)
-        verdict = self._agent.loss(batch, self._online, self._target)
+        verdict = self._agent.loss(batch, self._online, target)
         weights = ops.ones_like(verdict.losses) if batch.weights is None else batch.weights
         loss = ops.mean(weights * verdict.losses)
         loss += sum(v.regularizer(v) for v in self.trainable if v.regularizer)
@@ -116,7 +129,9 @@ class Update:
     def _online(self, observations: Observations, training: bool = False) -> dict[str, Tensor]:
         return self._model(self._inputs(observations), training=training)
 
-    def _target(self, observations: Observations, training: bool = False) -> dict[str, Tensor]:
+    def target_outputs(
+        self, observations: Observations, training: bool = False
+    ) -> dict[str, Tensor]:
         targets = {id(v): target for v, target in zip(self._followed, self.target, strict=True)}
         variables = self._model.variables
         values = self.bundle.split(variables, lambda holder: targets.get(id(holder), holder).value)

@@ -1,5 +1,7 @@
 """The compiled update, against Q-learning written out in NumPy."""
 
+from dataclasses import replace
+
 import keras
 import numpy as np
 import pytest
@@ -12,8 +14,9 @@ from qtool.learner.update import UpdateRules
 from qtool.plugin import Batch, InputError, Loss, Network, Observations, RunError, Setup, Spaces
 from qtool.recipe.optimizers import OPTIMIZERS
 from qtool.recipe.tables import NetworkTable
+from qtool.training.workers import _concatenate
 from qtool_plugins.agents.dqn import Dqn, DqnOptions
-from qtool_plugins.networks.dense import Linear, LinearOptions
+from qtool_plugins.networks.dense import Linear, LinearOptions, Mlp, MlpOptions
 from tests.helpers import advance, make_loop
 
 FEATURES, ACTIONS, SIZE = 4, 3, 8
@@ -104,6 +107,22 @@ def test_fused_updates_match_the_definition(double, loss, sync, fused, clip_norm
         identity = Observations(frames={"observation": np.eye(FEATURES, dtype=np.float32)})
         np.testing.assert_allclose(learner.q(identity), kernel, atol=1e-4)
     np.testing.assert_allclose(learner.q_model().get_weights()[0], kernel, atol=1e-4)
+
+
+@pytest.mark.parametrize("sync", [4, 7])
+def test_foreseen_targets_are_those_of_single_updates(sync):
+    def errors(fused):
+        wide = Mlp(MlpOptions(hidden=[200, 200]), replace(SETUP, rng=np.random.default_rng(0)))
+        learner = make_learner(network=wide, sync=sync, fused=fused, double=True)
+        assert learner._may_foresee == (fused > 1)
+        rng, found = np.random.default_rng(0), []
+        for updates in (4, 3, 4, 4, 2):
+            singles = [random_batch(rng, 1) for _ in range(updates)]
+            batches = [_concatenate(singles)] if fused > 1 else singles
+            found += [learner.update(batch, 0.05) for batch in batches]
+        return np.concatenate(found)
+
+    np.testing.assert_allclose(errors(4), errors(1), atol=1e-3)
 
 
 def test_advantage_learning_and_a_cap_on_values_match_their_definitions():

@@ -1,4 +1,4 @@
-"""The target's outputs for a whole group of updates, in one large product that threads can share."""
+"""The target's outputs for a whole group of updates, in one product that threads can share."""
 
 from keras import ops
 

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from typing import Any, Literal, get_args
 
 from qtool.errors import InputError, suggest
+from qtool.extras import require_packages
 
 Backend = Literal["tensorflow", "jax"]
 BACKENDS: tuple[Backend, ...] = get_args(Backend)
@@ -39,8 +40,7 @@ def choose_backend(requested: str | None) -> Backend:
             f"Keras already runs on {in_use} in this process and cannot switch to {name}. "
             f"Start a new process, with KERAS_BACKEND={name}."
         )
-    if not is_installed(name):
-        raise InputError(f"The {name} backend is not installed. Run: pip install {name}")
+    require_packages(f"The {name} backend", {name: name})
     return name
 
 

@@ -1,12 +1,12 @@
 """A first recipe for an environment, with a comment on each choice."""
 
-import json
 import math
 import os
 from typing import Any
 
 from qtool.advice import findings
 from qtool.advice.probe import Probe
+from qtool.recipe.inline import inline_toml
 from qtool.training.memory import memory_limit
 
 Line = tuple[str, Any, str]
@@ -63,23 +63,8 @@ def starter_recipe(env: dict[str, Any], found: Probe) -> str:
 
 def _write(line: Line) -> str:
     key, value, why = line
-    text = f"{key} = {_as_toml(value)}"
+    text = f"{key} = {inline_toml(value)}"
     return f"{text:{_COMMENT_COLUMN - 2}}  # {why}" if why else text
-
-
-def _as_toml(value: Any) -> str:
-    if isinstance(value, dict):
-        pairs = (f"{_as_key(key)} = {_as_toml(item)}" for key, item in value.items())
-        return f"{{ {', '.join(pairs)} }}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_as_toml, value))}]"
-    if isinstance(value, float):
-        return repr(value)
-    return f"{value:_}" if type(value) is int else json.dumps(value, ensure_ascii=False)
-
-
-def _as_key(key: str) -> str:
-    return key if key.isascii() and key.isidentifier() else _as_toml(key)
 
 
 def _env(found: Probe) -> list[Line]:

@@ -10,8 +10,8 @@ from rich.text import Text
 from qtool.cli import flags
 from qtool.cli.output import command
 from qtool.plugin.registry import Entry, installed
+from qtool.recipe.inline import brief_toml
 from qtool.recipe.kinds import SLOTS
-from qtool.recipe.messages import as_toml
 
 
 def plugins(as_json: flags.Json = False) -> None:
@@ -44,7 +44,7 @@ def _print(console: Console) -> None:
             options.add_column(width=32, overflow="fold")
             options.add_column(style="dim")
             for name, option in entry.options.describe().items():
-                default = "" if option["default"] is None else f" = {as_toml(option['default'])}"
+                default = "" if option["default"] is None else f" = {brief_toml(option['default'])}"
                 choices = (
                     option["choices"] and f" One of: {', '.join(map(str, option['choices']))}."
                 )

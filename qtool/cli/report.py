@@ -1,6 +1,5 @@
 """`qtool report`."""
 
-from importlib.util import find_spec
 from os.path import expanduser
 from pathlib import Path
 from typing import Annotated, Literal
@@ -9,7 +8,7 @@ import typer
 from rich.text import Text
 
 from qtool.cli.output import command
-from qtool.errors import InputError
+from qtool.extras import require_packages
 
 _PACKAGES = ("matplotlib", "pandas", "jinja2")
 
@@ -29,8 +28,7 @@ def report(
 ) -> None:
     """Draw figures, and one self-contained `report.html`, in the first DIR."""
     with command(as_json=False) as output:
-        if missing := [name for name in _PACKAGES if not find_spec(name)]:
-            raise InputError(f"`qtool report` needs packages. Run: pip install {' '.join(missing)}")
+        require_packages("`qtool report`", {name: name for name in _PACKAGES})
         from qtool.reports.finding import find_groups
 
         places = [Path(expanduser(folder)) for folder in folders]

@@ -1,22 +1,17 @@
 """Commands for the user to type next."""
 
 import os
-import shlex
 import shutil
-import subprocess
 import sys
 from pathlib import Path
+
+from qtool.extras import shell_line
 
 
 def command_line(name: str, path: Path, *flags: str) -> str:
     """A qtool command on a path, quoted for this system's shell."""
-    words = [
-        *_program(),
-        *name.split(),
-        f".{os.sep}{path}" if str(path)[0] == "-" else str(path),
-        *flags,
-    ]
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    place = f".{os.sep}{path}" if str(path)[0] == "-" else str(path)
+    return shell_line(*_program(), *name.split(), place, *flags)
 
 
 def _program() -> list[str]:

@@ -21,8 +21,9 @@ from qtool.experiments.crew import Crew
 from qtool.experiments.search import SEEDS, Search
 from qtool.experiments.searchable import Searchable
 from qtool.experiments.statistics import summarise
-from qtool.experiments.study import MAX_TRIALS, Objective, Study, Trial, check_can_search
-from qtool.recipe.messages import as_toml
+from qtool.experiments.study import MAX_TRIALS, Objective, Study, Trial
+from qtool.extras import require_packages
+from qtool.recipe.inline import brief_toml
 from qtool.runs.folder import RunFolder
 from qtool.runs.formatting import number
 
@@ -62,7 +63,7 @@ def tune(
     """Search the settings in a recipe's `[tune]` table, and write `best.toml`."""
     with command(as_json=as_json) as output:
         folder, lines = Path(expanduser(out)), many.RunLines(output.console)
-        check_can_search()
+        require_packages("`qtool tune`", {"optuna": "optuna"})
         searchable = Searchable(recipe, flags.overrides(set_, {"backend": backend}))
         if objective == "steps" and not planning.has_a_goal(searchable.recipe.to_tables()):
             raise InputError("--objective steps needs a goal. Set train.solved_at or eval.stop_at.")
@@ -134,7 +135,7 @@ def _figure(study: Study, trial: Trial) -> str:
 
 def _settings(trial: Trial) -> str:
     return ", ".join(
-        f"{key} = {number(value) if isinstance(value, float) else as_toml(value)}"
+        f"{key} = {number(value) if isinstance(value, float) else brief_toml(value)}"
         for key, value in trial.settings.items()
     )
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from importlib.metadata import version
-from importlib.util import find_spec
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from qtool.experiments import luggage
 from qtool.experiments.crew import Crew
 from qtool.experiments.jobs import OUTCOME, Glimpse, Job, Outcome
 from qtool.experiments.visit import MAX_STATE_BYTES, has_too_large_a_state, unzip, visit, zipped
+from qtool.extras import require_packages
 from qtool.runs.atomic import WriteError, writing
 
 _SECONDS_TO_CONNECT = 4
@@ -116,8 +116,7 @@ class ClusterCrew(Crew):
 
 
 def _connect(address: str) -> Any:
-    if not find_spec("distributed"):
-        raise InputError('--scheduler needs a package. Run: pip install "dask[distributed]"')
+    require_packages("--scheduler", {"distributed": "dask[distributed]"})
     from distributed import Client
 
     for name in ("distributed", "distributed.client"):  # they log tracebacks of what we explain

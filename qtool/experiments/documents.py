@@ -7,14 +7,14 @@ from typing import TypeVar
 from pydantic import BaseModel
 
 from qtool.errors import InputError
+from qtool.runs import formats
 from qtool.runs.atomic import replacing
 
-FORMAT = 1
 EXPERIMENT, STUDY = "experiment.json", "study.json"
 
 
 class Document(BaseModel):
-    format: int = FORMAT
+    format: int = formats.EXPERIMENT
 
     def write(self, path: Path) -> None:
         with replacing(path) as partial:
@@ -30,11 +30,7 @@ def read(kind: type[Kind], path: Path) -> Kind | None:
         return None
     try:
         stored = json.loads(path.read_bytes())
-        if stored["format"] > FORMAT:
-            raise InputError(
-                f"{path} has format {stored['format']}, and this qtool reads formats up to "
-                f"{FORMAT}. Install a newer qtool."
-            )
+        formats.refuse_if_newer(path, stored["format"], formats.EXPERIMENT)
         return kind.model_validate(stored)
     except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is damaged. Copy it again, or use another folder.") from error

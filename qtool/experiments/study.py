@@ -1,13 +1,11 @@
 """A search's trials: what Optuna is told, what is stored, and when one is hopeless."""
 
-from importlib.util import find_spec
 from statistics import fmean
 from typing import Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, Field
 
-from qtool.errors import InputError
 from qtool.experiments.documents import Document
 from qtool.experiments.jobs import Outcome
 from qtool.experiments.space import Dimension
@@ -109,8 +107,3 @@ class Study(Document):
             )
             study.add_trial(told)
         return study.ask(distributions).params
-
-
-def check_can_search() -> None:
-    if not find_spec("optuna"):
-        raise InputError("`qtool tune` needs a package. Run: pip install optuna")

@@ -5,6 +5,7 @@ from qtool.experience.choices import greedy_actions, random_actions
 from qtool.experience.records import Array, Batch, Observations, Progress, State, Steps, View
 from qtool.experience.ring import Ring
 from qtool.experience.spaces import Actions, Leaf, Spaces
+from qtool.extras import require_packages
 from qtool.plugin.agent import Agent, Loss, NetworkCall, OutputLayer
 from qtool.plugin.base import Plan, QFunction, Setup, Tensor
 from qtool.plugin.environment import Environment, EnvironmentSetup
@@ -60,5 +61,6 @@ __all__ = [
     "hookimpl",
     "import_reference",
     "random_actions",
+    "require_packages",
     "suggest",
 ]

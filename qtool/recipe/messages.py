@@ -1,6 +1,5 @@
 """Pydantic's complaints, reworded to give the key and the fix."""
 
-import json
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, get_args
@@ -11,6 +10,7 @@ from qtool.errors import nearest, suggest
 from qtool.plugin import registry
 from qtool.plugin.options import Options
 from qtool.recipe.draft import Key
+from qtool.recipe.inline import brief_toml
 from qtool.recipe.kinds import SLOTS
 from qtool.recipe.tables import EvalTable, TopLevel, TrainTable
 
@@ -31,17 +31,6 @@ _REQUIREMENTS = {
 
 def dotted(key: Key) -> str:
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key)[1:]
-
-
-def whole_as_toml(value: Any) -> str:
-    """A value much as a recipe writes it."""
-    return re.sub(r'"(\w+)": ', r"\1 = ", json.dumps(value, ensure_ascii=False, default=str))
-
-
-def as_toml(value: Any) -> str:
-    """The same, cut to fit in a line."""
-    text = whole_as_toml(value)
-    return text if len(text) <= 80 else f"{text[:77]}..."
 
 
 def unknown_key(key: Key, known: Iterable[str]) -> str:
@@ -105,7 +94,7 @@ def explain(table: Key, model: type[Options], problem: ErrorDetails) -> str:
         fault = f"is wrong: {problem['msg'].replace('Input', 'it')}."
     if not problem["loc"]:
         return f"[{dotted(key)}] {fault}"
-    return f"{dotted(key)} = {as_toml(value)} {fault}"
+    return f"{dotted(key)} = {brief_toml(value)} {fault}"
 
 
 def _owner(model: type[Options], location: Key) -> type[Options]:

@@ -18,7 +18,7 @@ from qtool.errors import InputError
 from qtool.experiments import wording
 from qtool.experiments.experiment import Results, results_of
 from qtool.recipe.differences import differences
-from qtool.recipe.messages import whole_as_toml
+from qtool.recipe.inline import inline_toml
 from qtool.reports import agent_figures, curves, drawing, learning_figures
 from qtool.reports.drawing import Plate
 from qtool.reports.finding import Group
@@ -131,6 +131,6 @@ def _differing(groups: Sequence[Group]) -> list[list[str]]:
             if not (isinstance(tables, dict) and part in tables):
                 return ""
             tables = tables[part]
-        return whole_as_toml(tables)
+        return inline_toml(tables)
 
     return [["recipe", *keys], *([g.name, *(cell(g.tables, key) for key in keys)] for g in groups)]

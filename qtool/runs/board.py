@@ -3,20 +3,18 @@
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from importlib.util import find_spec
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from qtool.errors import InputError
+from qtool.extras import require_packages
 from qtool.runs.atomic import writing
 
 _BINS = 30
 
 
 def check_can_write_events() -> None:
-    if not find_spec("tensorboardX"):
-        raise InputError("train.tensorboard needs a package. Run: pip install tensorboardX")
+    require_packages("train.tensorboard", {"tensorboardX": "tensorboardX"})
 
 
 class Board:

@@ -15,9 +15,9 @@ from qtool.backend import no_needless_tensorflow
 from qtool.errors import InputError
 from qtool.experience.spaces import Spaces
 from qtool.plugin import user_files
+from qtool.runs import formats
 from qtool.runs.atomic import replacing
 
-FORMAT = 1
 MEMBER = "qtool.json"
 MAX_DESCRIPTION_BYTES = 64 * 2**20
 MAX_UNPACKED_BYTES = 4 * 2**30
@@ -49,7 +49,7 @@ def versions() -> dict[str, str]:
 
 def save(model: Any, description: Description, path: Path) -> None:
     stored = {
-        "format": FORMAT,
+        "format": formats.CHECKPOINT,
         "versions": versions(),
         "steps": description.steps,
         "history": description.history,
@@ -80,11 +80,7 @@ def read_description(path: Path) -> Description:
     try:
         with zipfile.ZipFile(path) as archive:
             stored = _read_member(archive, path)
-        if stored["format"] > FORMAT:
-            raise InputError(
-                f"{path} has checkpoint format {stored['format']}, and this qtool reads formats "
-                f"up to {FORMAT}. Install a newer qtool."
-            )
+        formats.refuse_if_newer(path, stored["format"], formats.CHECKPOINT)
         return Description(
             recipe=dict(stored["recipe"]),
             spaces=Spaces.from_json(stored["spaces"]),

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from qtool.errors import InputError
+from qtool.runs import formats
 from qtool.runs.atomic import replacing, writing
-
-FORMAT = 1
 
 
 class RunFolder:
@@ -58,20 +57,14 @@ class RunFolder:
                 "Name the folder that `qtool train` wrote to."
             )
         try:
-            stored = (
-                json.loads(self.manifest.read_bytes())["format"] if self.manifest.exists() else 1
-            )
-            is_newer = stored > FORMAT
+            if self.manifest.exists():
+                stored = json.loads(self.manifest.read_bytes())["format"]
+                formats.refuse_if_newer(self.path, stored, formats.RUN_FOLDER)
         except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
             raise InputError(
                 f"{self.manifest} is damaged. Copy the whole run folder again, "
                 "or begin a new run with `qtool train`."
             ) from error
-        if is_newer:
-            raise InputError(
-                f"{self.path} has format {stored}, and this qtool reads formats up to {FORMAT}. "
-                "Install a newer qtool."
-            )
 
     @contextmanager
     def locked(self, wait_seconds: float = 0) -> Iterator[None]:
@@ -99,7 +92,7 @@ class RunFolder:
 
     def write_manifest(self, content: dict[str, Any]) -> None:
         with replacing(self.manifest) as partial:
-            text = json.dumps({"format": FORMAT, **content}, indent=2, allow_nan=False)
+            text = json.dumps({"format": formats.RUN_FOLDER, **content}, indent=2, allow_nan=False)
             partial.write_text(f"{text}\n", encoding="utf-8")
 
     def keep_last(self, step: int, *, keep: int) -> None:

@@ -16,9 +16,9 @@ from xxhash import xxh3_128_hexdigest as digest
 
 from qtool.errors import InputError, RunError
 from qtool.experience.records import Array, State
+from qtool.runs import formats
 from qtool.runs.atomic import WriteError, replacing, sync_folder, writing
 
-FORMAT = 1
 CHUNK_BYTES = 2**20
 _LARGEST_INLINE_BYTES = 2**16
 _ARRAY = "$array"
@@ -50,7 +50,8 @@ class StateStore:
                 root = self._write(memoryview(json.dumps(state, default=self._encode).encode()))
                 sync_folder(self._folder)
                 with replacing(self._index) as partial:
-                    partial.write_text(json.dumps({"format": FORMAT, "root": root}), "utf-8")
+                    index = {"format": formats.STATE, "root": root}
+                    partial.write_text(json.dumps(index), "utf-8")
             except WriteError:
                 self._delete(self._needed - self._old)  # a full disk gets its room back
                 raise
@@ -61,11 +62,7 @@ class StateStore:
         """The state, but for its large arrays, which `fill` reads."""
         try:
             index = json.loads(self._index.read_bytes())
-            if index["format"] > FORMAT:
-                raise InputError(
-                    f"{self._folder} has format {index['format']}, and this qtool reads formats "
-                    f"up to {FORMAT}. Install a newer qtool."
-                )
+            formats.refuse_if_newer(self._folder, index["format"], formats.STATE)
             return json.loads(b"".join(map(self._read, index["root"])), object_hook=_decode)
         except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
             raise self._damaged(self._index.name) from error

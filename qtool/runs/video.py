@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from importlib.util import find_spec
 from pathlib import Path
 from subprocess import PIPE, Popen
 from tempfile import TemporaryFile
@@ -12,6 +11,7 @@ from typing import IO, Any
 import numpy as np
 
 from qtool.errors import InputError
+from qtool.extras import require_packages
 from qtool.runs.atomic import replacing
 
 _ENCODINGS = {
@@ -26,8 +26,7 @@ _ENCODINGS = {
 def check_can_film(path: Path) -> None:
     if path.suffix.lower() not in _ENCODINGS:
         raise InputError(f"--video {path}: the name must end in .mp4 or .gif.")
-    if not find_spec("imageio_ffmpeg"):
-        raise InputError("--video needs a package. Run: pip install imageio-ffmpeg")
+    require_packages("--video", {"imageio_ffmpeg": "imageio-ffmpeg"})
     if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
         raise InputError(f"--video {path}: name a file in a folder that exists and is writable.")
 

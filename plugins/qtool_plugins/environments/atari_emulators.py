@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from qtool.plugin import Array, InputError, suggest
+from qtool.plugin import Array, InputError, require_packages, suggest
 from qtool_plugins.environments.atari_options import SCREEN_HEIGHT, AtariOptions
 
 KEEP_SEED = -1
@@ -17,11 +17,9 @@ class Emulators:
     """All copies take every step. Each is reset on its own."""
 
     def __init__(self, options: AtariOptions, count: int) -> None:
-        try:
-            from ale_py import Action
-            from ale_py.vector_env import AtariVectorEnv
-        except ImportError as error:
-            raise InputError("Atari games need a package. Run: pip install ale-py") from error
+        require_packages("Atari", {"ale_py": "ale-py"})
+        from ale_py import Action
+        from ale_py.vector_env import AtariVectorEnv
 
         (width, height), (top, bottom) = options.size, options.crop_rows
         # They cannot crop, so they shrink the whole screen until the wanted rows are high enough.

@@ -1,10 +1,8 @@
 """An Atari game as a person would see it."""
 
-from importlib.util import find_spec
-
 import numpy as np
 
-from qtool.plugin import Array, InputError
+from qtool.plugin import Array, require_packages
 from qtool_plugins.environments.atari_emulators import Emulators
 from qtool_plugins.environments.atari_options import SCREEN_HEIGHT, SCREEN_WIDTH, AtariOptions
 
@@ -15,8 +13,8 @@ class Screen:
     """The emulators give only the shrunken picture, so one more plays the first copy's game."""
 
     def __init__(self, options: AtariOptions, *, is_watched: bool, frames_per_second: float):
-        if is_watched and not find_spec("pygame"):
-            raise InputError("Watching a game needs a package. Run: pip install pygame-ce")
+        if is_watched:
+            require_packages("Watching a game", {"pygame": "pygame-ce"})
         whole = {"size": (SCREEN_WIDTH, SCREEN_HEIGHT), "crop_rows": (0, SCREEN_HEIGHT)}
         self._twin = Emulators(options.model_copy(update={**whole, "grey": False}), 1)
         self._window = _Window(options.id, frames_per_second) if is_watched else None

@@ -10,18 +10,17 @@ import warnings
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
-from importlib.util import find_spec
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from qtool.plugin import InputError, QtoolWarning, import_reference, suggest
+from qtool.plugin import InputError, QtoolWarning, import_reference, require_packages, suggest
 from qtool_plugins.environments import minatar
 from qtool_plugins.environments.gymnasium_any_api import adapt, takes
 from qtool_plugins.environments.gymnasium_options import GymnasiumOptions, WrapperOptions
 
-_PACKAGES = {"Box2D": '"gymnasium[box2d]"', "mujoco": '"gymnasium[mujoco]"', "pygame": "pygame-ce"}
+_PACKAGES = {"Box2D": "gymnasium[box2d]", "mujoco": "gymnasium[mujoco]", "pygame": "pygame-ce"}
 _WITH_STATISTICS = {
     "gymnasium.wrappers:NormalizeObservation": "network.normalize_inputs",
     "gymnasium.wrappers:NormalizeReward": "env.reward_scale",
@@ -50,14 +49,13 @@ def make(options: GymnasiumOptions, render_mode: str | None) -> Any:
         for wrapper in options.wrappers:
             env = _wrap(env, wrapper)
     except (gymnasium.error.DependencyNotInstalled, ModuleNotFoundError) as error:
-        raise _missing_package(options.id, error) from error
+        named = {module: package for module, package in _PACKAGES.items() if module in str(error)}
+        require_packages(f"`{options.id}`", named)
+        raise _something_missing(options.id, error) from error
     return env
 
 
-def _missing_package(env_id: str, error: Exception) -> InputError:
-    package = next((pip for word, pip in _PACKAGES.items() if word in str(error)), None)
-    if package:
-        return InputError(f"`{env_id}` needs a package. Run: pip install {package}")
+def _something_missing(env_id: str, error: Exception) -> InputError:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return InputError(
         f"`{env_id}` needs something that is missing: {error} ({frame.filename}, line "
@@ -119,8 +117,8 @@ def _from_registry(
         spec = replace(spec, entry_point=lambda **given: _create(creator, given, mode))
         return gymnasium.make(spec, max_episode_steps=limit, disable_env_checker=True, **kwargs)
     _check_kwargs(creator, spec.kwargs | kwargs, "env.kwargs")
-    if mode and creator.__module__.startswith("gymnasium.") and not find_spec("pygame"):
-        raise InputError(f"Drawing `{spec.id}` needs a package. Run: pip install pygame-ce")
+    if mode and creator.__module__.startswith("gymnasium."):
+        require_packages(f"Drawing `{spec.id}`", {"pygame": "pygame-ce"})
     given = deepcopy(kwargs) | ({"render_mode": mode} if mode else {})
     spec = replace(spec, order_enforce=False)  # a check at every step that qtool cannot fail
     try:
@@ -158,10 +156,8 @@ def _wrap(env: Any, options: WrapperOptions) -> Any:
 
 def _spec(env_id: str) -> EnvSpec:
     if env_id.startswith("ALE/"):
-        try:
-            import ale_py  # noqa: F401  (registers the games)
-        except ImportError as error:
-            raise InputError(f"`{env_id}` needs a package. Run: pip install ale-py") from error
+        require_packages(f"`{env_id}`", {"ale_py": "ale-py"})
+        import ale_py  # noqa: F401  (registers the games)
     if env_id.lower().startswith("minatar"):
         minatar.register_games()
     registry = gymnasium.registry

@@ -5,16 +5,15 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from qtool.plugin import InputError
+from qtool.plugin import require_packages
 
 _PIXELS_PER_CELL = 32
 
 
 def register_games() -> None:
-    try:
-        from minatar.gym import register_envs
-    except ImportError as error:
-        raise InputError("MinAtar's games need a package. Run: pip install minatar") from error
+    require_packages("MinAtar", {"minatar": "minatar"})
+    from minatar.gym import register_envs
+
     if "MinAtar/Breakout-v1" not in gymnasium.registry:
         register_envs()
 

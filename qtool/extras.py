@@ -1,0 +1,47 @@
+"""Optional packages, and what to say when one is missing."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping
+from importlib.metadata import requires
+from importlib.util import find_spec
+from pathlib import Path
+
+from qtool.errors import InputError
+
+
+def require_packages(needed_by: str, packages: Mapping[str, str]) -> None:
+    """Raise an `InputError` with the command that installs those that are missing.
+
+    `packages` gives each module's name for pip, as in {"ale_py": "ale-py"}.
+    """
+    if missing := [package for module, package in packages.items() if not find_spec(module)]:
+        extra = _extra_with(missing[0])
+        raise InputError(
+            f"{needed_by} needs {' and '.join(missing)}"
+            + (f", from the `{extra}` extra" if extra else "")
+            + f". Run: {pip('install', *missing)}"
+        )
+
+
+def pip(*words: str) -> str:
+    """A command for this Python, whose pip is not on PATH unless its environment is active."""
+    found = shutil.which("pip")
+    is_ours = found and Path(found).parent == Path(sys.executable).parent
+    return shell_line(*(["pip"] if is_ours else [sys.executable, "-m", "pip"]), *words)
+
+
+def shell_line(*words: str) -> str:
+    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def _extra_with(package: str) -> str | None:
+    for requirement in requires("qtool") or ():
+        found = re.fullmatch(r"([\w.\[\]-]+).*extra == .(\w+).", requirement)
+        if found and found[1].lower() == package.lower() and found[2] not in ("all", "dev"):
+            return found[2]
+    return None

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from qtool.cli import flags
 from qtool.cli.output import command
+from qtool.plugin.options import describe
 from qtool.plugin.registry import Entry, installed
 from qtool.recipe.inline import brief_toml
 from qtool.recipe.kinds import SLOTS
@@ -29,7 +30,7 @@ def _to_json(entry: Entry) -> dict[str, Any]:
         "name": entry.name,
         "provider": entry.provider,
         "summary": entry.summary,
-        "options": entry.options.describe(),
+        "options": describe(entry.options),
     }
 
 
@@ -43,7 +44,7 @@ def _print(console: Console) -> None:
             options = Table.grid(padding=(0, 2), pad_edge=True)
             options.add_column(width=32, overflow="fold")
             options.add_column(style="dim")
-            for name, option in entry.options.describe().items():
+            for name, option in describe(entry.options).items():
                 default = "" if option["default"] is None else f" = {brief_toml(option['default'])}"
                 choices = (
                     option["choices"] and f" One of: {', '.join(map(str, option['choices']))}."

@@ -9,7 +9,7 @@ from qtool.cli.shell import command_line
 from qtool.plugin.references import names_a_file
 from qtool.recipe.recipe import Recipe
 from qtool.runs.formatting import duration, number
-from qtool.runs.result import Run
+from qtool.runs.result import Run, run_to_json
 from qtool.runs.signals import SIGNALS
 
 _ENDINGS = {
@@ -25,7 +25,7 @@ _ENDINGS = {
 def conclude(output: Output, recipe: Recipe, run: Run) -> None:
     """Tell the result, and exit with a signal's status if one stopped the run."""
     _print_summary(output.console, recipe, run)
-    output.json(run.to_json())
+    output.json(run_to_json(run))
     if run.stop_reason in SIGNALS:
         raise typer.Exit(128 + SIGNALS[run.stop_reason])
 

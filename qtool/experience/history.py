@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from qtool.experience.leaf import Leaf
 from qtool.experience.records import Observations, State, View
-from qtool.experience.spaces import Leaf
 
 
 class History:

@@ -47,8 +47,7 @@ class Ring:
         self.cursors = np.arange(count)
         """[N]: the position of each copy's newest frame."""
         self._newest_is_needed = np.zeros(count, bool)
-        self.take_from_device: Callable[[Array], dict[str, Any]] | None = None
-        """Set by the core where a GPU keeps a copy of the frames. Then it gives its arrays."""
+        self._take_from_device: Callable[[Array], dict[str, Any]] | None = None
 
     def add(self, steps: Steps) -> None:
         if any(steps.first.tolist()):
@@ -97,6 +96,11 @@ class Ring:
         return int(np.count_nonzero(self.is_step[: self.used]))
 
     @property
+    def is_on_device(self) -> bool:
+        """A GPU keeps a copy of the frames, and `observations` gives its arrays."""
+        return self._take_from_device is not None
+
+    @property
     def used(self) -> int:
         """No slot from this one on has held a step."""
         return min(max(self.cursors.tolist()), self.size)
@@ -136,8 +140,8 @@ class Ring:
         if self.history > 1:
             back = np.minimum(np.arange(self.history)[::-1], self.depth[slots][..., None])
             frame_slots = self.shift(slots[..., None], -back)
-        if self.take_from_device:
-            frames = self.take_from_device(frame_slots)
+        if self._take_from_device:
+            frames = self._take_from_device(frame_slots)
         else:
             frames = {name: array.take(frame_slots, 0) for name, array in self.frames.items()}
         masks = None if self.masks is None else self.masks.take(slots, 0)

@@ -8,9 +8,9 @@ import numpy as np
 from keras import layers
 
 from qtool.errors import QtoolWarning
+from qtool.experience.leaf import Leaf
 from qtool.experience.records import Array
 from qtool.experience.ring import Ring
-from qtool.experience.spaces import Leaf
 from qtool.plugin.base import Tensor
 
 _FEWEST_FRAMES, _MOST_FRAMES = 1000, 2**14

@@ -28,7 +28,7 @@ def copy_to_the_device(ring: Ring) -> None:
         return
     if (needed := sum(frames.nbytes for frames in ring.frames.values())) <= room:
         with suppress(jax.errors.JaxRuntimeError):  # other programs have taken the room
-            ring.take_from_device = DeviceFrames(ring).take
+            ring._take_from_device = DeviceFrames(ring).take
             return
     warnings.warn(
         f"The GPU has no room for the replay's {needed / 1e9:.1f} GB of frames, so each batch is "

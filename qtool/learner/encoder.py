@@ -10,8 +10,8 @@ import numpy as np
 from keras import layers, ops
 from keras.src.utils.naming import uniquify
 
+from qtool.experience.leaf import Leaf
 from qtool.experience.records import Array
-from qtool.experience.spaces import Leaf
 from qtool.learner.centring import Centring
 from qtool.plugin.base import Tensor
 from qtool.recipe.tables import NetworkTable

@@ -1,10 +1,12 @@
 """Everything that a plugin imports. None of it imports Keras."""
 
 from qtool.errors import InputError, QtoolWarning, RunError, suggest
+from qtool.experience.actions import Actions
 from qtool.experience.choices import greedy_actions, random_actions
+from qtool.experience.leaf import Leaf
 from qtool.experience.records import Array, Batch, Observations, Progress, State, Steps, View
 from qtool.experience.ring import Ring
-from qtool.experience.spaces import Actions, Leaf, Spaces
+from qtool.experience.spaces import Spaces
 from qtool.extras import require_packages
 from qtool.plugin.agent import Agent, Loss, NetworkCall, OutputLayer
 from qtool.plugin.base import Plan, QFunction, Setup, Tensor

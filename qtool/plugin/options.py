@@ -51,24 +51,7 @@ class Options(BaseModel):
             return None
         return value if bool in types or Any in types else _refuse_boolean(value)
 
-    @classmethod
-    def describe(cls) -> dict[str, dict[str, Any]]:
-        """Each option's help, default and choices, as JSON values."""
-        cls.model_rebuild()
-        return {
-            name: {
-                "help": " ".join((field.description or "").split()),
-                "required": field.is_required(),
-                "default": None if field.is_required() else _default(field),
-                "choices": list(get_args(field.annotation))
-                if get_origin(field.annotation) is Literal
-                else None,
-            }
-            for name, field in cls.model_fields.items()
-        }
-
-    def to_table(self) -> dict[str, Any]:
-        """What a recipe would hold to give exactly these options."""
+    def _to_table(self) -> dict[str, Any]:
         return {
             name: _to_toml(getattr(self, name))
             for name, field in type(self).model_fields.items()
@@ -80,7 +63,28 @@ class Options(BaseModel):
 
     def _as_value(self) -> Any:
         """How a recipe writes these options as the value of a key, where that can be shorter."""
-        return self.to_table()
+        return self._to_table()
+
+
+def to_table(options: Options) -> dict[str, Any]:
+    """What a recipe would hold to give exactly these options."""
+    return options._to_table()
+
+
+def describe(options: type[Options]) -> dict[str, dict[str, Any]]:
+    """Each option's help, default and choices, as JSON values."""
+    options.model_rebuild()
+    return {
+        name: {
+            "help": " ".join((field.description or "").split()),
+            "required": field.is_required(),
+            "default": None if field.is_required() else _default(field),
+            "choices": list(get_args(field.annotation))
+            if get_origin(field.annotation) is Literal
+            else None,
+        }
+        for name, field in options.model_fields.items()
+    }
 
 
 def as_written(default: Any) -> Any:

@@ -112,13 +112,13 @@ class Schedule(Options):
             share = (1 - math.cos(math.pi * share)) / 2
         return self.start + (self.end - self.start) * share
 
-    def to_table(self) -> dict[str, Any]:
-        table = super().to_table()
+    def _to_table(self) -> dict[str, Any]:
+        table = super()._to_table()
         unused = {name for key, names in _REPLACES.items() if table.get(key) for name in names}
         return {name: value for name, value in table.items() if name not in unused}
 
     def _as_value(self) -> Any:
-        table = self.to_table()
+        table = self._to_table()
         return self.start if self.shape == "constant" else table.get("points") or table
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import PurePath
 from typing import Any
 
-from qtool.plugin.options import Options
+from qtool.plugin.options import Options, describe
 from qtool.plugin.references import names_a_file
 from qtool.recipe.kinds import SLOTS
 from qtool.recipe.recipe import Recipe
@@ -44,7 +44,7 @@ def changes_since(
     written, filled = recipe.to_tables(), dict(stored)
     for name, parts in declared.items():
         defaults = {
-            key: about["default"] for part in parts for key, about in part.describe().items()
+            key: about["default"] for part in parts for key, about in describe(type(part)).items()
         }
         gained = {key: value for key, value in written[name].items() if value == defaults.get(key)}
         filled[name] = gained | dict(stored.get(name, {}))

@@ -7,7 +7,7 @@ import tomli_w
 
 from qtool.backend import Backend
 from qtool.plugin.base import Plan
-from qtool.plugin.options import Options
+from qtool.plugin.options import Options, to_table
 from qtool.recipe import tables
 from qtool.recipe.kinds import SLOTS, Kind
 
@@ -33,10 +33,10 @@ class Choice(Generic[Core]):
         return replace(self, core=self.core.model_copy(update=changes))
 
     def to_table(self) -> dict[str, Any]:
-        core = self.core.to_table()
+        core = to_table(self.core)
         for key in self.kind.options.model_fields:
             core.pop(key, None)
-        return {"kind": self.kind.name, **self.options.to_table(), **core}
+        return {"kind": self.kind.name, **to_table(self.options), **core}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,8 +77,8 @@ class Recipe:
             "seed": self.seed,
             **({"backend": self.backend} if self.backend else {}),
             **{name: getattr(self, name).to_table() for name in SLOTS},
-            "train": self.train.to_table(),
-            "eval": self.eval.to_table() | {"env": {key: eval_env[key] for key in self.eval.env}},
+            "train": to_table(self.train),
+            "eval": to_table(self.eval) | {"env": {key: eval_env[key] for key in self.eval.env}},
             **({"tune": self.tune} if self.tune else {}),
         }
 

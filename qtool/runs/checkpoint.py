@@ -13,7 +13,7 @@ from typing import Any
 
 from qtool.backend import no_needless_tensorflow
 from qtool.errors import InputError
-from qtool.experience.spaces import Spaces
+from qtool.experience.spaces import Spaces, spaces_from_json, spaces_to_json
 from qtool.plugin import user_files
 from qtool.runs import formats
 from qtool.runs.atomic import replacing
@@ -53,7 +53,7 @@ def save(model: Any, description: Description, path: Path) -> None:
         "versions": versions(),
         "steps": description.steps,
         "history": description.history,
-        "spaces": description.spaces.to_json(),
+        "spaces": spaces_to_json(description.spaces),
         "recipe": description.recipe,
     }
     with replacing(path) as partial, no_needless_tensorflow():
@@ -83,7 +83,7 @@ def read_description(path: Path) -> Description:
         formats.refuse_if_newer(path, stored["format"], formats.CHECKPOINT)
         return Description(
             recipe=dict(stored["recipe"]),
-            spaces=Spaces.from_json(stored["spaces"]),
+            spaces=spaces_from_json(stored["spaces"]),
             history=int(stored["history"]),
             steps=int(stored["steps"]),
         )

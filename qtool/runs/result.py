@@ -59,5 +59,6 @@ class Run:
     device: str
     """The name of the GPU, or CPU."""
 
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self) | {"run_dir": str(self.run_dir)}
+
+def run_to_json(run: Run) -> dict[str, Any]:
+    return asdict(run) | {"run_dir": str(run.run_dir)}

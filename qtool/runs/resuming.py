@@ -11,7 +11,7 @@ from rich.console import Console
 
 from qtool.backend import choose_backend
 from qtool.errors import InputError, QtoolWarning
-from qtool.experience.spaces import Spaces
+from qtool.experience.spaces import Spaces, spaces_from_json
 from qtool.recipe.differences import changes_since
 from qtool.recipe.reader import read_recipe
 from qtool.recipe.recipe import Recipe
@@ -52,7 +52,7 @@ def resume(recipe: Recipe, path: Path, console: Console | None) -> Run:
         changes = _changes(recipe, saved["recipe"], folder)
 
         def check_the_spaces(_: Recipe, spaces: Spaces) -> None:
-            _check_the_spaces(Spaces.from_json(saved["spaces"]), spaces, folder)
+            _check_the_spaces(spaces_from_json(saved["spaces"]), spaces, folder)
 
         with built(recipe, console, check_the_spaces) as (loop, evaluator):
             session = Session(recipe, loop, evaluator, folder)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from qtool.experience.records import State
+from qtool.experience.spaces import spaces_to_json
 from qtool.recipe.recipe import Recipe
 from qtool.runs import checkpoint
 from qtool.runs.folder import RunFolder
@@ -37,7 +38,7 @@ class Saver:
 
     def save_state(self, session: State) -> None:
         """With the recipe and the spaces, which `resume` holds the next part of the run to."""
-        spaces = self._loop.environment.spaces.to_json()
+        spaces = spaces_to_json(self._loop.environment.spaces)
         state = {"recipe": self._recipe.to_tables(), "spaces": spaces, "session": session}
         StateStore(self._folder.state).save(state)
         self._loop.learning.stopwatch.lap("saving")

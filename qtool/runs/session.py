@@ -18,7 +18,7 @@ from qtool.runs.examiner import Examiner
 from qtool.runs.folder import RunFolder
 from qtool.runs.journal import Journal
 from qtool.runs.limits import limit_reached, shares_done
-from qtool.runs.result import Run, Status
+from qtool.runs.result import Run, Status, run_to_json
 from qtool.runs.saver import Saver
 from qtool.runs.signals import StopRequest
 from qtool.runs.statistics import RecentMeans
@@ -241,7 +241,7 @@ class Session:
             device=self.device,
             **self._milestones,
         )
-        result = run.to_json()
+        result = run_to_json(run)
         del result["run_dir"]  # the folder may be moved
         self._folder.write_manifest({"versions": checkpoint.versions(), "result": result})
         return run

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from qtool.experience.leaf import Leaf
 from qtool.experience.records import Array, Observations
-from qtool.experience.spaces import Leaf
 from qtool.plugin.base import QFunction
 from qtool.plugin.environment import Environment
 from qtool.runs.atomic import replacing

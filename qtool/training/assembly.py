@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -10,12 +10,10 @@ from qtool.backend import choose_backend, no_needless_tensorflow, start_keras
 from qtool.errors import InputError
 from qtool.experience.history import History
 from qtool.experience.records import Array, Progress
-from qtool.plugin.agent import Agent
 from qtool.plugin.base import Setup
 from qtool.plugin.environment import Environment, EnvironmentSetup
-from qtool.plugin.network import Network
 from qtool.recipe.recipe import Choice, Recipe
-from qtool.recipe.tables import EnvTable, OptimizerTable
+from qtool.recipe.tables import EnvTable
 from qtool.training import seeds
 from qtool.training.cadence import Cadence
 from qtool.training.episodes import EpisodeCounter
@@ -27,13 +25,6 @@ from qtool.training.memory import gigabytes, replay_bytes
 from qtool.training.random_shift import RandomShift
 from qtool.training.stopwatch import Stopwatch
 from qtool.training.workers import WorkerPool
-
-if TYPE_CHECKING:
-    from qtool.learner.learner import Learner
-
-MAX_FUSED_UPDATES = 256
-MAX_FUSED_BYTES = 32 * 2**20
-_BATCHES_IN_A_CHECKPOINT = 1000
 
 
 def make_environment(choice: Choice[EnvTable], render_mode: str | None = None) -> Environment:
@@ -84,6 +75,8 @@ def assemble(
     cadence = Cadence.of(recipe.train)
     costs, shift = action_costs(recipe, setup), random_shift(recipe, setup)
     start_keras(choose_backend(recipe.backend))
+    from qtool.training.learner_assembly import make_learner
+
     stopwatch = Stopwatch()
     # Not keras.utils.set_random_seed, which imports TensorFlow even on JAX.
     with (
@@ -91,7 +84,7 @@ def assemble(
         no_needless_tensorflow(),
     ):
         network, agent = create("network"), create("agent")
-        learner = _make_learner(recipe, setup, network, agent, cadence, set_weights)
+        learner = make_learner(recipe, setup, network, agent, cadence, set_weights)
     wants_a_copy = recipe.replay.core.on_device and not any(recipe.train.random_shift)
     if wants_a_copy and learner.convolves and choose_backend(None) == "jax":
         from qtool.learner.device_frames import copy_to_the_device
@@ -143,54 +136,3 @@ def action_costs(recipe: Recipe, setup: Setup) -> Array | None:
 def random_shift(recipe: Recipe, setup: Setup) -> RandomShift:
     rng = seeds.generator(recipe.seed, "shift")
     return RandomShift(setup.spaces.leaves, recipe.train.random_shift, rng)
-
-
-def _make_learner(
-    recipe: Recipe,
-    setup: Setup,
-    network: Network,
-    agent: Agent,
-    cadence: Cadence,
-    set_weights: Callable[[Any], None] | None,
-) -> "Learner":
-    from qtool.learner.learner import Learner
-    from qtool.learner.model import build_models
-    from qtool.learner.update import UpdateRules
-
-    models = build_models(setup, network, agent, recipe.network.core)
-    if set_weights:
-        set_weights(models.q)
-    bytes_per_update = 2 * setup.batch_size * setup.history * setup.spaces.frame_bytes
-    fitting = max(MAX_FUSED_BYTES // bytes_per_update, 1)
-    return Learner(
-        models,
-        agent,
-        _make_optimizer(recipe.optimizer),
-        UpdateRules(
-            target_sync_updates=recipe.train.target_sync_updates or 0,
-            target_tau=recipe.train.target_tau,
-            average_tau=recipe.train.average_tau,
-            clip_value=recipe.optimizer.core.clip_value,
-            batches_normalised=_BATCHES_IN_A_CHECKPOINT if recipe.train.init_from else 0,
-        ),
-        fused_updates=min(cadence.most_due(setup.count), fitting, MAX_FUSED_UPDATES),
-        rng=seeds.generator(recipe.seed, "noise"),
-    )
-
-
-def _make_optimizer(choice: Choice[OptimizerTable]) -> Any:
-    from qtool.learner.optimizer import make_optimizer
-
-    options = choice.options.model_dump()
-    decay = type(choice.options).model_fields.get("weight_decay")
-    if decay and not (options["weight_decay"] or decay.default):
-        del options["weight_decay"]  # Keras would multiply every weight by it even so
-    try:
-        return make_optimizer(
-            choice.kind.plugin,
-            learning_rate=choice.core.learning_rate.extremes[1],
-            global_clipnorm=choice.core.clip_norm,
-            **options,
-        )
-    except ValueError as error:
-        raise InputError(f"{choice.origin}: [optimizer]: {error}") from error

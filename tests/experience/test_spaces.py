@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from qtool.experience.spaces import spaces_from_json, spaces_to_json
 from qtool.plugin import InputError, RunError, Spaces, greedy_actions, random_actions
 from tests.envs import Composed, MaskedInDict
 
@@ -19,7 +20,7 @@ def test_leaves_are_named_by_their_path_and_survive_json():
         "inner.1": "uint8",
         "dials": "int32",
     }
-    assert Spaces.from_json(json.loads(json.dumps(found.to_json(), allow_nan=False))) == found
+    assert spaces_from_json(json.loads(json.dumps(spaces_to_json(found), allow_nan=False))) == found
 
 
 def test_a_dicts_action_mask_is_no_leaf():

@@ -6,6 +6,7 @@ import pytest
 import qtool
 from qtool.plugin import registry
 from qtool.plugin.hooks import Hooks
+from qtool.plugin.options import describe
 from tests.helpers import QUICK, quick_recipe, rows
 
 ALWAYS_LEFT = """
@@ -104,4 +105,4 @@ def test_every_hook_and_every_built_in_option_is_documented():
     assert hooks <= set(re.findall(r"qtool_\w+", manual))
     for entry in registry.installed():
         assert entry.summary
-        assert all(option["help"] for option in entry.options.describe().values()), entry.name
+        assert all(option["help"] for option in describe(entry.options).values()), entry.name

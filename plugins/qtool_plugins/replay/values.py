@@ -15,7 +15,7 @@ def evaluate(ring: Ring, slots: Array, q: QFunction) -> Array:
     # A power of two, which a compiled network takes without padding.
     rows = min(_MOST_ROWS, 1 << max((_MOST_BYTES // row_bytes).bit_length() - 1, 0))
     # On a device, the gathering too is compiled for each number of rows.
-    asked = np.resize(slots, -(-len(slots) // rows) * rows) if ring.take_from_device else slots
+    asked = np.resize(slots, -(-len(slots) // rows) * rows) if ring.is_on_device else slots
     parts = [q(ring.observations(asked[i : i + rows])) for i in range(0, len(asked), rows)]
     values = np.concatenate(parts)[: len(slots)]
     return values if ring.masks is None else np.where(ring.masks[slots], values, -np.inf)

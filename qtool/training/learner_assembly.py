@@ -1,0 +1,66 @@
+"""From a recipe to a learner. Importing this imports Keras."""
+
+from collections.abc import Callable
+from typing import Any
+
+from qtool.errors import InputError
+from qtool.learner.learner import Learner
+from qtool.learner.model import build_models
+from qtool.learner.optimizer import make_optimizer
+from qtool.learner.update import UpdateRules
+from qtool.plugin.agent import Agent
+from qtool.plugin.base import Setup
+from qtool.plugin.network import Network
+from qtool.recipe.recipe import Choice, Recipe
+from qtool.recipe.tables import OptimizerTable
+from qtool.training import seeds
+from qtool.training.cadence import Cadence
+
+MAX_FUSED_UPDATES = 256
+MAX_FUSED_BYTES = 32 * 2**20
+_BATCHES_IN_A_CHECKPOINT = 1000
+
+
+def make_learner(
+    recipe: Recipe,
+    setup: Setup,
+    network: Network,
+    agent: Agent,
+    cadence: Cadence,
+    set_weights: Callable[[Any], None] | None,
+) -> Learner:
+    models = build_models(setup, network, agent, recipe.network.core)
+    if set_weights:
+        set_weights(models.q)
+    bytes_per_update = 2 * setup.batch_size * setup.history * setup.spaces.frame_bytes
+    fitting = max(MAX_FUSED_BYTES // bytes_per_update, 1)
+    return Learner(
+        models,
+        agent,
+        _make_optimizer(recipe.optimizer),
+        UpdateRules(
+            target_sync_updates=recipe.train.target_sync_updates or 0,
+            target_tau=recipe.train.target_tau,
+            average_tau=recipe.train.average_tau,
+            clip_value=recipe.optimizer.core.clip_value,
+            batches_normalised=_BATCHES_IN_A_CHECKPOINT if recipe.train.init_from else 0,
+        ),
+        fused_updates=min(cadence.most_due(setup.count), fitting, MAX_FUSED_UPDATES),
+        rng=seeds.generator(recipe.seed, "noise"),
+    )
+
+
+def _make_optimizer(choice: Choice[OptimizerTable]) -> Any:
+    options = choice.options.model_dump()
+    decay = type(choice.options).model_fields.get("weight_decay")
+    if decay and not (options["weight_decay"] or decay.default):
+        del options["weight_decay"]  # Keras would multiply every weight by it even so
+    try:
+        return make_optimizer(
+            choice.kind.plugin,
+            learning_rate=choice.core.learning_rate.extremes[1],
+            global_clipnorm=choice.core.clip_norm,
+            **options,
+        )
+    except ValueError as error:
+        raise InputError(f"{choice.origin}: [optimizer]: {error}") from error

@@ -18,8 +18,8 @@ from benchmarks.peers import is_atari
 from qtool.recipe.reader import read_recipe
 from qtool.recipe.recipe import Recipe
 from qtool.recipe.sources import from_overrides
-from qtool.training.assembly import MAX_FUSED_UPDATES, assemble, make_environment
-from qtool.training.cadence import Cadence
+from qtool.training.assembly import assemble, make_environment
+from qtool.training.cadence import MAX_FUSED_UPDATES, Cadence
 
 SAMPLE_SECONDS = 1.0
 

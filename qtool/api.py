@@ -7,8 +7,8 @@ from typing import Any
 
 from rich.console import Console
 
-from qtool.recipe.reader import read_recipe
-from qtool.recipe.sources import Source, from_overrides
+from qtool.recipe.reader import read_recipe, read_sources
+from qtool.recipe.sources import Source, from_overrides, from_tables
 from qtool.runs import resuming
 from qtool.runs.checkpoint import locate
 from qtool.runs.launch import launch
@@ -18,7 +18,7 @@ from qtool.runs.trained import TrainedAgent
 
 
 def train(
-    recipe: str | Path,
+    recipe: str | Path | Mapping[str, Any],
     *,
     out: str | Path | None = None,
     overrides: Mapping[str, Any] | None = None,
@@ -30,7 +30,8 @@ def train(
     """Train an agent, as `qtool train` does.
 
     Args:
-        recipe: a TOML file, or the name of a shipped recipe.
+        recipe: a TOML file, the name of a shipped recipe, or its tables as a dict. There, and in
+            `overrides`, a class or a function stands for its "module:name".
         out: the run folder. By default a new one under `runs/`.
         overrides: dotted keys and their values, such as `{"train.steps": 20_000}`.
         seed: instead of the recipe's.
@@ -45,7 +46,11 @@ def train(
     """
     sources = _sources(overrides, {"seed": seed, "backend": backend, "train.init_from": init_from})
     folder = None if out is None else Path(expanduser(out))
-    run = launch(read_recipe(recipe, sources), folder, None if quiet else Console(stderr=True))
+    if isinstance(recipe, Mapping):
+        settings = read_sources("recipe", from_tables(recipe), sources)
+    else:
+        settings = read_recipe(recipe, sources)
+    run = launch(settings, folder, None if quiet else Console(stderr=True))
     pass_on(run.stop_reason)
     return run
 

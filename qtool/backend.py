@@ -4,7 +4,7 @@ import gc
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from importlib.util import find_spec
 from typing import Any, Literal, get_args
 
@@ -55,6 +55,21 @@ def prepare_for_keras(backend: Backend) -> None:
     # Else either takes most of a GPU's memory, and a second run finds none.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+@contextmanager
+def if_keras_is_imported(requested: object) -> Iterator[None]:
+    """Code in the block that imports Keras gets this backend. If none does, nothing is chosen."""
+    before = dict(os.environ)
+    with suppress(InputError):  # whoever needs the backend will say what is wrong with it
+        prepare_for_keras(choose_backend(requested if isinstance(requested, str) else None))
+    changed = {name for name in os.environ if os.environ[name] != before.get(name)}
+    try:
+        yield
+    finally:
+        for name in () if "keras" in sys.modules else changed:
+            os.environ.pop(name, None)
+            os.environ.update({name: before[name]} if name in before else {})
 
 
 def start_keras(backend: Backend) -> None:

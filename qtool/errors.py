@@ -12,6 +12,10 @@ class InputError(QtoolError):
     """A recipe, flag or file is wrong. The command line exits with status 2."""
 
 
+class MissingPackage(InputError):
+    """An optional package is needed."""
+
+
 class RunError(QtoolError):
     """A run that had started cannot go on. The command line exits with status 1."""
 

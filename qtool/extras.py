@@ -11,7 +11,7 @@ from importlib.metadata import requires
 from importlib.util import find_spec
 from pathlib import Path
 
-from qtool.errors import InputError
+from qtool.errors import MissingPackage
 
 
 def require_packages(needed_by: str, packages: Mapping[str, str]) -> None:
@@ -21,7 +21,7 @@ def require_packages(needed_by: str, packages: Mapping[str, str]) -> None:
     """
     if missing := [package for module, package in packages.items() if not find_spec(module)]:
         extra = _extra_with(missing[0])
-        raise InputError(
+        raise MissingPackage(
             f"{needed_by} needs {' and '.join(missing)}"
             + (f", from the `{extra}` extra" if extra else "")
             + f". Run: {pip('install', *missing)}"

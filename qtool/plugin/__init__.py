@@ -9,10 +9,10 @@ from qtool.experience.ring import Ring
 from qtool.experience.spaces import Spaces
 from qtool.extras import require_packages
 from qtool.plugin.agent import Agent, Loss, NetworkCall, OutputLayer
-from qtool.plugin.base import Plan, QFunction, Setup, Tensor
+from qtool.plugin.base import Metric, Plan, QFunction, Setup, Tensor
 from qtool.plugin.environment import Environment, EnvironmentSetup
 from qtool.plugin.exploration import EpsilonGreedy, Exploration
-from qtool.plugin.hooks import hookimpl
+from qtool.plugin.hooks import API_VERSION, hookimpl
 from qtool.plugin.network import Network
 from qtool.plugin.options import Count, Fraction, Options, StepCount, as_written
 from qtool.plugin.references import FilePath, Reference, import_reference
@@ -21,6 +21,7 @@ from qtool.plugin.schedule import FractionSchedule, Schedule
 from qtool.plugin.shell import Shell
 
 __all__ = [
+    "API_VERSION",
     "Actions",
     "Agent",
     "Array",
@@ -36,6 +37,7 @@ __all__ = [
     "InputError",
     "Leaf",
     "Loss",
+    "Metric",
     "Network",
     "NetworkCall",
     "Observations",

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol, TypeAlias
 
 from qtool.experience.records import Array, Batch, Observations
-from qtool.plugin.base import Tensor
+from qtool.plugin.base import Metric, Tensor
 from qtool.plugin.layered import Layered
 
 OutputLayer: TypeAlias = Callable[[Tensor, int], Tensor]
@@ -36,6 +36,13 @@ class Agent(Layered, ABC):
 
     accepts: ClassVar[Sequence[str]] = ("transitions",)
     """The kinds of batch that it can learn from: "transitions", "targets" or both."""
+    glossary = {
+        "mean_q": Metric(
+            help="The mean Q of the sampled actions since the last row.",
+            label="mean Q",
+            is_headline=True,
+        )
+    }
 
     @classmethod
     def doubts(cls, options: Any, returns: Array, discounts: Array) -> Iterable[str]:

@@ -1,6 +1,6 @@
 """What all plugins share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
@@ -32,11 +32,30 @@ class Plan:
     """What the replay gives: "transitions" or finished "targets"."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Metric:
+    """What a figure means, and how the live table shows it."""
+
+    help: str
+    label: str = ""
+    """Left out: its name. With `beside`, a phrase that has {} for the value."""
+    format: str = ""
+    """As for Python's `format`. Left out: about three digits."""
+    beside: str = ""
+    """The figure in whose row it stands, if it has none of its own."""
+    is_headline: bool = False
+    """It is also in the plain lines that a log file gets."""
+
+
 class Plugin:
     """A part of a run that a recipe picks by `kind`. Its docstring's first line is its help."""
 
     Options: ClassVar[Any] = None
     """The subclass of `qtool.plugin.Options` that declares its options, if it has any."""
+    glossary: ClassVar[Mapping[str, Metric]] = {}
+    """Of its metrics, beside those of its base classes. One that is left out is shown by name."""
+    examples: ClassVar[Sequence[Mapping[str, Any]]] = ({},)
+    """What the conformance kit writes in its table, each in turn."""
 
     @classmethod
     def risks(cls, options: Any) -> list[str]:
@@ -58,6 +77,11 @@ class Plugin:
 
     def set_state(self, state: State) -> None:
         """Continue from what `get_state` gave, in an object that was made in the same way."""
+
+
+def glossary_of(plugin: type[Plugin]) -> dict[str, Metric]:
+    own = (vars(base).get("glossary", {}) for base in reversed(plugin.__mro__))
+    return {name: metric for glossary in own for name, metric in glossary.items()}
 
 
 @dataclass(frozen=True, kw_only=True)

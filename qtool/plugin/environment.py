@@ -50,6 +50,14 @@ class Environment(Plugin, ABC):
         """How many can run at once, if there is a limit. A higher `env.count` is lowered to it."""
         return None
 
+    @classmethod
+    def preprocessing(cls, options: Any) -> list[str]:
+        """What is done between the task itself and the network, such as "turning grey".
+
+        A program that uses the network must do it too, and `qtool export` says so.
+        """
+        return []
+
     def __init__(self, options: Any, setup: EnvironmentSetup) -> None:
         self.options = options
         self.setup = setup

@@ -6,7 +6,7 @@ import numpy as np
 
 from qtool.experience.choices import greedy_actions, random_actions
 from qtool.experience.records import Array, Progress, Steps, View
-from qtool.plugin.base import Part, QFunction
+from qtool.plugin.base import Metric, Part, QFunction
 
 
 class Exploration(Part, ABC):
@@ -23,6 +23,10 @@ class Exploration(Part, ABC):
 
 class EpsilonGreedy(Exploration):
     """A random legal action with probability ε, else the greedy one."""
+
+    glossary = {
+        "epsilon": Metric(help="The probability of a random action.", label="ε", is_headline=True)
+    }
 
     @abstractmethod
     def epsilon(self, progress: Progress) -> float:

@@ -10,6 +10,9 @@ from qtool.plugin.exploration import Exploration
 from qtool.plugin.network import Network
 from qtool.plugin.replay import Replay
 
+API_VERSION = 1
+"""Rises when the contracts gain something. A module declares the one it needs as QTOOL_API."""
+
 hookimpl = pluggy.HookimplMarker("qtool")
 _hookspec = pluggy.HookspecMarker("qtool")
 

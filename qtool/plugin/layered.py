@@ -1,5 +1,6 @@
 """What networks and agents share: both add layers to the model."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +14,14 @@ class NoiseInput:
 
 
 class Layered(Part):
+    @classmethod
+    def layer_classes(cls) -> Sequence[type]:
+        """Its own subclasses of `keras.Layer`, without which its checkpoints would not open.
+
+        Import them in here, from a module of their own, as that imports Keras.
+        """
+        return ()
+
     def noise(self, size: int, *, per_sample: bool = False) -> Tensor:
         """Standard normal numbers, [1, size] or per sample [B, size], to build layers on.
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from qtool.experience.records import Array, Batch, Progress, State, Steps
 from qtool.experience.ring import FAILURE, SUCCESS, Ring
-from qtool.plugin.base import Part, QFunction, Setup
+from qtool.plugin.base import Metric, Part, QFunction, Setup
 
 
 class Replay(Part, ABC):
@@ -19,6 +19,18 @@ class Replay(Part, ABC):
 
     gives: ClassVar[str] = "transitions"
     """What its batches hold: "transitions" or finished "targets"."""
+    glossary = {
+        "replay_size": Metric(help="Steps stored."),
+        "sampled_steps": Metric(help="Samples learned from so far."),
+        "sampled_successes": Metric(
+            help="Those of them that ended a successful episode.",
+            label="{} successes",
+            beside="sampled_steps",
+        ),
+        "sampled_failures": Metric(
+            help="Those of them that were a failure.", label="{} failures", beside="sampled_steps"
+        ),
+    }
 
     def __init__(self, options: Any, setup: Setup) -> None:
         super().__init__(options, setup)

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from qtool.errors import InputError, QtoolWarning
 from qtool.recipe.draft import Draft
-from qtool.recipe.kinds import SLOTS
 from qtool.recipe.recipe import Recipe
 
 
@@ -14,11 +13,9 @@ def reconcile(recipe: Recipe, draft: Draft) -> Recipe:
     _check_the_core(recipe, draft)
     if recipe.env.kind.plugin.is_real_time:
         _check_for_real_time(recipe, draft)
-    for name, slot in SLOTS.items():
-        choice = getattr(recipe, name)
-        if slot.category:
-            for reason in choice.kind.plugin.conflicts(choice.options, recipe.plan):
-                raise InputError(f"{choice.origin}: {reason}")
+    for choice in recipe.plugins.values():
+        for reason in choice.kind.plugin.conflicts(choice.options, recipe.plan):
+            raise InputError(f"{choice.origin}: {reason}")
     if recipe.plan.batches_hold == "targets":
         return _without_a_target(recipe, draft)
     # An inherited interval was meant for whole copies. Small moves at it would freeze the target.

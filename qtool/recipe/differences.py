@@ -6,7 +6,7 @@ from typing import Any
 
 from qtool.plugin.options import Options, describe
 from qtool.plugin.references import names_a_file
-from qtool.recipe.kinds import SLOTS
+from qtool.recipe.kinds import SLOTS, without_our_name
 from qtool.recipe.recipe import Recipe
 
 Identity = Callable[[str], str]
@@ -56,4 +56,4 @@ def _identified(value: Any, identity: Identity) -> Any:
         return {key: _identified(item, identity) for key, item in value.items()}
     if isinstance(value, list):
         return [_identified(item, identity) for item in value]
-    return identity(value) if names_a_file(value) else value
+    return identity(value) if names_a_file(value) else without_our_name(value)

@@ -7,7 +7,7 @@ from typing import Any
 
 from qtool.errors import InputError
 from qtool.plugin.references import names_a_file
-from qtool.recipe.kinds import SLOTS, Kind
+from qtool.recipe.kinds import SLOTS, Kind, without_our_name
 from qtool.recipe.sources import Source, merge
 
 Key = tuple[str | int, ...]
@@ -82,6 +82,8 @@ class Draft:
             # No file is imported here. The same name from another file is taken to have moved.
             names = {str(kind).rpartition(":")[2] for kind in kinds}
             if all(map(names_a_file, kinds)) and len(names) == 1:
+                continue
+            if without_our_name(kinds[0]) == without_our_name(kinds[1]):
                 continue
             if not any(map(names_a_file, kinds)):
                 # The old need not be installed, and the new is checked later.

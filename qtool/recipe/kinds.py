@@ -21,6 +21,12 @@ class Kind:
     options: type[Options]
     plugin: Any
     """The plugin's class; of one of Keras's optimizers, the name of its class."""
+    provider: str | None = None
+    """The distribution that brought the plugin. None for a user's file, and for an optimizer."""
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.provider == registry.BUILT_IN
 
 
 @dataclass(frozen=True)
@@ -47,11 +53,16 @@ class Slot:
             name = find_optimizer(kind)
             return Kind(name.lower(), optimizer_options(name), name)
         entry = registry.find(self.category, kind)
-        return Kind(entry.kind, entry.options, entry.plugin)
+        return Kind(entry.stored_kind, entry.options, entry.plugin, entry.provider)
 
     def core_keys(self, kind: Kind) -> set[str]:
         """The plugin keeps a key that the core has too, so that a new core key breaks none."""
         return set(self.core.model_fields) - set(kind.options.model_fields)
+
+
+def without_our_name(kind: Any) -> Any:
+    """A stored `uniform` is `qtool:uniform`, which it must be called once the name is shared."""
+    return kind.removeprefix(f"{registry.BUILT_IN}:") if isinstance(kind, str) else kind
 
 
 SLOTS = {

@@ -8,10 +8,9 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from qtool.backend import choose_backend, prepare_for_keras
+from qtool.backend import if_keras_is_imported
 from qtool.errors import QtoolWarning
 from qtool.plugin.options import DEFAULT_RUN_STEPS, Options, Surroundings
-from qtool.plugin.references import names_a_file
 from qtool.recipe.combinations import reconcile
 from qtool.recipe.draft import Draft, Key
 from qtool.recipe.kinds import SLOTS
@@ -30,8 +29,11 @@ def read_recipe(recipe: str | Path, overrides: Sequence[Source] = ()) -> Recipe:
 
 
 def read_sources(name: str, files: Sequence[Source], overrides: Sequence[Source] = ()) -> Recipe:
-    draft = Draft([*files, *overrides], main=files[-1])
-    result = _Reader(draft).recipe(name)
+    sources = [*files, *overrides]
+    backends = [source.tables["backend"] for source in sources if "backend" in source.tables]
+    with if_keras_is_imported(backends[-1] if backends else None):  # by a plugin or a user's file
+        draft = Draft(sources, main=files[-1])
+        result = _Reader(draft).recipe(name)
     if draft.dropped:
         warnings.warn(
             f"A new `kind` drops the old one's options: {', '.join(draft.dropped)}. "
@@ -70,8 +72,6 @@ class _Reader:
         if "extends" in draft.tables:
             raise draft.error(("extends",), "`extends` can only be written in a recipe file.")
         top = self._validate((), TopLevel, _only(draft.tables, set(TopLevel.model_fields)))
-        if any(names_a_file(draft.table(table).get("kind")) for table in SLOTS):
-            prepare_for_keras(choose_backend(top.backend))  # the user's file may import it
         limits = _only(draft.table("train"), set(Limits.model_fields))
         self._limits = self._validate(("train",), Limits, limits)
         choices = {table: self.choice(table) for table in SLOTS}

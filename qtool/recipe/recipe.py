@@ -57,6 +57,11 @@ class Recipe:
     tune: dict[str, Any]
 
     @property
+    def plugins(self) -> dict[str, Choice[Any]]:
+        """By table."""
+        return {name: getattr(self, name) for name, slot in SLOTS.items() if slot.category}
+
+    @property
     def plan(self) -> Plan:
         return Plan(
             count=self.env.core.count,

@@ -1,6 +1,7 @@
 """The texts that a recipe is made of: its file, the files that it extends, and overrides."""
 
 import re
+import sys
 import tomllib
 from collections.abc import Mapping
 from copy import deepcopy
@@ -34,10 +35,14 @@ class Source:
     tables: dict[str, Any]
 
 
+def shipped_recipes() -> dict[str, Path]:
+    return dict(sorted((file.stem, file) for file in SHIPPED.glob("*.toml")))
+
+
 def locate(recipe: str | Path, folder: Path = Path()) -> Path:
     """The file that a path, or the bare name of a shipped recipe, stands for."""
     path = folder / expanduser(recipe)
-    shipped = {file.stem: file for file in SHIPPED.glob("*.toml")}
+    shipped = shipped_recipes()
     try:
         if path.exists() and not path.is_dir():
             return path
@@ -51,8 +56,7 @@ def locate(recipe: str | Path, folder: Path = Path()) -> Path:
     if match := nearest(str(recipe), [*beside, *shipped]):
         raise InputError(f"There is no recipe {path}. Did you mean `{match}`?")
     raise InputError(
-        f"There is no recipe {path}. "
-        f"Name a .toml file, or a shipped recipe: {', '.join(sorted(shipped))}."
+        f"There is no recipe {path}. Name a .toml file, or a shipped recipe: {', '.join(shipped)}."
     )
 
 
@@ -154,6 +158,13 @@ def from_overrides(overrides: Mapping[str, Any], label: str) -> Source:
     return Source(label, Path(), tables)
 
 
+def from_tables(tables: Mapping[str, Any]) -> list[Source]:
+    """A recipe that a program holds, after any that it extends."""
+    source = from_overrides(tables, "the recipe")
+    parent = source.tables.pop("extends", False)
+    return [*(read_files(locate(str(parent))) if parent else []), source]
+
+
 def merge(base: dict[str, Any], changes: dict[str, Any]) -> None:
     """Tables key by key; any other value is replaced whole."""
     for key, value in changes.items():
@@ -177,6 +188,9 @@ def _plain(value: Any, label: str, depth: int = 0) -> Any:
         return value
     if isinstance(value, Path):
         return str(value)
+    module, name = getattr(value, "__module__", ""), getattr(value, "__name__", "")
+    if callable(value) and getattr(sys.modules.get(module), name, None) is value:
+        return f"{module}:{name}"  # such as a class in a notebook
     raise InputError(
         f"{label}: a recipe cannot hold {value!r}. Use text in quotes, a number, a list, a table, "
         "true, or false to turn a setting off."

@@ -14,14 +14,13 @@ from typing import Any
 from qtool.backend import no_needless_tensorflow
 from qtool.errors import InputError
 from qtool.experience.spaces import Spaces, spaces_from_json, spaces_to_json
-from qtool.plugin import user_files
 from qtool.runs import formats
 from qtool.runs.atomic import replacing
 
 MEMBER = "qtool.json"
 MAX_DESCRIPTION_BYTES = 64 * 2**20
 MAX_UNPACKED_BYTES = 4 * 2**30
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, LookupError, TypeError)
+DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, LookupError, TypeError)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +32,10 @@ class Description:
     spaces: Spaces
     history: int
     steps: int
+    providers: dict[str, dict[str, str]]
+    """By table, the `name` and the `version` of the package that its plugin came from."""
+    preprocessing: list[str]
+    """What the environment does to observations and actions, outside the network."""
 
 
 def versions() -> dict[str, str]:
@@ -51,9 +54,11 @@ def save(model: Any, description: Description, path: Path) -> None:
     stored = {
         "format": formats.CHECKPOINT,
         "versions": versions(),
+        "providers": description.providers,
         "steps": description.steps,
         "history": description.history,
         "spaces": spaces_to_json(description.spaces),
+        "preprocessing": description.preprocessing,
         "recipe": description.recipe,
     }
     with replacing(path) as partial, no_needless_tensorflow():
@@ -86,10 +91,15 @@ def read_description(path: Path) -> Description:
             spaces=spaces_from_json(stored["spaces"]),
             history=int(stored["history"]),
             steps=int(stored["steps"]),
+            providers={
+                table: {key: str(provider[key]) for key in ("name", "version")}
+                for table, provider in dict(stored["providers"]).items()
+            },
+            preprocessing=list(map(str, stored["preprocessing"])),
         )
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
-    except (*_DAMAGE, RecursionError) as error:
+    except (*DAMAGE, RecursionError) as error:
         raise InputError(
             f"{path} is cut short, damaged or no .keras file ({error}). "
             "Copy it again, or name a checkpoint that `qtool train` saved."
@@ -113,32 +123,3 @@ def _read_member(archive: zipfile.ZipFile, path: Path) -> Any:
     if damaged := archive.testzip():
         raise zipfile.BadZipFile(f"{damaged} fails its checksum")
     return json.loads(archive.read(MEMBER))
-
-
-def load_model(path: Path) -> Any:
-    import keras
-
-    if path.suffix != ".keras":
-        raise InputError(f"Keras opens only files that end in .keras. Rename {path}.")
-    try:
-        own = _users_own_parts(keras.Layer)
-        with no_needless_tensorflow():
-            return keras.saving.load_model(path.resolve(), own, compile=False, safe_mode=True)
-    except (*_DAMAGE, OSError) as error:
-        reason = str(error).strip().rpartition("Exception encountered: ")[2].partition("\n")[0]
-        raise InputError(
-            f"Keras cannot open {path}: {reason[:300].rstrip('.')}. If it has a plugin's own "
-            "layers, install that plugin."
-        ) from error
-
-
-def _users_own_parts(layer_class: type) -> dict[str, Any]:
-    """What the user's files define, and the layers that they import. Few think to register them."""
-    parts = {}
-    for module in user_files.imported.values():
-        for name, value in vars(module).items():
-            origin = str(getattr(value, "__module__", ""))
-            is_a_layer = isinstance(value, type) and issubclass(value, layer_class)
-            if origin == module.__name__ or (is_a_layer and not origin.startswith("keras.")):
-                parts[name] = value
-    return parts

@@ -1,6 +1,7 @@
-"""Showing a run as it goes: a live table on a terminal, plain lines elsewhere."""
+"""Showing a run as it goes: a live table on a terminal or in a notebook, plain lines elsewhere."""
 
 from collections import deque
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
@@ -12,38 +13,23 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from qtool.plugin.base import Metric
 from qtool.runs.formatting import duration, number, sparkline
 from qtool.runs.result import Status
 
 LINE_SECONDS = 5.0
-_WIDTH = 76
+_WIDTH, _LEAST_WIDTH_FOR_NOTES = 76, 56
 _SPARKS = 32
-_LABELS = {
-    "epsilon": "ε",
-    "beta": "β",
-    "mean_q": "mean Q",
-    "best_mean_return": "best mean",
-    "learning_stopped_at_step": "learned until",
-}
-_FORMATS = {"success_rate": ".0%", "late_share": ".2%"}
-_ALWAYS_SHOWN = ("mean_return", "best_mean_return", "mean_length", "success_rate", "loss", "mean_q")
-# Figures that stand beside another, in its row, and how they read there.
-_BESIDE = {
-    "best_mean_return": {"random_return": "random play {}"},
-    "mean_length": {"std_return": "returns deviate by {}"},
-    "success_rate": {"successes": "{} successes", "failures": "{} failures"},
-    "sampled_steps": {"sampled_successes": "{} successes", "sampled_failures": "{} failures"},
-    "solved_at_step": {"solved_at_episode": "after {} episodes"},
-    "game_rate": {"late_share": "steps/s in each game, {} late"},
-    "beta": {"highest_priority": "highest priority {}"},
-}
-_ALSO_IN_LINES = ("epsilon", "temperature", "beta", "priority", "game_rate", "late_share")
+_BEFORE_THE_NOTES = 36  # columns, with the frame and the longest label
+_FIRST_ROWS = ("mean_return", "best_mean_return", "mean_length", "success_rate", "loss")
+_UNDECLARED = Metric(help="")
 
 
 class Display:
     """Keeps what is worth showing, and shows nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, console: Console, title: str, glossary: Mapping[str, Metric]) -> None:
+        self._console, self._title, self._glossary = console, title, glossary
         self._metrics: dict[str, float] = {}
         self._recent: deque[Status] = deque(maxlen=12)
 
@@ -70,20 +56,23 @@ class Display:
         rate = (newest.progress.steps - oldest.progress.steps) / seconds
         return number(rate), duration((1 - newest.done) * seconds / done)
 
+    def _about(self, name: str) -> Metric:
+        return self._glossary.get(name, _UNDECLARED)
+
     def _value(self, name: str) -> str:
         if name not in self._metrics:
             return "-"
-        value = self._metrics[name]
-        return format(value, _FORMATS[name]) if name in _FORMATS else number(value)
+        value, form = self._metrics[name], self._about(name).format
+        return format(value, form) if form else number(value)
+
+    def _headlines(self) -> list[str]:
+        return [name for name, metric in self._glossary.items() if metric.is_headline]
 
 
 class PlainLines(Display):
     """For a log file or a pipe: ASCII, a line every few seconds."""
 
-    def __init__(self, console: Console, title: str) -> None:
-        super().__init__()
-        self._console, self._title = console, title
-        self._next_line = 1.0
+    _next_line = 1.0
 
     def __enter__(self) -> Self:
         self._console.out(self._title, highlight=False)
@@ -97,23 +86,21 @@ class PlainLines(Display):
         parts = [f"step {status.progress.steps:,} ({status.done:.0%})", f"{rate} steps/s"]
         if not is_last:
             parts.append(f"{left} left")
-        names = ("mean_return", "success_rate", *_ALSO_IN_LINES, "loss", "mean_q")
-        parts += [f"{name} {self._value(name)}" for name in names if name in self._metrics]
+        parts += [f"{n} {self._value(n)}" for n in self._headlines() if n in self._metrics]
         if status.evaluation:
             parts.append(f"eval {number(status.evaluation.mean)}")
         self._console.out(" | ".join(parts), highlight=False)
 
 
 class LiveTable(Display):
-    def __init__(self, console: Console, title: str) -> None:
-        super().__init__()
-        self._title = title
-        self._live = Live(console=console, auto_refresh=False)
+    def __init__(self, console: Console, title: str, glossary: Mapping[str, Metric]) -> None:
+        super().__init__(console, title, glossary)
         self._returns: list[float] = []
         self._ticks_per_return = 1
         self._ticks = 0
 
     def __enter__(self) -> Self:
+        self._live = Live(console=self._console, auto_refresh=False)
         self._live.start()
         return self
 
@@ -130,6 +117,9 @@ class LiveTable(Display):
             border_style="cyan",
             width=_WIDTH,
         )
+        self._replace(panel)
+
+    def _replace(self, panel: Panel) -> None:
         self._live.update(panel, refresh=True)
 
     def _remember_return(self) -> None:
@@ -150,39 +140,65 @@ class LiveTable(Display):
         return row
 
     def _table(self, status: Status) -> RenderableType:
+        has_notes = self._console.width >= _LEAST_WIDTH_FOR_NOTES
         table = Table.grid(padding=(0, 2))
-        table.add_column(style="dim", min_width=14)
-        table.add_column(justify="right", style="bold", min_width=10)
-        table.add_column()
+        table.add_column(style="dim", min_width=14, no_wrap=True)
+        table.add_column(justify="right", style="bold", min_width=10, no_wrap=True)
+        for label, value, note in self._rows(status):
+            table.add_row(Text(label), value, *[note] * has_notes)
+        return table
+
+    def _rows(self, status: Status) -> list[tuple[str, str, RenderableType]]:
         progress = status.progress
-        table.add_row("steps", f"{progress.steps:,}", f"{self._pace()[0]} steps/s")
-        table.add_row("episodes", f"{progress.episodes:,}", f"{progress.updates:,} updates")
-        for name in dict.fromkeys([*_ALWAYS_SHOWN, *self._metrics]):
-            if not any(name in beside for beside in _BESIDE.values()):
-                label = _LABELS.get(name, name.replace("_", " "))
-                table.add_row(Text(label), self._value(name), self._note(name))
+        rows: list[tuple[str, str, RenderableType]] = [
+            ("steps", f"{progress.steps:,}", f"{self._pace()[0]} steps/s"),
+            ("episodes", f"{progress.episodes:,}", f"{progress.updates:,} updates"),
+        ]
+        for name in dict.fromkeys([*_FIRST_ROWS, *self._headlines(), *self._metrics]):
+            if not (about := self._about(name)).beside:
+                label = about.label or name.replace("_", " ")
+                rows.append((label, self._value(name), self._note(name)))
         if latest := status.evaluation:
             note = f"± {number(latest.standard_error)} at step {latest.step:,}"
-            table.add_row("evaluation", number(latest.mean), note)
-        else:
-            table.add_row("evaluation", "-")
-        return table
+            return [*rows, ("evaluation", number(latest.mean), note)]
+        return [*rows, ("evaluation", "-", "")]
 
     def _note(self, name: str) -> Text:
         if name == "mean_return":
-            return Text(sparkline(self._returns, _SPARKS), style="green")
-        beside = _BESIDE.get(name, {}).items()
-        return Text(
-            ", ".join(form.format(self._value(n)) for n, form in beside if n in self._metrics)
-        )
+            room = max(self._console.width - _BEFORE_THE_NOTES, 1)
+            return Text(sparkline(self._returns, min(_SPARKS, room)), style="green")
+        beside = (other for other in self._metrics if self._about(other).beside == name)
+        return Text(", ".join(self._phrase(other) for other in beside))
+
+    def _phrase(self, name: str) -> str:
+        return (self._about(name).label or f"{name} {{}}").replace("{}", self._value(name))
 
 
-def make_display(console: Console | None, title: str) -> Display:
+class NotebookTable(LiveTable):
+    """One output that is replaced, where rich's own live display would need ipywidgets."""
+
+    def __enter__(self) -> Self:
+        from IPython.display import display
+
+        self._output = display(Text(self._title), display_id=True)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def _replace(self, panel: Panel) -> None:
+        self._output.update(panel)
+
+
+def make_display(console: Console | None, title: str, glossary: Mapping[str, Metric]) -> Display:
     if console is None:
-        return Display()
-    is_live = console.is_jupyter or (console.is_terminal and not console.is_dumb_terminal)
-    return LiveTable(console, title) if is_live else PlainLines(console, title)
+        return Display(Console(quiet=True), title, glossary)
+    if console.is_jupyter:
+        return NotebookTable(console, title, glossary)
+    is_live = console.is_terminal and not console.is_dumb_terminal
+    return (LiveTable if is_live else PlainLines)(console, title, glossary)
 
 
 def waiting(console: Console | None, reason: str) -> AbstractContextManager[Any]:
-    return console.status(reason) if console is not None and console.is_terminal else nullcontext()
+    is_shown = console is not None and console.is_terminal and not console.is_jupyter
+    return console.status(reason) if console and is_shown else nullcontext()

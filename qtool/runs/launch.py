@@ -12,13 +12,13 @@ from qtool.backend import choose_backend, prepare_for_keras
 from qtool.errors import InputError
 from qtool.experience.spaces import Spaces
 from qtool.plugin.environment import Environment
-from qtool.plugin.references import names_a_file
 from qtool.recipe.recipe import Recipe
 from qtool.runs import checkpoint
 from qtool.runs.board import check_can_write_events
 from qtool.runs.display import make_display, waiting
 from qtool.runs.folder import RunFolder, make_next_free
-from qtool.runs.own_layers import check_that_it_can_be_stored
+from qtool.runs.glossary import glossary_for
+from qtool.runs.loading import check_that_it_can_be_stored
 from qtool.runs.result import Run
 from qtool.runs.session import Session
 from qtool.runs.state_store import StateStore
@@ -69,7 +69,7 @@ def built(
         set_weights = prepare(recipe, environment.spaces)
         with waiting(console, f"Starting Keras on {recipe.backend}"):
             loop = assemble(recipe, environment, set_weights)
-        if names_a_file(recipe.network.kind.name) or names_a_file(recipe.agent.kind.name):
+        if not (recipe.network.kind.is_built_in and recipe.agent.kind.is_built_in):
             check_that_it_can_be_stored(loop.learner.q_model())
         # Seeded anew, because an import may or may not have drawn from them since.
         seeds.seed_globals(*seeds.integers(recipe.seed, "training", 1))
@@ -82,7 +82,7 @@ def run_session(
     folder.write_manifest({"versions": checkpoint.versions()})
     folder.write_recipe(recipe.to_toml())
     title = f"{recipe.name}, seed {recipe.seed}, on {recipe.backend} ({session.device})"
-    with make_display(console, title) as shown:
+    with make_display(console, title, glossary_for(recipe)) as shown:
         return session.run(shown)
 
 

@@ -1,5 +1,8 @@
 """Saving a run's checkpoints and its state."""
 
+from dataclasses import replace
+from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 
 from qtool.experience.records import State
@@ -17,6 +20,24 @@ class Saver:
 
     def __init__(self, recipe: Recipe, loop: Loop, folder: RunFolder) -> None:
         self._recipe, self._loop, self._folder = recipe, loop, folder
+
+    @cached_property
+    def _description(self) -> checkpoint.Description:
+        recipe, env = self._recipe, self._recipe.eval_env
+        providers = {table: choice.kind.provider for table, choice in recipe.plugins.items()}
+        versions = {name: version(name) for name in set(providers.values()) if name}
+        return checkpoint.Description(
+            recipe=recipe.to_tables(),
+            spaces=self._loop.environment.spaces,
+            history=recipe.env.core.history,
+            steps=0,
+            providers={
+                table: {"name": name, "version": versions[name]}
+                for table, name in providers.items()
+                if name
+            },
+            preprocessing=list(env.kind.plugin.preprocessing(env.options)),
+        )
 
     def save_best(self) -> None:
         self._save(self._folder.best, self._loop.progress.steps)
@@ -44,11 +65,6 @@ class Saver:
         self._loop.learning.stopwatch.lap("saving")
 
     def _save(self, path: Path, steps: int) -> None:
-        description = checkpoint.Description(
-            recipe=self._recipe.to_tables(),
-            spaces=self._loop.environment.spaces,
-            history=self._recipe.env.core.history,
-            steps=steps,
-        )
+        description = replace(self._description, steps=steps)
         checkpoint.save(self._loop.learner.q_model(), description, path)
         self._loop.learning.stopwatch.lap("saving")

@@ -11,7 +11,7 @@ from qtool.plugin.environment import Environment
 from qtool.recipe.sources import Source
 from qtool.recipe.stored import read_with_consent
 from qtool.runs import checkpoint
-from qtool.runs.own_layers import Consent, import_own_layers
+from qtool.runs.loading import Consent, import_own_layers
 from qtool.runs.trained import open_q_function
 from qtool.runs.video import check_can_film, filming
 from qtool.training import seeds

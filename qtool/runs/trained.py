@@ -10,10 +10,9 @@ from qtool.errors import InputError, RunError
 from qtool.experience.choices import greedy_actions
 from qtool.experience.history import History
 from qtool.experience.records import Array, Observations, View
-from qtool.plugin import registry
 from qtool.plugin.base import QFunction
 from qtool.runs import checkpoint
-from qtool.runs.own_layers import import_own_layers
+from qtool.runs.loading import import_own_layers, load_model
 
 _ONLY_COPY = np.zeros(1, int)
 
@@ -24,8 +23,7 @@ def open_q_function(path: Path, backend: str | None) -> QFunction:
     from qtool.learner.numpy_forward import Untranslatable, translate
     from qtool.learner.padding import padded_to_a_power_of_two
 
-    registry.installed()  # a plugin registers its own layers when it is imported
-    model = checkpoint.load_model(path)
+    model = load_model(path)
     try:
         forward = translate(model, lambda variable: np.array(variable.numpy()))
     except Untranslatable:

@@ -13,6 +13,7 @@ from qtool.plugin.user_files import on_this_machine
 from qtool.recipe.differences import changes_since
 from qtool.recipe.recipe import Recipe
 from qtool.runs import checkpoint
+from qtool.runs.loading import load_model
 
 _ONLY_AT_THE_START = ("network.initializer", "network.initial_range", "network.initial_noise")
 
@@ -38,7 +39,7 @@ def weights_to_start_from(recipe: Recipe, spaces: Spaces) -> Callable[[Any], Non
     )
 
     def set_weights(model: Any) -> None:
-        source = checkpoint.load_model(path)
+        source = load_model(path)
         weights = source.get_weights()
         if [weight.shape for weight in weights] != [tuple(w.shape) for w in model.weights]:
             raise InputError(

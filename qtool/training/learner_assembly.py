@@ -14,9 +14,8 @@ from qtool.plugin.network import Network
 from qtool.recipe.recipe import Choice, Recipe
 from qtool.recipe.tables import OptimizerTable
 from qtool.training import seeds
-from qtool.training.cadence import Cadence
+from qtool.training.cadence import MAX_FUSED_UPDATES, Cadence
 
-MAX_FUSED_UPDATES = 256
 MAX_FUSED_BYTES = 32 * 2**20
 _BATCHES_IN_A_CHECKPOINT = 1000
 

@@ -1,17 +1,20 @@
 import io
 
+import pytest
 from rich.console import Console
 from rich.text import Text
 
 from qtool.plugin import Progress
 from qtool.runs.display import make_display
 from qtool.runs.formatting import duration, number, sparkline
+from qtool.runs.glossary import glossary_for
 from qtool.runs.result import Evaluation, Status
+from tests.helpers import quick_recipe
 
 
-def shown(**console_settings):
-    console = Console(file=io.StringIO(), width=100, _environ={}, **console_settings)
-    with make_display(console, "[red]mine") as display:
+def shown(width=100, **console_settings):
+    console = Console(file=io.StringIO(), width=width, _environ={}, **console_settings)
+    with make_display(console, "[red]mine", glossary_for(quick_recipe({}))) as display:
         for second in range(1, 13):
             metrics = {"mean_return": second, "success_rate": 0.25, "epsilon": 0.125}
             if second == 2:
@@ -43,6 +46,16 @@ def test_the_live_table_has_every_figure_and_keeps_the_users_text():
         "evaluation 33 ± 1.5 at step 4,000",
     ):
         assert words in text
+
+
+@pytest.mark.parametrize("width", [34, 56, 70])
+def test_a_narrow_terminal_keeps_each_figure_whole_on_its_row(width):
+    lines = Text.from_ansi(shown(width, force_terminal=True).rpartition("╭")[2]).plain.splitlines()
+    rows = [" ".join(line.strip("│ ").split()) for line in lines]
+    assert max(map(len, lines)) <= width
+    assert "…" not in "".join(rows)
+    for start in ("steps 24,000", "mean return 12", "success rate 25%", "evaluation 33"):
+        assert any(row.startswith(start) for row in rows)
 
 
 def test_without_a_terminal_there_is_a_plain_line_every_few_seconds():

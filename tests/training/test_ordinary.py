@@ -6,8 +6,8 @@ import pytest
 
 import qtool
 from qtool.experience.records import Observations
-from qtool.runs import checkpoint
 from qtool.runs.folder import RunFolder
+from qtool.runs.loading import load_model
 from qtool.runs.saver import Saver
 from tests.envs import AnySpaces, Spot
 from tests.helpers import QUICK, advance, env, make_loop, quick_recipe, rows
@@ -79,7 +79,7 @@ def test_bytes_and_floats_are_scaled_once(dtype, top):
 
 def test_running_normalisation_finds_the_statistics_and_they_travel_in_the_checkpoint():
     run = train("FarFromZero", {"network.normalize_inputs": True, "eval.episodes": 20})
-    model = checkpoint.load_model(run.run_dir / "last.keras")
+    model = load_model(run.run_dir / "last.keras")
     (layer,) = (layer for layer in model.layers if hasattr(layer, "moving_mean"))
     mean, variance = layer.get_weights()
     assert mean == pytest.approx([5000, 0], abs=0.5)

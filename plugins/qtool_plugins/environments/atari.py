@@ -21,7 +21,7 @@ from qtool.plugin import (
     View,
 )
 from qtool_plugins.environments.atari_emulators import KEEP_SEED, Emulators
-from qtool_plugins.environments.atari_options import AtariOptions
+from qtool_plugins.environments.atari_options import SCREEN_HEIGHT, AtariOptions
 from qtool_plugins.environments.atari_screen import Screen
 
 _CONSOLE_FRAMES_PER_SECOND = 60
@@ -34,6 +34,20 @@ class Atari(Environment):
     """
 
     Options = AtariOptions
+    examples = ({"id": "Breakout", "size": 42, "life_loss": True, "max_episode_steps": 70},)
+
+    @classmethod
+    def preprocessing(cls, options: AtariOptions) -> list[str]:
+        steps = {
+            f"holding each action for {options.frame_skip} frames": options.frame_skip > 1,
+            "taking the brighter of two frames": options.max_pool,
+            "turning grey": options.grey,
+            "a crop to the rows from {} to {}".format(*options.crop_rows): options.crop_rows
+            != (0, SCREEN_HEIGHT),
+            "shrinking to {} by {}".format(*options.size): True,
+            "pressing FIRE at each new life": options.fire,
+        }
+        return [step for step, is_done in steps.items() if is_done]
 
     def __init__(self, options: AtariOptions, setup: EnvironmentSetup) -> None:
         super().__init__(options, setup)

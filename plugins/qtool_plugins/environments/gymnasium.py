@@ -27,6 +27,11 @@ class Gymnasium(Environment):
     """Any Gymnasium environment with a finite set of actions."""
 
     Options = GymnasiumOptions
+    examples = ({"id": "CartPole-v1"}, {"id": "Taxi-v4", "max_episode_steps": 20})
+
+    @classmethod
+    def preprocessing(cls, options: GymnasiumOptions) -> list[str]:
+        return [f"the wrapper {wrapper.id.rpartition(':')[2]}" for wrapper in options.wrappers]
 
     @classmethod
     def risks(cls, options: GymnasiumOptions) -> list[str]:

@@ -5,6 +5,7 @@ from pydantic import field_validator
 from qtool.plugin import (
     Array,
     Exploration,
+    Metric,
     Options,
     Progress,
     QFunction,
@@ -39,6 +40,7 @@ class Boltzmann(Exploration):
     """Picks a legal action with a probability in proportion to exp(Q / temperature)."""
 
     Options = BoltzmannOptions
+    glossary = {"temperature": Metric(help="Where its schedule stands.", is_headline=True)}
 
     def act(self, view: View, q: QFunction, progress: Progress) -> Array:
         # The largest of Q + Gumbel noise has just that law, and nothing can overflow.

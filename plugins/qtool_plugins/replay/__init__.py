@@ -6,6 +6,8 @@ from qtool_plugins.replay.rollout import Rollout
 from qtool_plugins.replay.sweep import Sweep
 from qtool_plugins.replay.uniform import Uniform
 
+QTOOL_API = 1
+
 
 @hookimpl
 def qtool_replay() -> dict[str, type[Replay]]:

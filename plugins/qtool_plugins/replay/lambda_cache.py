@@ -11,6 +11,7 @@ from qtool.plugin import (
     Batch,
     Count,
     FractionSchedule,
+    Metric,
     Options,
     Progress,
     QFunction,
@@ -68,6 +69,8 @@ class LambdaCache(Replay):
 
     Options = LambdaCacheOptions
     gives = "targets"
+    glossary = {"priority": Metric(help="Where `replay.priority` stands.", is_headline=True)}
+    examples = ({}, {"trace": "watkins", "trace_lambda": 0.8, "priority": 0.1})
 
     def batches(
         self, sizes: list[int], q: QFunction, progress: Progress

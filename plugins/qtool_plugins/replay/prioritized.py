@@ -10,6 +10,7 @@ from qtool.plugin import (
     Batch,
     Fraction,
     FractionSchedule,
+    Metric,
     Progress,
     QFunction,
     Replay,
@@ -45,6 +46,12 @@ class Prioritized(Replay):
     """
 
     Options = PrioritizedOptions
+    glossary = {
+        "beta": Metric(help="Where `replay.beta` stands.", label="β", is_headline=True),
+        "highest_priority": Metric(
+            help="The priority that a new step gets.", label="highest priority {}", beside="beta"
+        ),
+    }
 
     def __init__(self, options: PrioritizedOptions, setup: Setup) -> None:
         super().__init__(options, setup)

@@ -18,6 +18,7 @@ class Sweep(Replay):
     """
 
     gives = "targets"
+    examples = ({"capacity": 24},)  # in a larger one, old values go stale
 
     def __init__(self, options: Options, setup: Setup) -> None:
         super().__init__(options, setup)

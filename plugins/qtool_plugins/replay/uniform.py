@@ -16,6 +16,7 @@ class Uniform(Replay):
     """Draws stored steps uniformly, with replacement."""
 
     Options = UniformOptions
+    examples = ({}, {"n_step": 3})
 
     def batches(
         self, sizes: list[int], q: QFunction, progress: Progress

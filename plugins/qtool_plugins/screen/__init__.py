@@ -2,6 +2,8 @@
 
 from qtool.plugin import Environment, hookimpl
 
+QTOOL_API = 1
+
 
 @hookimpl
 def qtool_environments() -> dict[str, type[Environment]]:

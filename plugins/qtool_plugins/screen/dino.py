@@ -51,6 +51,7 @@ class Dino(Screen):
     """The real chrome://dino, in Chromium or Chrome."""
 
     Options: ClassVar[Any] = DinoOptions
+    examples = ({},)
 
     @classmethod
     def game(cls, options: DinoOptions) -> BrowserGame:

@@ -17,6 +17,7 @@ from qtool.plugin import (
     EnvironmentSetup,
     InputError,
     Leaf,
+    Metric,
     Observations,
     Progress,
     QtoolWarning,
@@ -44,6 +45,20 @@ class Screen(Environment):
 
     Options: ClassVar[Any] = ScreenOptions
     is_real_time = True
+    glossary = {
+        "game_rate": Metric(
+            help="Each game's steps per second, over the latest 500 steps.", is_headline=True
+        ),
+        "late_share": Metric(
+            help="The share of all steps that were late.",
+            label="steps/s in each game, {} late",
+            format=".2%",
+            beside="game_rate",
+            is_headline=True,
+        ),
+        "game_crashes": Metric(help="Games that had to be launched again."),
+    }
+    examples: ClassVar[Any] = ({"actions": ["nothing", "up"]},)
 
     @classmethod
     def game(cls, options: Any) -> Game:
@@ -52,6 +67,14 @@ class Screen(Environment):
     @classmethod
     def risks(cls, options: Any) -> list[str]:
         return cls.game(options).risks()
+
+    @classmethod
+    def preprocessing(cls, options: Any) -> list[str]:
+        rules = cls.game(options).options
+        crop = [f"a crop to {list(rules.crop)}"] if rules.crop else []
+        colours = [] if rules.color else ["turning grey"]
+        filters = [f"the filter {name}" for name in rules.filters]
+        return [*crop, *colours, *filters, "shrinking to {} by {}".format(*rules.size)]
 
     @classmethod
     def most_copies(cls, options: Any) -> int:

@@ -1,0 +1,111 @@
+"""Opening a checkpoint's model, which may have layers of a plugin's or of the user's own."""
+
+import re
+import zipfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from qtool.backend import no_needless_tensorflow
+from qtool.errors import InputError
+from qtool.plugin import registry, user_files
+from qtool.plugin.layered import Layered
+from qtool.plugin.references import anchor, import_reference, names_a_file
+from qtool.runs import checkpoint
+
+_WITH_LAYERS = ("network", "agent")
+
+Consent = Callable[[list[str]], None]
+"""Hears what a checkpoint would have run, before it runs, and may raise."""
+
+
+def import_own_layers(
+    path: Path, recipe: Mapping[str, Any], consent: Consent, moved: Mapping[str, Any]
+) -> None:
+    """A network of Keras's own layers needs no file, whoever wrote the function that built it.
+
+    `moved` has the tables in which the user has said where such a file is now.
+    """
+    for name in _WITH_LAYERS:
+        table = moved.get(name, recipe.get(name))
+        kind = str(table.get("kind")) if isinstance(table, dict) else ""
+        if names_a_file(kind) and _has_foreign_parts(path):
+            reference = anchor(kind, Path())
+            if name not in moved and Path(reference.rpartition(":")[0]) not in user_files.imported:
+                consent([f"import and run {reference}"])
+            import_reference(reference)
+
+
+def load_model(path: Path) -> Any:
+    import keras
+
+    if path.suffix != ".keras":
+        raise InputError(f"Keras opens only files that end in .keras. Rename {path}.")
+    try:
+        own = _users_own_parts(keras.Layer)
+        if _has_foreign_parts(path):  # importing a plugin also runs any registration of its own
+            own = _plugins_layers() | own
+        with no_needless_tensorflow():
+            return keras.saving.load_model(path.resolve(), own, compile=False, safe_mode=True)
+    except (*checkpoint.DAMAGE, OSError) as error:
+        reason = str(error).strip().rpartition("Exception encountered: ")[2].partition("\n")[0]
+        raise InputError(
+            _missing_providers(path)
+            or f"Keras cannot open {path}: {reason[:300].rstrip('.')}. Copy it again, or open it "
+            "with the versions of Keras and of the plugins that saved it."
+        ) from error
+
+
+def _missing_providers(path: Path) -> str | None:
+    present = {registry.canonical(entry.provider) for entry in registry.installed()}
+    with suppress(InputError):
+        providers = checkpoint.read_description(path).providers
+        for table in _WITH_LAYERS:
+            if (own := providers.get(table)) and registry.canonical(own["name"]) not in present:
+                return (
+                    f"{path} has layers of its {table}'s own, from the package `{own['name']}` "
+                    f"{own['version']}, which is not installed here. Install that package."
+                )
+    return None
+
+
+def _plugins_layers() -> dict[str, Any]:
+    plugins = (e.plugin for e in registry.installed() if issubclass(e.plugin, Layered))
+    return {layer.__name__: layer for plugin in plugins for layer in plugin.layer_classes()}
+
+
+def _users_own_parts(layer_class: type) -> dict[str, Any]:
+    """What the user's files define, and the layers that they import. Few think to register them."""
+    parts = {}
+    for module in user_files.imported.values():
+        for name, value in vars(module).items():
+            origin = str(getattr(value, "__module__", ""))
+            is_a_layer = isinstance(value, type) and issubclass(value, layer_class)
+            if origin == module.__name__ or (is_a_layer and not origin.startswith("keras.")):
+                parts[name] = value
+    return parts
+
+
+def check_that_it_can_be_stored(model: Any) -> None:
+    """Found out before training, and not at the first save or when the agent is needed."""
+    with TemporaryDirectory() as folder, no_needless_tensorflow():
+        try:
+            model.save(path := Path(folder, "trial.keras"))
+            load_model(path)
+        except (InputError, NotImplementedError, TypeError, ValueError) as error:
+            text = str(error.__cause__ or error).rpartition("Exception encountered: ")[2]
+            reason = " ".join(text.split())[:200].rstrip(".")
+            raise InputError(
+                f"Keras cannot save this network and open it again: {reason}. A layer or model "
+                "class of your own must be defined at the top level of its file, pass `**kwargs` "
+                "on to `super().__init__`, and give its other arguments in `get_config`. "
+                "A package must list it in its plugin's `layer_classes`."
+            ) from error
+
+
+def _has_foreign_parts(path: Path) -> bool:
+    with zipfile.ZipFile(path) as archive:
+        config = archive.read("config.json") if "config.json" in archive.namelist() else b""
+    return re.search(rb'"module": "(?!keras[."])', config) is not None

@@ -73,3 +73,5 @@ SLOTS = {
     "agent": Slot(tables.AgentTable, "qtool:dqn", "agents"),
     "optimizer": Slot(tables.OptimizerTable, "adam", None),
 }
+TABLES = {slot.category: name for name, slot in SLOTS.items() if slot.category}
+"""By the category of their plugins."""

@@ -11,7 +11,7 @@ from qtool.plugin import registry
 from qtool.plugin.options import Options
 from qtool.recipe.draft import Key
 from qtool.recipe.inline import brief_toml
-from qtool.recipe.kinds import SLOTS
+from qtool.recipe.kinds import SLOTS, TABLES
 from qtool.recipe.tables import EvalTable, TopLevel, TrainTable
 
 _REQUIREMENTS = {
@@ -55,9 +55,8 @@ def _homes(name: str, besides: str | int) -> list[str]:
     ]
     if besides and name in (*TopLevel.model_fields, "extends"):
         homes.append("at the top of the recipe file, before any table")
-    tables = {slot.category: table for table, slot in SLOTS.items()}
     return homes + [
-        f'in [{tables[entry.category]}] with kind = "{entry.kind}"'
+        f'in [{TABLES[entry.category]}] with kind = "{entry.kind}"'
         for entry in registry.installed()
         if name in entry.options.model_fields
     ]

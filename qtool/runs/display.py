@@ -201,4 +201,4 @@ def make_display(console: Console | None, title: str, glossary: Mapping[str, Met
 
 def waiting(console: Console | None, reason: str) -> AbstractContextManager[Any]:
     is_shown = console is not None and console.is_terminal and not console.is_jupyter
-    return console.status(reason) if console and is_shown else nullcontext()
+    return console.status(Text(reason)) if console and is_shown else nullcontext()

@@ -1,0 +1,1 @@
+"""The conformance kit: what every plugin must get right, as checks that give the fix."""

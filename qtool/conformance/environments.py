@@ -1,0 +1,176 @@
+"""The checks of an environment."""
+
+from contextlib import closing
+from dataclasses import asdict, replace
+from typing import Any
+from unittest import SkipTest
+
+import numpy as np
+
+from qtool.conformance.check import are_equal, expect, expect_array
+from qtool.conformance.rehearsal import Rehearsal
+from qtool.conformance.subject import Subject, expect_metrics
+from qtool.experience.choices import random_actions
+from qtool.experience.records import Array, Observations, Progress, State, Steps, View
+from qtool.experience.spaces import Spaces
+from qtool.training.assembly import make_environment
+
+_ROUNDS = 100
+_FIELDS = {
+    "copies": "int",
+    "first": "bool",
+    "actions": "int",
+    "rewards": "float",
+    "learning_rewards": "float",
+    "terminal": "bool",
+    "episode_over": "bool",
+}
+
+
+class _Play(Rehearsal):
+    source_of_chance = "a generator for each copy, made in `reset` from its seed"
+
+    def __init__(self, subject: Subject) -> None:
+        if subject.plugin.is_real_time:
+            raise SkipTest("It plays in real time, and the kit starts no game.")
+        self.environment = make_environment(subject.recipe().env)
+        self.copies = np.arange(self.environment.setup.count)
+        self.begin()
+
+    def begin(self) -> None:
+        self.environment.reset((self.copies + 11).tolist())
+        self._rng = np.random.default_rng(0)
+
+    def step(self, view: View) -> Steps:
+        actions, masks = self.environment.spaces.actions.count, view.observations.masks
+        return self.environment.step(random_actions(self._rng, len(view.copies), actions, masks))
+
+    def play(self, steps: int) -> list[Any]:
+        rounds = range(steps // len(self.copies))
+        return [_snapshot(self.step(self.environment.observe(self.copies))) for _ in rounds]
+
+    def get_state(self) -> State:
+        return {"own": self.environment.get_state(), "rng": self._rng.bit_generator.state}
+
+    def set_state(self, state: State) -> None:
+        self.environment.set_state(state["own"])
+        self._rng.bit_generator.state = state["rng"]
+
+    def close(self) -> None:
+        self.environment.close()
+
+
+def shapes(subject: Subject) -> None:
+    with closing(_Play(subject)) as play:
+        environment = play.environment
+        spaces: Any = getattr(environment, "spaces", None)
+        expect(isinstance(spaces, Spaces), "It has no `spaces`", "Set them in the constructor")
+        for copies in [play.copies] * _ROUNDS + [play.copies[-1:]] * 3:
+            view = environment.observe(copies)
+            rows = len(view.copies)
+            expect_array(view.copies, "`copies` of a view", (rows,), "int")
+            expect(
+                rows and set(view.copies.tolist()) <= set(copies.tolist()),
+                f"Asked for the copies {copies}, `observe` gave {view.copies}",
+                "Give only those asked for: an evaluation leaves some out",
+            )
+            expect_array(view.first, "`first` of a view", (rows,), "bool")
+            _expect_frames(view.observations, "the view", rows, spaces)
+            steps = play.step(view)
+            rows = len(steps.copies)
+            for name, kind in _FIELDS.items():
+                expect_array(getattr(steps, name), f"`{name}` of the steps", (rows,), kind)
+            _expect_frames(steps.observations, "`observations`", rows, spaces)
+            _expect_frames(steps.next_observations, "`next_observations`", rows, spaces)
+            expect(len(steps.infos) == rows, "`infos` has another length", "Give a dict per copy")
+        expect_metrics(environment, Progress())
+
+
+def _expect_frames(observations: Observations, place: str, rows: int, spaces: Spaces) -> None:
+    for leaf in spaces.leaves:
+        frames: Any = observations.frames.get(leaf.name)
+        expect_array(frames, f"`{leaf.name}` of {place}", (rows, *leaf.shape), leaf.dtype)
+
+
+def episodes(subject: Subject) -> None:
+    """Each step goes on from the last, or begins an episode."""
+    with closing(_Play(subject)) as play:
+        following: dict[int, Any] = {}
+        for _ in range(_ROUNDS):
+            seen = asdict(play.environment.observe(play.copies))
+            view = play.environment.observe(play.copies)
+            expect(
+                are_equal(seen, asdict(view)),
+                "Observing twice gives two different views",
+                "Let `observe` change only a copy whose episode is over",
+            )
+            steps = play.step(view)
+            expect(
+                are_equal(seen, asdict(view)),
+                "A step changes the arrays of the view before it",
+                "Give copies of arrays that you go on writing to",
+            )
+            for row, copy in enumerate(steps.copies.tolist()):
+                expect(
+                    steps.first[row] == (copy not in following),
+                    "`first` is not true for just the step after a reset or an episode's end",
+                    "Begin the next episode in `observe`, and mark its first step",
+                )
+                expect(
+                    steps.first[row] or are_equal(_row(steps.observations, row), following[copy]),
+                    "A step's observation is not the `next_observations` of the step before",
+                    "Give what the action was chosen on, and what came of it",
+                )
+                following[copy] = _row(steps.next_observations, row)
+                if steps.episode_over[row]:
+                    del following[copy]
+
+
+def _row(observations: Observations, row: int) -> dict[str, Array]:
+    return {name: frames[row].copy() for name, frames in observations.frames.items()}
+
+
+def masks(subject: Subject) -> None:
+    with closing(_Play(subject)) as play:
+        is_masked = play.environment.observe(play.copies).observations.masks is not None
+        for _ in range(_ROUNDS):
+            view = play.environment.observe(play.copies)
+            _expect_masks(view.observations, np.zeros(len(view.copies), bool), play, is_masked)
+            steps = play.step(view)
+            _expect_masks(steps.observations, np.zeros_like(steps.terminal), play, is_masked)
+            _expect_masks(steps.next_observations, steps.terminal, play, is_masked)
+
+
+def _expect_masks(given: Observations, terminal: Array, play: _Play, is_masked: bool) -> None:
+    expect(
+        (given.masks is not None) == is_masked,
+        "Some observations have masks, and others none",
+        "Give them with all observations, or with none",
+    )
+    if given.masks is not None:
+        shape = len(terminal), play.environment.spaces.actions.count
+        expect_array(given.masks, "`masks`", shape, "bool")
+        expect(
+            (given.masks.any(axis=1) | terminal).all(),
+            "A mask allows no action, in a state that is not terminal",
+            "Allow an action that waits, or end the episode",
+        )
+
+
+def seeding(subject: Subject) -> None:
+    _Play.seeding(subject)
+    with closing(_Play(subject)) as play:
+        first = play.play(_ROUNDS)
+        play.begin()
+        expect(
+            are_equal(first, play.play(_ROUNDS)),
+            "A second `reset` with the same seeds gives other episodes",
+            f"Drop the open episodes there, and draw from {_Play.source_of_chance}",
+        )
+
+
+def _snapshot(steps: Steps) -> dict[str, Any]:
+    return asdict(replace(steps, infos=[]))  # an `info` may tell the time
+
+
+CHECKS = (shapes, episodes, masks, seeding, _Play.resume)

@@ -1,0 +1,74 @@
+"""The checks of an exploration."""
+
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from qtool.conformance import task
+from qtool.conformance.check import expect, expect_array
+from qtool.conformance.rehearsal import WithoutKeras
+from qtool.conformance.subject import STEPS, Subject, expect_metrics
+from qtool.experience.records import Array, Observations, Steps, View
+
+_BEST = 1
+
+
+class _Exploring(WithoutKeras):
+    def __init__(
+        self, subject: Subject, form: str = "vector", *, masked: bool = False, history: int = 1
+    ) -> None:
+        env = task.env_table(form, masked=masked, history=history)
+        self._build(subject.recipe({"env": env}), "exploration")
+
+    def _q(self, observations: Observations) -> Array:
+        rows = len(observations.frames["observation"])
+        return np.tile(np.eye(2, dtype=np.float32)[_BEST], (rows, 1))
+
+    def _act(self, view: View) -> Array:
+        actions = np.asarray(self.plugin.act(view, self._q, self.progress))
+        expect_array(actions, "What `act` gave", view.copies.shape, "int")
+        expect(
+            set(actions.tolist()) <= {0, 1},
+            f"Of 2 actions it took {actions}",
+            "Number them from 0 to `self.setup.spaces.actions.count - 1`",
+        )
+        masks = view.observations.masks
+        expect(
+            masks is None or masks[np.arange(len(actions)), actions].all(),
+            "It took an action that the mask forbids",
+            "Pass `view.observations.masks` to `greedy_actions` and `random_actions`",
+        )
+        return actions
+
+    def _see(self, steps: Steps) -> Any:
+        if (bonus := self.plugin.observe(steps, self.progress)) is not None:
+            bonus = np.array(bonus, float)
+            expect_array(bonus, "The bonus that `observe` gave", steps.copies.shape, "float")
+        return steps.actions.copy(), bonus
+
+
+def shapes(subject: Subject) -> None:
+    for form, history in [("vector", 1), ("number", 1), ("picture", 2)]:
+        with closing(_Exploring(subject, form, history=history)) as exploring:
+            exploring.play(100)
+            expect_metrics(exploring.plugin, exploring.progress)
+
+
+def masks(subject: Subject) -> None:
+    with closing(_Exploring(subject, masked=True)) as exploring:
+        exploring.play(STEPS)
+
+
+def known_value(subject: Subject) -> None:
+    with closing(_Exploring(subject)) as exploring:
+        exploring.play(STEPS // 2)
+        share = np.mean(np.concatenate([a for a, _ in exploring.play(STEPS // 2)]) == _BEST)
+    expect(
+        share > 0.4,
+        f"Late in a run it takes the better of 2 actions {share:.0%} of the time, less than chance",
+        "Prefer the highest of `q(view.observations)`, as `greedy_actions` does",
+    )
+
+
+CHECKS = (shapes, masks, _Exploring.seeding, _Exploring.resume, known_value)

@@ -1,0 +1,81 @@
+"""All the checks of a package, or of one plugin."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from qtool.backend import choose_backend, if_keras_is_imported
+from qtool.conformance import agents, environments, exploration, networks, packages, replay
+from qtool.conformance.check import Check
+from qtool.conformance.subject import Subject, options
+from qtool.errors import InputError, QtoolWarning, suggest
+from qtool.plugin import registry
+from qtool.plugin.references import anchor, import_reference, names_a_file
+from qtool.recipe.inline import brief_toml
+from qtool.recipe.kinds import SLOTS, TABLES
+
+_CHECKS: dict[str, Any] = {
+    "env": environments.CHECKS,
+    "network": networks.CHECKS,
+    "replay": replay.CHECKS,
+    "exploration": exploration.CHECKS,
+    "agent": agents.CHECKS,
+}
+
+
+def checks(package: str | Path, *, backend: str | None = None) -> list[Check]:
+    """The checks that `qtool plugins test` runs.
+
+    Args:
+        package: the folder or the name of a package. Or one plugin, as "package:kind" or
+            "file.py:Name".
+        backend: "tensorflow" or "jax". By default as for training.
+    """
+    name, backend = str(package), choose_backend(backend)
+    if name.endswith(".py"):
+        raise InputError(f'Also name what to test in the file, as in "{name}:MyClass".')
+    with if_keras_is_imported(backend), warnings.catch_warnings():
+        warnings.simplefilter("ignore", QtoolWarning)  # a check says why a package does not load
+        if names_a_file(name):
+            return list(_of_a_file(anchor(name, Path()), backend))
+        return list(_of_a_package(name, backend))
+
+
+def _of_a_package(name: str, backend: str) -> Iterator[Check]:
+    is_one = ":" in name and not os.path.isdir(name)  # noqa: PTH112
+    place, only = name.rsplit(":", 1) if is_one else (name, "")
+    package = packages.find_package(place)
+    entries = [entry for entry in registry.installed() if entry.provider == package.name]
+    if only and only not in (names := {entry.name for entry in entries}):
+        raise InputError(f"{package.name} has no plugin `{only}`. {suggest(only, names)}")
+    for test in () if only else packages.CHECKS:
+        yield Check(f"package {package.name}", test.__name__, partial(test, package))
+    for entry in entries:
+        if only in ("", entry.name):
+            kind = f"{entry.provider}:{entry.name}"
+            yield from _of_a_plugin(TABLES[entry.category], kind, entry.plugin, backend)
+
+
+def _of_a_file(reference: str, backend: str) -> Iterator[Check]:
+    found = import_reference(reference)
+    contracts = registry.CONTRACTS.items() if isinstance(found, type) else ()
+    categories = (category for category, contract in contracts if issubclass(found, contract))
+    if isinstance(found, type) and not issubclass(found, tuple(registry.CONTRACTS.values())):
+        raise InputError(
+            f"{reference} has none of the base classes of `qtool.plugin`. "
+            "To try a Gymnasium environment, use `qtool init` and `qtool check`."
+        )
+    table = TABLES[next(categories, "networks")]  # the only kind that can be a function
+    return _of_a_plugin(table, reference, SLOTS[table].pick(reference).plugin, backend)
+
+
+def _of_a_plugin(table: str, kind: str, plugin: Any, backend: str) -> Iterator[Check]:
+    for example in plugin.examples or [{}]:
+        subject = Subject(table=table, kind=kind, plugin=plugin, example=example, backend=backend)
+        label = f"{table} {kind.rpartition(':')[2]}"
+        label += f" {brief_toml(dict(example))}" if example else ""
+        for test in (options, *_CHECKS[table]):
+            yield Check(label, test.__name__, partial(test, subject))

@@ -17,7 +17,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.table import Table
 from rich.text import Text
 
-from qtool.cli import flags
+from qtool.cli import completion, flags
+from qtool.cli.consent import asking
 from qtool.cli.output import command
 from qtool.errors import InputError, QtoolWarning
 from qtool.runs.checkpoint import locate
@@ -29,12 +30,7 @@ _SCREENS = {"DISPLAY", "WAYLAND_DISPLAY"}
 
 
 def evaluate(
-    checkpoint: Annotated[
-        str,
-        typer.Argument(
-            metavar="CHECKPOINT", help="A `.keras` file, or a run folder for its `best.keras`."
-        ),
-    ],
+    checkpoint: flags.Checkpoint,
     episodes: Annotated[
         int | None,
         typer.Option(
@@ -47,15 +43,18 @@ def evaluate(
     ] = 0.0,
     set_: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="env.KEY=VALUE", help="Change the environment's settings."),
+        typer.Option(
+            "--set",
+            metavar="env.KEY=VALUE",
+            help="Change the environment's settings.",
+            autocompletion=completion.assignments,
+        ),
     ] = None,
     render: Annotated[bool, typer.Option("--render", help="Watch it play.")] = False,
     video: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Film it, as `.mp4` or `.gif`.")
     ] = None,
-    trust: Annotated[
-        bool, typer.Option("--trust", help="Run the code that the checkpoint names, unasked.")
-    ] = False,
+    trust: flags.Trust = False,
     backend: flags.Backend = None,
     as_json: flags.Json = False,
 ) -> None:
@@ -76,7 +75,7 @@ def evaluate(
                 epsilon=epsilon,
                 changes=flags.assignments(set_),
                 backend=backend,
-                consent=lambda risks: None if trust else _ask(path, risks),
+                consent=asking("Evaluating", path, trust=trust),
                 render=render,
                 video=video and Path(expanduser(video)),
                 show_progress=show_progress,
@@ -104,15 +103,6 @@ def _progress_bar(console: Console) -> Iterator[Callable[[int, int], None]]:
     finally:
         if console.is_terminal:
             bar.stop()
-
-
-def _ask(path: Path, risks: list[str]) -> None:
-    shown = ("".join(c if c.isprintable() else "?" for c in risk) for risk in risks)
-    notice = f"Evaluating {path} would {' and '.join(shown)}."
-    if not (sys.stdin and sys.stdin.isatty()):
-        raise InputError(f"{notice} If you trust the checkpoint, add --trust.")
-    if not typer.confirm(f"{notice} Go on?", err=True):
-        raise InputError("Nothing was run.")
 
 
 def _print_score(console: Console, path: Path, score: Score) -> None:

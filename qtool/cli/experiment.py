@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 from rich.console import RenderableType
 
-from qtool.cli import flags, many
+from qtool.cli import completion, flags, many
 from qtool.cli.output import command
 from qtool.cli.shell import command_line
 from qtool.errors import InputError
@@ -24,14 +24,23 @@ from qtool.runs.formatting import number
 
 def experiment(
     recipes: Annotated[
-        list[str], typer.Argument(metavar="RECIPE...", help="TOML files, or shipped recipes.")
+        list[str],
+        typer.Argument(
+            metavar="RECIPE...",
+            help="TOML files, or shipped recipes.",
+            autocompletion=completion.recipes,
+        ),
     ],
     seeds: Annotated[int, typer.Option(metavar="N", help="The recipe's seed and those after it.")],
     out: many.Out,
     set_: flags.Set = None,
     vary: Annotated[
         list[str] | None,
-        typer.Option(metavar="KEY=A,B", help="Make a recipe of each value, to compare them."),
+        typer.Option(
+            metavar="KEY=A,B",
+            help="Make a recipe of each value, to compare them.",
+            autocompletion=completion.assignments,
+        ),
     ] = None,
     episodes: many.Episodes = None,
     jobs: many.Jobs = None,

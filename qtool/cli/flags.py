@@ -4,6 +4,8 @@ from typing import Annotated, Any
 
 import typer
 
+from qtool.backend import BACKENDS
+from qtool.cli import completion
 from qtool.recipe.sources import Source, from_overrides, parse_assignment
 
 Json = Annotated[
@@ -11,12 +13,28 @@ Json = Annotated[
 ]
 Recipe = Annotated[
     str,
-    typer.Argument(metavar="RECIPE", help="A TOML file, or a shipped recipe such as `frozenlake`."),
+    typer.Argument(
+        metavar="RECIPE",
+        help="A TOML file, or a shipped recipe such as `frozenlake`.",
+        autocompletion=completion.recipes,
+    ),
+]
+Checkpoint = Annotated[
+    str,
+    typer.Argument(
+        metavar="CHECKPOINT", help="A `.keras` file, or a run folder for its `best.keras`."
+    ),
+]
+Trust = Annotated[
+    bool, typer.Option("--trust", help="Run the code that the checkpoint names, unasked.")
 ]
 Set = Annotated[
     list[str] | None,
     typer.Option(
-        "--set", metavar="KEY=VALUE", help="Change a setting, as in `--set train.steps=5000`."
+        "--set",
+        metavar="KEY=VALUE",
+        help="Change a setting, as in `--set train.steps=5000`.",
+        autocompletion=completion.assignments,
     ),
 ]
 Backend = Annotated[
@@ -25,6 +43,7 @@ Backend = Annotated[
         metavar="tensorflow|jax",
         help="Default: the recipe's, else `KERAS_BACKEND`, else TensorFlow.",
         show_default=False,
+        autocompletion=lambda: list(BACKENDS),
     ),
 ]
 

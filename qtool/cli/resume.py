@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from qtool.cli import flags
+from qtool.cli import completion, flags
 from qtool.cli.output import command
 from qtool.cli.summary import conclude
 from qtool.runs import resuming
@@ -19,7 +19,10 @@ def resume(
     set_: Annotated[
         list[str] | None,
         typer.Option(
-            "--set", metavar="KEY=VALUE", help="Change a limit, as in `--set train.steps=200000`."
+            "--set",
+            metavar="KEY=VALUE",
+            help="Change a limit, as in `--set train.steps=200000`.",
+            autocompletion=completion.assignments,
         ),
     ] = None,
     backend: flags.Backend = None,

@@ -45,7 +45,7 @@ def checks(package: str | Path, *, backend: str | None = None) -> list[Check]:
 
 
 def _of_a_package(name: str, backend: str) -> Iterator[Check]:
-    is_one = ":" in name and not os.path.isdir(name)  # noqa: PTH112
+    is_one = ":" in name and not os.path.isdir(name)
     place, only = name.rsplit(":", 1) if is_one else (name, "")
     package = packages.find_package(place)
     entries = [entry for entry in registry.installed() if entry.provider == package.name]

@@ -31,7 +31,7 @@ def find_package(name: str) -> Distribution:
     """The sources in a folder come first, since an installed copy of them may be old."""
     project = Path(os.path.expanduser(name), "pyproject.toml")
     try:
-        return distribution(_mount(project) if os.path.isfile(project) else name)  # noqa: PTH113
+        return distribution(_mount(project) if os.path.isfile(project) else name)
     except (PackageNotFoundError, ValueError):
         providers = {registry.provider_of(point) for point in entry_points(group=registry.GROUP)}
         raise InputError(

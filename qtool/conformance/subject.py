@@ -38,13 +38,10 @@ class Subject:
 
     def recipe(self, changes: Mapping[str, Any] | None = None) -> Recipe:
         """The other plugins are the defaults, where those go with this one."""
+        env = {"count": 3} if self.table == "env" else task.env_table("number", masked=False)
         layers = [
             _BASE | ({"backend": self.backend} if self.backend else {}),
-            {
-                "env": {"count": 3}
-                if self.table == "env"
-                else task.env_table("number", masked=False)
-            },
+            {"env": env},
             {self.table: {"kind": self.kind}, **self._partner()},
             changes or {},
             {self.table: self.example},

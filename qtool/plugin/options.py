@@ -12,6 +12,9 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 DEFAULT_RUN_STEPS = 100_000
+PERCENT = r"(\d{1,6}(?:\.\d+)?) ?%"
+KEEP_THE_TYPE = ("_read_booleans", "_refuse_boolean")
+"""The validators here that run first and read no short form."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,11 +119,11 @@ def _refuse_boolean(value: Any) -> Any:
 
 def read_percent(value: Any) -> float | None:
     """20 for "20%"."""
-    found = isinstance(value, str) and re.fullmatch(r"(\d{1,6}(?:\.\d+)?) ?%", value)
+    found = isinstance(value, str) and re.fullmatch(PERCENT, value)
     return float(found[1]) if found else None
 
 
-def _resolve_share(value: Any, info: ValidationInfo) -> Any:
+def resolve_share(value: Any, info: ValidationInfo) -> Any:
     if (percent := read_percent(value)) is not None:
         steps = (info.context or Surroundings()).run_steps * percent / 100
         return max(round(steps), 1) if steps else 0
@@ -135,5 +138,5 @@ Count = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(_refuse_boolean)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 """A number from 0 to 1."""
 
-StepCount = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(_resolve_share)]
+StepCount = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(resolve_share)]
 """A number of steps, or a share of `train.steps` such as "20%"."""

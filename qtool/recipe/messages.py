@@ -9,10 +9,11 @@ from pydantic_core import ErrorDetails, ValidationError
 from qtool.errors import nearest, suggest
 from qtool.plugin import registry
 from qtool.plugin.options import Options
+from qtool.recipe.declarations import CORE
 from qtool.recipe.draft import Key
 from qtool.recipe.inline import brief_toml
-from qtool.recipe.kinds import SLOTS, TABLES
-from qtool.recipe.tables import EvalTable, TopLevel, TrainTable
+from qtool.recipe.kinds import TABLES
+from qtool.recipe.tables import TopLevel
 
 _REQUIREMENTS = {
     "greater_than": "must be above {gt:,}",
@@ -48,10 +49,8 @@ def unknown_key(key: Key, known: Iterable[str]) -> str:
 
 def _homes(name: str, besides: str | int) -> list[str]:
     """The places where a key of this name would be right."""
-    core: dict[str, type[Options]] = {"train": TrainTable, "eval": EvalTable}
-    core |= {table: slot.core for table, slot in SLOTS.items()}
     homes = [
-        f"in [{n}]" for n, model in core.items() if name in model.model_fields and n != besides
+        f"in [{n}]" for n, model in CORE.items() if name in model.model_fields and n != besides
     ]
     if besides and name in (*TopLevel.model_fields, "extends"):
         homes.append("at the top of the recipe file, before any table")

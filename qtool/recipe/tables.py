@@ -21,7 +21,7 @@ class TopLevel(Options):
 
 class EnvTable(Options):
     count: Count = Field(default=1, le=4096)
-    """How many copies are stepped together."""
+    """How many copies are stepped together. A run's steps round up to a multiple of it."""
     workers: int = Field(default=0, ge=0, le=256)
     """Share the copies out among this many processes. It pays where a step takes milliseconds."""
     history: Count = Field(default=1, le=256)
@@ -34,7 +34,7 @@ class EnvTable(Options):
     reward_clip: bool | float = False
     """Clips the scaled rewards to ± this (true: 1), for learning only."""
     action_cost: float | list[float] = 0.0
-    """Taken off the reward, for learning only: of every action but the first, or one for each."""
+    """Then taken off, for learning only: the cost of every action but the first, or of each."""
 
     @field_validator("action_cost", mode="plain")
     @classmethod
@@ -54,7 +54,8 @@ class EnvTable(Options):
 
 class NetworkTable(Options):
     scale_inputs: bool = True
-    """Map each element of an observation that has finite bounds to ±1; bytes to 0…1."""
+    """Map each element of an observation that has finite bounds to ±1; bytes to 0…1.
+    A bound past ±10⁶ counts as infinite."""
     normalize_inputs: bool = False
     """Standardise the numbers of an observation, but for pictures, by their running statistics."""
     convolve: bool = True
@@ -69,7 +70,8 @@ class NetworkTable(Options):
 
 class ReplayTable(Options):
     capacity: Count = 100_000
-    """How many steps are kept, summed over the copies."""
+    """How many steps are kept, summed over the copies. The final frame of an episode that is
+    cut short takes the room of one."""
     on_device: bool = True
     """On JAX with a GPU, keep a copy of the pictures there if they fit. It changes no result."""
 
@@ -108,7 +110,7 @@ class Limits(Options):
     episodes: Count | None = None
     """Stop after this many episodes."""
     max_minutes: float | None = Field(default=None, gt=0)
-    """Stop after this much time."""
+    """Stop after this much time. A run ends at the first of its limits."""
 
     @model_validator(mode="before")
     @classmethod
@@ -119,7 +121,7 @@ class Limits(Options):
 
 class TrainTable(Limits):
     init_from: FilePath | None = None
-    """Start from the weights of this checkpoint, or of this run folder's best."""
+    """Start from the weights of this checkpoint, or of this run folder's best, as --init-from."""
     solved_at: float | None = None
     """Note the step at which the mean return of `window_episodes` first reaches this."""
     stop_learning_at: float | None = None
@@ -133,10 +135,12 @@ class TrainTable(Limits):
     every_steps: Count = 16
     """After this many steps..."""
     updates: Count = Field(default=8, le=1_000_000)
-    """...make this many gradient updates."""
+    """...make this many gradient updates. They run in one compiled call, so 64 and 32 is faster
+    than 2 and 1."""
     overlap: bool = False
     """Make a step's updates while the environment takes the next step, which so acts on weights
-    that are one step older. It pays where both take milliseconds and there is a core for each."""
+    that are one step older. It pays where both take milliseconds and there is a core for each.
+    Those of the last step are left for a `resume`."""
     target_sync_updates: int | None = Field(default=100, ge=0, lt=2**31)
     """Copy the network to its target after this many updates. 0: no target network."""
     target_tau: float = Field(default=1.0, gt=0, le=1)
@@ -211,7 +215,8 @@ class TrainTable(Limits):
 
 class EvalTable(Options):
     every_steps: StepCount | None = as_written("5%")
-    """How often the greedy policy is scored. 0: never, and best.keras is then the last one."""
+    """How often the greedy policy is scored; also once at the end. 0: no evaluation of any sort,
+    and best.keras is then the last one."""
     episodes: Count = Field(default=20, le=1_000_000)
     """The episodes of one evaluation."""
     epsilon: Fraction = 0.0
@@ -223,9 +228,9 @@ class EvalTable(Options):
     final_episodes: Count | None = Field(default=None, le=1_000_000)
     """When training ends, play this many fresh, greedy episodes with the last weights."""
     cap_steps: Count = 10_000
-    """Cut an episode off here, if the environment has no time limit."""
+    """Cut an episode off here, with a warning, if the environment has no time limit."""
     env: dict[str, Any] = Field(default={})
-    """What differs from [env]."""
+    """What differs from [env]: other levels, a longer limit. The spaces must stay."""
 
     @field_validator("stop_at", "final_episodes")
     @classmethod

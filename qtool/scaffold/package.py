@@ -99,9 +99,7 @@ class Package:
         if os.path.lexists(folder):
             raise InputError(f"{folder} exists, and is never overwritten. Choose another name.")
         if self.module == "qtool_plugins" or _is_another_package(self.name):
-            raise InputError(
-                f"`{self.name}` would replace an installed package. Choose another name."
-            )
+            raise InputError(f"`{self.name}` is an installed package. Choose another name.")
         for entry in registry.installed():
             is_another = registry.canonical(entry.provider) != registry.canonical(self.name)
             if is_another and entry.name == self.kind and entry.category in self.categories:

@@ -31,7 +31,8 @@ class AtariOptions(Options):
     fire: bool = True
     """The first step of each life presses FIRE, whatever is chosen, as some games wait for it."""
     sticky_actions: Fraction = 0.25
-    """The probability, at each frame, that the previous action goes on instead."""
+    """The probability, at each frame, that the previous action goes on instead. The shipped
+    recipes have 0, as their papers do."""
     life_loss: bool = False
     """A lost life is terminal, for learning only. The game goes on, and is reported whole."""
     all_actions: bool = False

@@ -51,9 +51,12 @@ class Launch(Options):
         command = table.get("command")
         written = command[-1] if isinstance(command, list) and command else command
         folder = info.context.folder_of(written) if info.context else "."
-        if isinstance(command, str):
-            table = table | {"command": split_command(command)}
         return {"folder": os.path.abspath(folder), **table}  # noqa: PTH100
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _may_be_one_line(cls, command: Any) -> Any:
+        return split_command(command) if isinstance(command, str) else command
 
 
 def split_command(text: str) -> list[str]:

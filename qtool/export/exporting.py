@@ -1,0 +1,94 @@
+"""From a checkpoint to an ONNX file that is known to give its values."""
+
+import os
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from qtool.backend import choose_backend, prepare_for_keras, start_keras
+from qtool.errors import InputError, QtoolWarning
+from qtool.experience.leaf import Leaf
+from qtool.experience.records import Array
+from qtool.extras import require_packages
+from qtool.runs import checkpoint
+from qtool.runs.atomic import replacing
+from qtool.runs.loading import Consent, import_own_layers, load_model
+
+_ROWS = 16
+_TOLERANCE = 1e-3
+"""Of the largest Q-value. Rounding stays far below it, and a wrong conversion far above."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exported:
+    inputs: list[dict[str, Any]]
+    outputs: list[dict[str, Any]]
+    difference: float
+    """The largest between onnxruntime's Q-values and Keras's, on random observations."""
+
+
+def export_checkpoint(
+    path: Path, out: Path, *, policy: bool, consent: Consent, moved: dict[str, Any]
+) -> Exported:
+    description = checkpoint.read_description(path)
+    _check_the_place(out)
+    require_packages("`qtool export`", {name: name for name in ("tf2onnx", "onnx", "onnxruntime")})
+    prepare_for_keras(backend := choose_backend("tensorflow"))  # the only one that tf2onnx reads
+    import_own_layers(path, description.recipe, consent, moved)
+    start_keras(backend)
+    from qtool.export import conversion, signature
+
+    model, leaves = load_model(path), description.spaces.leaves
+    q_function = conversion.in_float32(model, [leaf.name for leaf in leaves])
+    rng = np.random.default_rng(0)
+    frames = {leaf.name: _samples(leaf, description.history, rng) for leaf in leaves}
+    expected = np.array(q_function(*frames.values()))
+    try:
+        graph = signature.wrap(conversion.to_onnx(q_function, frames), description, policy=policy)
+        values = signature.q_values(graph, frames, description.spaces.actions.count)
+    except Exception as error:  # neither library's failures have a base class
+        reason = " ".join(str(error).split())[:300].rstrip(".")
+        raise InputError(_cannot(path, reason)) from error
+    difference = float(np.abs(values - expected).max())
+    if not difference <= _TOLERANCE * max(np.abs(expected).max(), 1e-3):
+        raise InputError(_cannot(path, f"its Q-values would be off by up to {difference:.3g}"))
+    with replacing(out) as partial:
+        partial.write_bytes(graph.SerializeToString())
+    if description.preprocessing:
+        warnings.warn(
+            f"{out} has only the network. A program that uses it must do what the recipe's "
+            f"environment does around that: {'; '.join(description.preprocessing)}.",
+            QtoolWarning,
+            stacklevel=1,
+        )
+    inputs, outputs = signature.ports(graph)
+    return Exported(inputs=inputs, outputs=outputs, difference=difference)
+
+
+def _check_the_place(out: Path) -> None:
+    if out.suffix.lower() != ".onnx":
+        raise InputError(f"-o {out}: the name must end in .onnx.")
+    if os.path.isdir(out) or not (os.path.isdir(out.parent) and os.access(out.parent, os.W_OK)):
+        raise InputError(f"-o {out}: name a file in a folder that exists and is writable.")
+
+
+def _cannot(path: Path, reason: str) -> str:
+    return (
+        f"{path} cannot be converted to ONNX: {reason}. "
+        "Build the network from operations that tf2onnx and onnxruntime support."
+    )
+
+
+def _samples(leaf: Leaf, history: int, rng: np.random.Generator) -> Array:
+    low, high = leaf.bounds
+    low = np.where(np.isfinite(low), low, np.minimum(high, 1) - 2)
+    high = np.where(np.isfinite(high), high, np.maximum(low, -1) + 2)
+    rows = (_ROWS, history) if history > 1 else (_ROWS,)
+    if leaf.dtype == "float32":
+        values = rng.uniform(low, high, (*rows, low.size))
+    else:
+        values = rng.integers(low.astype(int), high.astype(int), (*rows, low.size), endpoint=True)
+    return values.reshape(*rows, *leaf.shape).astype(leaf.dtype)

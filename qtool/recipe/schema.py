@@ -1,0 +1,121 @@
+"""A JSON Schema of recipes, for editors. It lets through what only qtool can judge."""
+
+from typing import Any
+
+from pydantic.json_schema import GenerateJsonSchema
+
+from qtool.plugin.options import KEEP_THE_TYPE, PERCENT, Options, resolve_share
+from qtool.recipe.declarations import CORE, kinds_of
+from qtool.recipe.kinds import SLOTS, without_our_name
+from qtool.recipe.sources import shipped_recipes
+from qtool.recipe.tables import TopLevel
+
+Schema = dict[str, Any]
+
+
+class _AsWritten(GenerateJsonSchema):
+    """Pydantic describes values as they are once read, and an editor sees them as typed."""
+
+    def nullable_schema(self, schema: Any) -> Schema:
+        return {"anyOf": [self.generate_inner(schema["schema"]), {"const": False}]}
+
+    def default_schema(self, schema: Any) -> Schema:
+        described = super().default_schema(schema)
+        return {k: value for k, value in described.items() if (k, value) != ("default", None)}
+
+    def tuple_schema(self, schema: Any) -> Schema:
+        described = super().tuple_schema(schema)
+        return {"items" if key == "prefixItems" else key: value for key, value in described.items()}
+
+    def function_before_schema(self, schema: Any) -> Schema:
+        described, function = super().function_before_schema(schema), schema["function"]["function"]
+        if function is resolve_share:
+            return {"anyOf": [described, {"type": "string", "pattern": f"^{PERCENT}$"}]}
+        return described if function.__name__ in KEEP_THE_TYPE else _of_any_type(described)
+
+    def field_is_required(self, field: Any, total: bool) -> bool:
+        return False  # the recipe that this one extends may have it
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def _of_any_type(schema: Schema) -> Schema:
+    """A validator reads short forms, such as a number for a schedule. The long one is checked."""
+    if "anyOf" in schema:
+        return schema | {"anyOf": list(map(_of_any_type, schema["anyOf"]))}
+    return {key: value for key, value in schema.items() if key != "type"}
+
+
+def recipe_schema() -> Schema:
+    models = {TopLevel: None} | dict.fromkeys(CORE.values())
+    models |= dict.fromkeys(model for table in CORE for model in kinds_of(table).values())
+    for model in models:
+        model.model_rebuild()
+    references, definitions = _AsWritten().generate_definitions(
+        [(model, "validation", model.__pydantic_core_schema__) for model in models]
+    )
+    keys = {
+        model: definitions[references[model, "validation"]["$ref"].rpartition("/")[2]]["properties"]
+        for model in models
+    }
+    extends = {"type": "string", "examples": list(shipped_recipes())}
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "A qtool recipe",
+        "type": "object",
+        "additionalProperties": False,
+        "properties": {
+            **keys[TopLevel],
+            "extends": {"description": "The recipe to start from.", "anyOf": [extends, _OFF]},
+            **{table: _table(table, keys) for table in CORE},
+            "tune": {"description": "What `qtool tune` searches.", "type": "object"},
+        },
+        "if": {"required": ["extends"]},
+        "else": {"properties": {table: _by_default(table, keys) for table in SLOTS}},
+        "$defs": definitions,
+    }
+
+
+_OFF = {"const": False}
+_WITHOUT_A_KIND = {"not": {"required": ["kind"]}}
+
+
+def _table(table: str, keys: dict[type[Options], Schema]) -> Schema:
+    core, kinds = keys[CORE[table]], kinds_of(table)
+    if not kinds:
+        return {"type": "object", "properties": core, "additionalProperties": False}
+    options = {name for model in kinds.values() for name in keys[model]}
+    kind = {
+        "description": 'The plugin, or your own "file.py:Name".',
+        "default": without_our_name(SLOTS[table].default),
+        "anyOf": [{"enum": list(kinds)}, {"type": "string", "pattern": _other_kinds(table)}],
+    }
+    rules = [
+        {"if": {"required": ["kind"], "properties": {"kind": {"const": name}}}}
+        | {"then": _with_options(core, keys[model])}
+        for name, model in kinds.items()
+    ]
+    any_kinds = {"propertyNames": {"enum": sorted({*core, *options})}}
+    return {
+        "type": "object",
+        # A plugin keeps a key that the core has too.
+        "properties": {"kind": kind} | {k: v for k, v in core.items() if k not in options},
+        "allOf": [*rules, {"if": _WITHOUT_A_KIND, "then": any_kinds}],
+    }
+
+
+def _other_kinds(table: str) -> str:
+    """A pattern: anything with a file or a provider, and an optimizer in any case."""
+    names = () if SLOTS[table].category else kinds_of(table)
+    spellings = ("_?".join(f"[{c}{c.upper()}]" for c in name) for name in names)
+    return "|".join([":", *(f"^{spelling}$" for spelling in spellings)])
+
+
+def _by_default(table: str, keys: dict[type[Options], Schema]) -> Schema:
+    options = keys[SLOTS[table].pick().options]
+    return {"if": _WITHOUT_A_KIND, "then": _with_options(keys[CORE[table]], options)}
+
+
+def _with_options(core: Schema, options: Schema) -> Schema:
+    return {"properties": options, "propertyNames": {"enum": sorted({"kind", *core, *options})}}

@@ -53,7 +53,7 @@ class Umpire:
 
     def _passes(self, model: Any) -> bool:
         mean, _ = evaluate_policy(model, self._env, self._goal["episodes"], deterministic=True)
-        return mean >= self._goal["stop_at"]
+        return bool(mean >= self._goal["stop_at"])
 
 
 def main() -> None:

@@ -1,6 +1,8 @@
 """Compiling, differentiating and looping on TensorFlow."""
 
+import os
 from collections.abc import Callable, Sequence
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -12,11 +14,28 @@ from tensorflow.python.framework.ops import EagerTensor
 from qtool.learner.driver import Driver, Step, Values
 from qtool.plugin.base import Tensor
 
+# The usual schedule has many kernels ready at once, and wakes threads for them that do not pay.
+_ONE_KERNEL_AFTER_ANOTHER = "--xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+_VERSIONS_WITH_THAT_FLAG = ("2.22.",)  # XLA ends the process at one that it does not know
+
+
+@cache
+def _choose_the_schedule() -> None:
+    """XLA reads its flags once. They are then put back, as child processes may have another XLA."""
+    if "XLA_FLAGS" in os.environ or not tf.__version__.startswith(_VERSIONS_WITH_THAT_FLAG):
+        return
+    os.environ["XLA_FLAGS"] = _ONE_KERNEL_AFTER_ANOTHER
+    try:
+        tf.function(tf.identity, jit_compile=True, autograph=False)(tf.zeros(()))
+    finally:
+        del os.environ["XLA_FLAGS"]
+
 
 class TensorFlowDriver(Driver):
     def _compile(
         self, function: Callable[..., list[Tensor]], examples: Sequence[Tensor], *, is_wide: bool
     ) -> Callable[..., Sequence[Tensor]]:
+        _choose_the_schedule()
         signature = [tf.TensorSpec(example.shape, example.dtype) for example in examples]
         jitted: Any = tf.function(function, jit_compile=True, autograph=False)
         compiled = jitted.get_concrete_function(*signature)

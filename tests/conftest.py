@@ -1,5 +1,6 @@
 import importlib
 import os
+import re
 import sys
 import textwrap
 
@@ -10,6 +11,10 @@ from typer.testing import CliRunner
 from qtool.backend import BACKENDS, choose_backend, start_keras
 from qtool.cli import app
 from qtool.plugin import registry
+from tests.helpers import python
+
+BACKEND_NEUTRAL = {"experiments", "reports", "advice", "conformance", "test_atari.py"}
+BACKEND_NEUTRAL |= {"test_docs.py", "test_conveniences.py", "test_schema.py"}
 
 
 def pytest_addoption(parser):
@@ -25,7 +30,7 @@ def pytest_collection_modifyitems(items):
     """What hardly touches a backend is quick on the first one only."""
     if os.environ["KERAS_BACKEND"] != BACKENDS[0]:
         for item in items:
-            if {"experiments", "reports", "advice", "test_atari.py"} & set(item.path.parts[-2:]):
+            if BACKEND_NEUTRAL & set(item.path.parts[-2:]):
                 item.add_marker(pytest.mark.slow)
 
 
@@ -36,7 +41,7 @@ def pytest_report_header():
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("QTOOL_TRACEBACK", "FORCE_COLOR", "TTY_COMPATIBLE"):
+    for name in ("QTOOL_TRACEBACK", "FORCE_COLOR", "NO_COLOR", "TTY_COMPATIBLE"):
         monkeypatch.delenv(name, raising=False)
 
 
@@ -64,16 +69,17 @@ def cli():
 def install(tmp_path, monkeypatch):
     """Install a distribution of one module, with an entry point, as pip would lay it out."""
     site = tmp_path / "site"
-    site.mkdir()
+    site.mkdir(exist_ok=True)
     monkeypatch.syspath_prepend(site)
     names = []
 
-    def install(name, source):
+    def install(name, source, requires=()):
         names.append(name)
         (site / f"{name}.py").write_text(textwrap.dedent(source), encoding="utf-8")
         info = site / f"{name}-1.0.dist-info"
         info.mkdir()
-        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+        lines = [f"Name: {name}", "Version: 1.0", *(f"Requires-Dist: {r}" for r in requires)]
+        (info / "METADATA").write_text("\n".join(lines))
         (info / "entry_points.txt").write_text(f"[qtool]\n{name} = {name}\n")
         importlib.invalidate_caches()
         os.utime(site, ns=(len(names), len(names)))  # importlib.metadata caches by this time
@@ -83,3 +89,23 @@ def install(tmp_path, monkeypatch):
     registry.installed.cache_clear()
     for name in names:
         sys.modules.pop(name, None)
+
+
+@pytest.fixture
+def pip_install(tmp_path, monkeypatch):
+    """Without an index, so it fails if the package asks for anything by name."""
+    site = tmp_path / "site-packages"
+
+    def pip_install(folder):
+        flags = "--no-index", "--no-build-isolation", "--disable-pip-version-check"
+        result = python("-m", "pip", "install", *flags, "--target", site, folder)
+        assert result.returncode == 0, result.stderr
+        monkeypatch.syspath_prepend(site)
+        monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
+        registry.installed.cache_clear()
+        return site
+
+    yield pip_install
+    registry.installed.cache_clear()
+    for name in [name for name in sys.modules if re.match("qtool_(?!plugins)", name)]:
+        del sys.modules[name]

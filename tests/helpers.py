@@ -12,6 +12,7 @@ from qtool.recipe.reader import read_recipe
 from qtool.recipe.sources import from_overrides
 from qtool.training.assembly import assemble, make_environment
 
+REPOSITORY = Path(__file__).parents[1]
 ENVS = Path(__file__).with_name("envs.py")
 OWN_PARTS = Path(__file__).with_name("own_parts.py")
 QUICK = Path(__file__).with_name("quick.toml")

@@ -1,75 +1,177 @@
-"""The manual names all that there is, and its examples run."""
+"""The manual names all that there is, and its examples and commands run."""
 
 import re
+import shlex
+import shutil
+import tomllib
+from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
+import typer
+
 import qtool
+from docs import generate
+from qtool.cli import app
 from qtool.plugin import registry
-from qtool.recipe.kinds import SLOTS
+from qtool.recipe.declarations import CORE, kinds_of
 from qtool.recipe.reader import read_recipe
-from qtool.recipe.sources import SHIPPED
-from qtool.recipe.tables import EvalTable, TrainTable
-from tests.helpers import QUICK, rows
+from qtool.recipe.sources import shipped_recipes
+from qtool.testing import checks
+from tests.helpers import QUICK, REPOSITORY, python, rows
+
+PAGES = {
+    str(path.relative_to(REPOSITORY)): path
+    for pattern in ("*.md", "docs/*.md", "plugins/example/*.md")
+    for path in sorted(REPOSITORY.glob(pattern))
+}
+BLOCK = re.compile(r"(?:`([\w/.]+)`:\n\n)?^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+SHORT = "--set train.steps=640 --set train.warmup_steps=320 --set eval.every_steps=0"
+SHORTENED = {
+    "train": SHORT,
+    "eval": "--episodes 1",
+    "experiment": f"{SHORT} --seeds 1 --episodes 2",
+    "tune": f"{SHORT} --trials 1 --seeds 1 --episodes 2",
+}
+# Real time, a cluster or gigabytes. These are only parsed here, and have tests of their own.
+NOT_RUN = re.compile("dino|dodge|--scheduler|atari-nature|atari-lambda")
+SLOW_PAGES = ("README.md", "docs/atari.md", "docs/experiments.md", "docs/results.md")
+SLOW_PAGES += ("docs/screen.md", "docs/plugins.md", "plugins/example/README.md")
 
 
-def page(name):
-    return (Path(__file__).parents[1] / "docs" / name).read_text(encoding="utf-8")
+def text(name):
+    return PAGES[name].read_text(encoding="utf-8")
 
 
 def quoted(name):
-    return set(re.findall(r"`([\w.-]+)`", page(name)))
+    return set(re.findall(r"`([\w.-]+)`", text(f"docs/{name}")))
 
 
-def examples(name):
-    return re.findall(r"```python\n(.*?)```", page(name), re.DOTALL)
+def commands(block):
+    for line in block.splitlines():
+        for part in line.split("&&"):
+            words = shlex.split(part, comments=True)
+            words = [name for word in words for name in expanded(word)]
+            if words:
+                yield [words[0].removeprefix(".venv/bin/"), *words[1:]]
 
 
-def test_every_core_key_is_listed_and_no_other():
-    tables = {name: slot.core for name, slot in SLOTS.items()}
-    tables |= {"train": TrainTable, "eval": EvalTable}
-    keys = {f"{name}.{key}" for name, table in tables.items() for key in table.model_fields}
-    listed = {word for word in quoted("recipes.md") if word.partition(".")[0] in tables}
-    assert {word for word in listed if "." in word} == keys | {f"{name}.kind" for name in SLOTS}
+def expanded(word):
+    found = re.fullmatch(r"(.*)\{(.*)\}(.*)", word)
+    return [found[1] + name + found[3] for name in found[2].split(",")] if found else [word]
 
 
-def test_every_shipped_recipe_is_valid_and_listed():
-    names = {read_recipe(path).name for path in SHIPPED.glob("*.toml")}
-    assert "frozenlake" in names
-    assert names <= quoted("recipes.md") & quoted("results.md")
+@pytest.mark.parametrize("name", PAGES)
+def test_every_command_is_one_that_exists(name):
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text("utf-8"))["project"]
+    packages = {need.partition(">")[0] for need in project["optional-dependencies"]["all"]}
+    blocks = [block for _, language, block in BLOCK.findall(text(name)) if language == "sh"]
+    for words in (words for block in blocks for words in commands(block)):
+        match words:
+            case ["qtool", *rest]:
+                command = typer.main.get_command(app)
+                while rest and rest[0] in getattr(command, "commands", ()):
+                    command = command.commands[rest.pop(0)]
+                command.make_context("qtool", rest[: rest.index(">")] if ">" in rest else rest)
+            case ["python", "-m", module, *_]:
+                assert find_spec(module)
+            case ["pip", "install", *names]:
+                assert {n for n in names if n[0] not in ".-"} <= packages
+            case _:
+                assert words[0] in ("python3", "pytest", "sudo", "dask"), words
 
 
-def test_every_method_is_described():
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.slow if name in SLOW_PAGES else ())
+        for name in PAGES
+        if BLOCK.search(text(name))
+    ],
+)
+def test_a_page_can_be_followed(name, cli, pip_install):
+    """From top to bottom in one folder, with shorter runs."""
+    for folder in ("recipes", "benchmarks/study", "plugins/example"):
+        shutil.copytree(REPOSITORY / folder, folder)
+    if name == "docs/formats.md":
+        cli("train", "frozenlake", *SHORT.split())
+    if name == "docs/export.md" and qtool.backend.choose_backend(None) == "jax":
+        pytest.skip("TensorFlow converts")
+    names = {}
+    for file, language, block in BLOCK.findall(text(name)):
+        if file:
+            Path(file).write_text(block, "utf-8")
+        elif language == "python":
+            exec(block, names)
+        elif language == "toml" and not NOT_RUN.search(block):
+            Path("example.toml").write_text(block, "utf-8")
+            assert cli("check", "example.toml").exit_code == 0
+        for words in commands(block) if language == "sh" else ():
+            follow(words, cli, pip_install)
+
+
+def follow(words, cli, pip_install):
+    match words:
+        case ["pip", "install", *_, folder] if folder.startswith("./"):
+            pip_install(folder)
+        case ["qtool", "plugins", "test", name]:  # it changes sys.path
+            result = python("-m", "qtool", "plugins", "test", name)
+            assert result.returncode == 0, result.stdout
+        case ["qtool", *rest, ">", file]:
+            Path(file).write_bytes(cli(*rest).stdout_bytes)
+            read_recipe(file)
+        case ["qtool", name, *rest] if not NOT_RUN.search(" ".join(rest)):
+            result = cli(name, *rest, *SHORTENED.get(name, "").split())
+            assert result.exit_code == 0, (words, result.output)
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_every_link_leads_somewhere(name):
+    for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text(name)):
+        path = PAGES[name].parent / file if file else PAGES[name]
+        assert path.exists(), file
+        headings = re.findall("^#+ (.*)", path.read_text("utf-8"), re.MULTILINE) if anchor else ()
+        slugs = {re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings}
+        assert not anchor or anchor in slugs, (file, anchor)
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_every_key_that_is_named_exists(name):
+    for table, key in re.findall(rf"(?:`|--set \"?)({'|'.join(CORE)})\.(\w+)", text(name)):
+        known = {k for own in (CORE[table], *kinds_of(table).values()) for k in own.model_fields}
+        users_own = {"doubt", "width", "step", "KEY"}
+        assert key in {"kind", *known, *users_own}, f"{table}.{key}"
+
+
+def test_the_generated_pages_are_current():
+    for path, content in generate.pages().items():
+        assert path.read_text("utf-8") == content, "Run: python -m docs.generate"
+
+
+def test_every_shipped_recipe_is_listed():
+    assert "frozenlake" in shipped_recipes()
+    assert shipped_recipes().keys() <= quoted("recipes.md") & quoted("results.md")
+
+
+def test_every_method_and_check_is_described():
     entries = [e for e in registry.installed() if e.category in ("replay", "exploration", "agents")]
     assert {entry.name for entry in entries} <= quoted("methods.md")
+    assert {check.name for check in checks("qtool")} <= quoted("plugins.md")
 
 
 def test_every_logged_column_is_explained():
     goals = {"window_episodes": 5, "solved_at": 0, "stop_learning_at": 0}
     run = qtool.train(QUICK, overrides={"replay.kind": "prioritized", "train": goals}, quiet=True)
-    columns = {column for log in run.run_dir.glob("*.csv") for column in rows(log)[0]}
-    assert {"beta", "loss", "learning_stopped_at_step"} <= columns <= quoted("runs.md")
+    columns = {log.name: rows(log)[0].keys() for log in run.run_dir.glob("*.csv")}
+    assert {"beta", "loss", "learning_stopped_at_step"} <= columns["progress.csv"]
+    assert columns.pop("progress.csv") <= quoted("metrics.md")
+    assert {column for log in columns.values() for column in log} <= quoted("formats.md")
 
 
-def test_the_example_plugin_trains(install):
-    network, plugin = examples("plugins.md")
-    install("sticky", plugin)
-    Path("my_net.py").write_text(network, "utf-8")
-    changes = {"env.id": "Taxi-v4", "env.count": 2, "exploration.kind": "sticky"}
-    changes["network"] = {"kind": "my_net.py:build", "width": 32}
-    assert qtool.train(QUICK, overrides=changes, quiet=True).steps == 400
-
-
-def test_the_example_environment_gets_a_recipe_and_is_learned(cli):
-    Path("my_env.py").write_text(*examples("environments.md"), "utf-8")
+def test_the_example_environment_is_learned(cli):
+    Path("my_env.py").write_text(BLOCK.search(text("docs/environments.md"))[3], "utf-8")
     cli("init", "my_env.py:Corridor")
     assert "Nothing wrong" in cli("check", "corridor.toml").stdout
     run = qtool.train("corridor.toml", overrides={"train.steps": 4000}, quiet=True)
     assert run.best_return > 0.9
-
-
-def test_the_python_examples_run():
-    qtool.train("frozenlake", overrides={"train.steps": 500, "eval.every_steps": 0}, quiet=True)
-    names = {}
-    for example in examples("runs.md"):
-        exec(example, names)
-    assert (names["q_values"].shape, names["run"].steps) == ((2, 4), 2000)

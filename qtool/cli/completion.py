@@ -4,7 +4,7 @@ import warnings
 from glob import escape, glob
 from os.path import expanduser
 
-from qtool.plugin.options import describe
+from qtool.plugin.options import Options, describe
 from qtool.recipe.declarations import CORE, kinds_of
 from qtool.recipe.inline import inline_toml
 from qtool.recipe.sources import shipped_recipes
@@ -31,7 +31,8 @@ def assignments(incomplete: str) -> list[str]:
 
 def _values_by_key() -> dict[str, list[str]]:
     values: dict[str, list[str]] = {}
-    for table, core in {"": TopLevel, **CORE}.items():
+    tables: dict[str, type[Options]] = {"": TopLevel, **CORE}
+    for table, core in tables.items():
         prefix, kinds = f"{table}." if table else "", kinds_of(table)
         if kinds:
             values[f"{prefix}kind"] = list(kinds)

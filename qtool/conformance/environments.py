@@ -53,6 +53,7 @@ class _Play(Rehearsal):
         return {"own": self.environment.get_state(), "rng": self._rng.bit_generator.state}
 
     def set_state(self, state: State) -> None:
+        self.environment.observe(self.copies)  # as a run does when it is built
         self.environment.set_state(state["own"])
         self._rng.bit_generator.state = state["rng"]
 

@@ -39,7 +39,7 @@ class Subject:
     def recipe(self, changes: Mapping[str, Any] | None = None) -> Recipe:
         """The other plugins are the defaults, where those go with this one."""
         env = {"count": 3} if self.table == "env" else task.env_table("number", masked=False)
-        layers = [
+        layers: list[Mapping[str, Any]] = [
             _BASE | ({"backend": self.backend} if self.backend else {}),
             {"env": env},
             {self.table: {"kind": self.kind}, **self._partner()},

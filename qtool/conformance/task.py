@@ -17,7 +17,7 @@ _SIDES = {"picture": 39, "large picture": 84}
 _TOLERANCE = 0.15  # a return over several steps also counts the exploring ones
 
 
-class Known(gymnasium.Env[Any, int]):
+class Known(gymnasium.Env[Any, Any]):
     """An episode begins in any state.
 
     LOOP pays 1 for ever, but for a time limit. APPROACH pays nothing and leads to FORK. There the

@@ -1,11 +1,13 @@
 """A Keras model as an ONNX graph."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 import tf2onnx
+from onnx import helper, numpy_helper
 
 from qtool.experience.records import Array
 
@@ -34,4 +36,25 @@ def to_onnx(q_function: Callable[..., Any], frames: Mapping[str, Array]) -> Any:
         for index, array in enumerate(frames.values())
     ]
     traced = tf.function(q_function, input_signature=specs, autograph=False)
-    return tf2onnx.convert.from_function(traced, specs, opset=OPSET)[0]
+    model = tf2onnx.convert.from_function(traced, specs, opset=OPSET)[0]
+    _embed_constants(model.graph, traced.get_concrete_function().graph.captures)
+    _replace_erfc(model.graph)
+    return model
+
+
+def _embed_constants(graph: Any, captures: Iterable[tuple[Any, Any]]) -> None:
+    """tf2onnx makes an input of a tensor that a layer holds, such as `Normalization`'s mean."""
+    held = {placeholder.name: value for value, placeholder in captures}
+    for port in [port for port in graph.input if port.name in held]:
+        graph.initializer.append(numpy_helper.from_array(held[port.name].numpy(), port.name))
+        graph.input.remove(port)
+
+
+def _replace_erfc(graph: Any) -> None:
+    """GELU has one, and ONNX only 1 − erf."""
+    for index, node in reversed(list(enumerate(graph.node))):
+        if node.op_type == "Erfc":
+            result, erf, one = (node.output[0] + suffix for suffix in ("", "/erf", "/one"))
+            node.op_type, node.output[0] = "Erf", erf
+            graph.initializer.append(numpy_helper.from_array(np.ones((), np.float32), one))
+            graph.node.insert(index + 1, helper.make_node("Sub", [one, erf], [result]))

@@ -88,7 +88,7 @@ def _samples(leaf: Leaf, history: int, rng: np.random.Generator) -> Array:
     high = np.where(np.isfinite(high), high, np.maximum(low, -1) + 2)
     rows = (_ROWS, history) if history > 1 else (_ROWS,)
     if leaf.dtype == "float32":
-        values = rng.uniform(low, high, (*rows, low.size))
+        values: Array = rng.uniform(low, high, (*rows, low.size))
     else:
         values = rng.integers(low.astype(int), high.astype(int), (*rows, low.size), endpoint=True)
     return values.reshape(*rows, *leaf.shape).astype(leaf.dtype)

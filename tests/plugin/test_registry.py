@@ -44,6 +44,15 @@ def test_a_shared_name_needs_its_provider_but_the_default_stays(install):
     assert quick_recipe({}).exploration.kind.name == "qtool:linear"
 
 
+def test_a_run_resumes_once_a_name_of_its_is_shared(install):
+    changes = {"exploration.kind": "constant", "exploration.epsilon": 0.3}
+    qtool.train(QUICK, out="run", overrides=changes, quiet=True)
+    install("stranger", ALWAYS_LEFT % "constant")
+    changes = {"exploration.kind": "qtool:constant", "train.steps": 500}
+    qtool.resume("run", overrides=changes, quiet=True)
+    assert rows("run/progress.csv")[-1]["epsilon"] == "0.3"
+
+
 def test_a_plugin_keeps_an_option_that_the_core_has_too(install):
     install(
         "stranger",
@@ -83,6 +92,8 @@ def test_a_replay_and_an_agent_that_do_not_fit_are_refused(install):
     [
         ("import no_such_package", "no_such_package"),
         ("raise SystemExit(3)", "SystemExit"),
+        ("QTOOL_API = 2", "needs plugin API 2.*Install a newer qtool"),
+        ("from qtool.plugin import Recurrent", "Install a newer qtool"),
         ("from qtool.plugin import hookimpl\n@hookimpl\ndef qtool_netwroks(): ...", "netwroks"),
         (
             "from qtool.plugin import hookimpl\n@hookimpl\ndef qtool_agents(): return {'x': int}",

@@ -51,7 +51,7 @@ class Dino(Screen):
     """The real chrome://dino, in Chromium or Chrome."""
 
     Options: ClassVar[Any] = DinoOptions
-    examples = ({},)
+    examples: ClassVar[Any] = ({},)
 
     @classmethod
     def game(cls, options: DinoOptions) -> BrowserGame:

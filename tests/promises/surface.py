@@ -1,0 +1,117 @@
+"""All that a program, a recipe or a plugin may rely on, a line each.
+
+After adding to it: python -m tests.promises.surface
+"""
+
+import inspect
+import re
+from pathlib import Path
+
+import typer
+
+import qtool
+import qtool.plugin
+import qtool.testing
+from qtool.cli import app
+from qtool.plugin import registry
+from qtool.plugin.base import glossary_of
+from qtool.plugin.hooks import Hooks
+from qtool.plugin.options import Options, describe
+from qtool.recipe.declarations import CORE, kinds_of
+from qtool.recipe.inline import inline_toml
+from qtool.recipe.sources import shipped_recipes
+from qtool.recipe.tables import TopLevel
+from qtool.runs import glossary
+
+SNAPSHOT = Path(__file__).with_name("surface.txt")
+MADE_BY_QTOOL = {"TrainedAgent", "Check", "Ring", "Run", "Shell", "NetworkCall"}
+
+
+def parameters(name, function):
+    for place, p in enumerate(inspect.signature(function).parameters.values()):
+        position = "keyword" if p.kind is p.KEYWORD_ONLY else place
+        default = "" if p.default is p.empty else f" = {p.default!r}"
+        if p.name not in ("self", "cls"):
+            yield f"{name}({position}: {p.name}{default})"
+
+
+def members(name, cls):
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("qtool")]
+    declared = {key for base in ours for key in (*vars(base), *inspect.get_annotations(base))}
+    sources = "".join(map(inspect.getsource, ours))
+    declared |= set(re.findall(r"^ {8}self\.(\w+)(?::.*)? = ", sources, re.MULTILINE))
+    for key in declared:
+        if not key.startswith(("_", "model_")):
+            is_abstract = key in getattr(cls, "__abstractmethods__", ())
+            yield f"{name}.{key}" + " abstract" * is_abstract
+            if callable(member := getattr(cls, key, None)):
+                yield from parameters(f"{name}.{key}", member)
+    if not (cls.__name__ in MADE_BY_QTOOL or issubclass(cls, Exception | Options)):
+        yield from parameters(name, cls)
+
+
+def python_names():
+    for module in (qtool, qtool.plugin, qtool.testing):
+        for key in module.__all__:
+            name, value = f"{module.__name__}.{key}", getattr(module, key)
+            yield name
+            if inspect.isfunction(value):
+                yield from parameters(name, value)
+            elif inspect.isclass(value) and value.__module__.startswith("qtool"):
+                yield from members(name, value)
+
+
+def flags(name, command):
+    yield name
+    arguments = [p for p in command.params if p.param_type_name == "argument"]
+    yield from (
+        f"{name} argument {place}" + " required" * p.required for place, p in enumerate(arguments)
+    )
+    for p in command.params:
+        if p not in arguments:
+            yield from (
+                f"{name} {flag}" + " required" * p.required for flag in p.opts + p.secondary_opts
+            )
+    for word, inner in getattr(command, "commands", {}).items():
+        yield from flags(f"{name} {word}", inner)
+
+
+def keys(place, options):
+    for key, about in describe(options).items():
+        default = "" if about["default"] is None else f" = {inline_toml(about['default'])}"
+        yield f"{place}{key}{default}" + " required" * about["required"]
+        yield from (f"{place}{key} may be {choice}" for choice in about["choices"] or ())
+        annotation = options.model_fields[key].annotation
+        for inner in (annotation, *getattr(annotation, "__args__", ())):
+            if inspect.isclass(inner) and issubclass(inner, Options):
+                yield from keys(f"{place}{key}.", inner)
+
+
+def recipe_keys():
+    yield from keys("", TopLevel)
+    for table, core in CORE.items():
+        yield from keys(f"{table}.", core)
+        for kind, options in kinds_of(table).items():
+            yield f"{table} {kind}"
+            yield from keys(f"{table} {kind}: ", options)
+
+
+def surface():
+    metrics = {name for entry in registry.installed() for name in glossary_of(entry.plugin)}
+    parts = {
+        "python": python_names(),
+        "hook": (name for name in vars(Hooks) if not name.startswith("_")),
+        "command": flags("qtool", typer.main.get_command(app)),
+        "key": recipe_keys(),
+        "recipe": shipped_recipes(),
+        "metric": {*glossary.CORE, *metrics},
+    }
+    return {f"{label} {line}" for label, lines in parts.items() for line in lines}
+
+
+def recorded():
+    return set(SNAPSHOT.read_text("utf-8").splitlines())
+
+
+if __name__ == "__main__":
+    SNAPSHOT.write_text("".join(f"{line}\n" for line in sorted(recorded() | surface())), "utf-8")

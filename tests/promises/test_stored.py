@@ -1,0 +1,66 @@
+"""What any release has stored opens, resumes and gives the values that it gave then."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from qtool.runs import formats
+from tests.helpers import rows
+from tests.promises.stored import CHECKPOINTS, COMMANDS, RUNS, extended, q_values
+
+FOLDERS = sorted(Path(__file__).parent.glob("format-*"))
+as_stored = pytest.mark.skipif(os.environ["KERAS_BACKEND"] == "jax", reason="it keeps its backend")
+
+
+@pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)
+def values(request):
+    shutil.copytree(request.param, ".", dirs_exist_ok=True)
+    return json.loads(Path("values.json").read_bytes())
+
+
+def test_the_newest_format_has_its_files():
+    newest = max(formats.CHECKPOINT, formats.RUN_FOLDER, formats.STATE, formats.EXPERIMENT)
+    assert {folder.name for folder in FOLDERS} >= {f"format-{n + 1}" for n in range(newest)}
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_a_checkpoint(cli, values, name):
+    given = q_values(name, values[name]["observations"])
+    assert np.array(given) == pytest.approx(np.array(values[name]["q_values"]), abs=1e-4)
+    scored = cli("eval", name, "--episodes", 2, "--backend", os.environ["KERAS_BACKEND"], "--json")
+    assert json.loads(scored.stdout)["episodes"] == 2
+
+
+@pytest.mark.filterwarnings("error::qtool.QtoolWarning")
+@pytest.mark.parametrize("name", RUNS)
+def test_a_run(values, name):
+    given, stored = extended(Path(name)), values[name]
+    assert given["episodes"] == stored["episodes"]
+    assert given["q_values"][0] == pytest.approx(stored["q_values"][0], abs=1e-3)
+
+
+@as_stored
+def test_an_experiment(cli, values):
+    Path("experiment/small/seed-1/outcome.json").unlink()  # so that this run is taken up again
+    given = json.loads(cli(*COMMANDS["experiment"].split(), "--json").stdout)
+    assert given["recipes"][0].items() >= values["experiment"]["recipes"][0].items()
+
+
+@as_stored
+def test_a_study(cli, values):
+    given = json.loads(cli(*COMMANDS["study"].split(), "--json").stdout)
+    assert given.items() >= values["study"].items()
+
+
+@as_stored
+@pytest.mark.slow
+def test_a_study_searches_on_and_all_is_reported(cli, values):
+    given = json.loads(cli(*COMMANDS["study"].split(), "--trials", 3, "--json").stdout)
+    assert given["trials"][:2] == values["study"]["trials"]
+    assert given["trials"][2]["state"] == "complete"
+    assert cli("report", "experiment", "study", "run").exit_code == 0
+    assert rows("experiment/figures/scores.csv")

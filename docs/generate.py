@@ -80,9 +80,10 @@ def _keys(rows: dict[str, dict[str, Any]], prefix: str) -> Iterator[str]:
     def cells(key: str, about: dict[str, Any]) -> tuple[str, ...]:
         default = "" if about["default"] is None else f"`{inline_toml(about['default'])}`"
         choices = f" One of: {', '.join(about['choices'])}." if about["choices"] else ""
+        is_required = about["required"] and "Left out" not in about["help"]
         return (
             f"`{prefix}{key}`",
-            "required" if about["required"] else default,
+            "required" if is_required else default,
             about["help"] + choices,
         )
 

@@ -96,16 +96,19 @@ def pip_install(tmp_path, monkeypatch):
     """Without an index, so it fails if the package asks for anything by name."""
     site = tmp_path / "site-packages"
 
+    def forget():
+        registry.installed.cache_clear()
+        for name in [name for name in sys.modules if re.match("qtool_(?!plugins)", name)]:
+            del sys.modules[name]
+
     def pip_install(folder):
-        flags = "--no-index", "--no-build-isolation", "--disable-pip-version-check"
+        flags = "--upgrade", "--no-index", "--no-build-isolation", "--disable-pip-version-check"
         result = python("-m", "pip", "install", *flags, "--target", site, folder)
         assert result.returncode == 0, result.stderr
         monkeypatch.syspath_prepend(site)
         monkeypatch.setenv("PYTHONPATH", str(site), prepend=os.pathsep)
-        registry.installed.cache_clear()
+        forget()
         return site
 
     yield pip_install
-    registry.installed.cache_clear()
-    for name in [name for name in sys.modules if re.match("qtool_(?!plugins)", name)]:
-        del sys.modules[name]
+    forget()

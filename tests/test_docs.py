@@ -36,8 +36,8 @@ SHORTENED = {
 }
 # Real time, a cluster or gigabytes. These are only parsed here, and have tests of their own.
 NOT_RUN = re.compile("dino|dodge|--scheduler|atari-nature|atari-lambda")
-SLOW_PAGES = ("README.md", "docs/atari.md", "docs/experiments.md", "docs/results.md")
-SLOW_PAGES += ("docs/screen.md", "docs/plugins.md", "plugins/example/README.md")
+SLOW_PAGES = ("docs/atari.md", "docs/experiments.md", "docs/results.md")
+SLOW_PAGES += ("docs/screen.md", "plugins/example/README.md")
 
 
 def text(name):
@@ -102,6 +102,8 @@ def test_a_page_can_be_followed(name, cli, pip_install):
     for file, language, block in BLOCK.findall(text(name)):
         if file:
             Path(file).write_text(block, "utf-8")
+            if "/src/" in file:  # in place of the editable install
+                pip_install(f"./{Path(file).parts[0]}")
         elif language == "python":
             exec(block, names)
         elif language == "toml" and not NOT_RUN.search(block):

@@ -1,6 +1,7 @@
 """The checks of an agent."""
 
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,7 @@ from qtool.conformance.training import Training, checkpoint, expect_to_learn
 from qtool.experience.records import Batch, Observations, Progress
 from qtool.plugin.agent import Loss
 from qtool.plugin.base import Tensor
+from qtool.recipe.recipe import Recipe
 from qtool.training.assembly import begin, make_environment
 
 _ROWS = 7
@@ -27,6 +29,13 @@ _FIXES = {
 
 def shapes(subject: Subject) -> None:
     recipe = subject.recipe()
+    for holds in sorted({"transitions", "targets"} & set(subject.plugin.accepts)):
+        plan = replace(recipe.plan, batches_hold=holds)
+        if not list(subject.plugin.conflicts(recipe.agent.options, plan)):
+            _expect_shapes(recipe, holds)
+
+
+def _expect_shapes(recipe: Recipe, holds: str) -> None:
     start_keras(choose_backend(recipe.backend))
     import keras
 
@@ -34,7 +43,7 @@ def shapes(subject: Subject) -> None:
     from qtool.learner.noise import with_noise
 
     with closing(make_environment(recipe.env)) as environment, no_needless_tensorflow():
-        setup = begin(recipe, environment)
+        setup = replace(begin(recipe, environment), batches_hold=holds)
         agent = recipe.agent.create(setup)
         models = build_models(setup, recipe.network.create(setup), agent, recipe.network.core)
     layers = [models.whole, *agent.extra_layers()]
@@ -44,16 +53,15 @@ def shapes(subject: Subject) -> None:
         inputs = with_noise(observations.frames, models.noise, keras.ops.zeros, keras.ops)
         return models.whole(inputs, training=training)
 
-    for holds in {"transitions", "targets"} & set(agent.accepts):
-        verdict = agent.loss(_batch(holds), network, network)
-        expect(isinstance(verdict, Loss), "`loss` gave no `Loss`", "Return a `qtool.plugin.Loss`")
-        parts = {"losses": verdict.losses, "errors": verdict.errors, **verdict.metrics}
-        for name, tensor in parts.items():
-            expect(
-                (shape := tuple(np.shape(tensor))) == (_ROWS,),
-                f"For a batch of {_ROWS}, `{name}` has shape {shape}",
-                "Give one number per sample: the learner weights and averages them",
-            )
+    verdict = agent.loss(_batch(holds), network, network)
+    expect(isinstance(verdict, Loss), "`loss` gave no `Loss`", "Return a `qtool.plugin.Loss`")
+    parts = {"losses": verdict.losses, "errors": verdict.errors, **verdict.metrics}
+    for name, tensor in parts.items():
+        expect(
+            (shape := tuple(np.shape(tensor))) == (_ROWS,),
+            f"For a batch of {_ROWS}, `{name}` has shape {shape}",
+            "Give one number per sample: the learner weights and averages them",
+        )
     for name, held in vars(agent).items():
         weights = held.trainable_weights if isinstance(held, keras.Layer) else ()
         expect(

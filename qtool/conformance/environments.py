@@ -15,7 +15,7 @@ from qtool.experience.records import Array, Observations, Progress, State, Steps
 from qtool.experience.spaces import Spaces
 from qtool.training.assembly import make_environment
 
-_ROUNDS = 100
+_ROUNDS, _MOST_ROUNDS = 100, 5000
 _FIELDS = {
     "copies": "int",
     "first": "bool",
@@ -97,7 +97,10 @@ def episodes(subject: Subject) -> None:
     """Each step goes on from the last, or begins an episode."""
     with closing(_Play(subject)) as play:
         following: dict[int, Any] = {}
-        for _ in range(_ROUNDS):
+        beginnings = 0
+        for played in range(_MOST_ROUNDS):
+            if played >= _ROUNDS and beginnings > len(play.copies):
+                return
             seen = asdict(play.environment.observe(play.copies))
             view = play.environment.observe(play.copies)
             expect(
@@ -111,6 +114,7 @@ def episodes(subject: Subject) -> None:
                 "A step changes the arrays of the view before it",
                 "Give copies of arrays that you go on writing to",
             )
+            beginnings += int(steps.first.sum())
             for row, copy in enumerate(steps.copies.tolist()):
                 expect(
                     steps.first[row] == (copy not in following),
@@ -125,6 +129,9 @@ def episodes(subject: Subject) -> None:
                 following[copy] = _row(steps.next_observations, row)
                 if steps.episode_over[row]:
                     del following[copy]
+    raise SkipTest(
+        f"No episode ended in {_MOST_ROUNDS:,} steps. Give `examples` with shorter ones."
+    )
 
 
 def _row(observations: Observations, row: int) -> dict[str, Array]:

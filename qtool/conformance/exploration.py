@@ -1,14 +1,17 @@
 """The checks of an exploration."""
 
-from contextlib import closing
+from collections.abc import Sequence
+from contextlib import closing, nullcontext, suppress
 from typing import Any
 
 import numpy as np
 
+from qtool.blame import describe
 from qtool.conformance import task
 from qtool.conformance.check import expect, expect_array
 from qtool.conformance.rehearsal import WithoutKeras
 from qtool.conformance.subject import STEPS, Subject, expect_metrics
+from qtool.errors import InputError
 from qtool.experience.records import Array, Observations, Steps, View
 
 _BEST = 1
@@ -16,10 +19,19 @@ _BEST = 1
 
 class _Exploring(WithoutKeras):
     def __init__(
-        self, subject: Subject, form: str = "vector", *, masked: bool = False, history: int = 1
+        self,
+        subject: Subject,
+        forms: Sequence[str] = task.FORMS,
+        *,
+        masked: bool = False,
+        history: int = 1,
     ) -> None:
-        env = task.env_table(form, masked=masked, history=history)
-        self._build(subject.recipe({"env": env}), "exploration")
+        """On the first of the observations that it takes."""
+        for form in forms:
+            env = task.env_table(form, masked=masked, history=history)
+            with suppress(InputError) if form != forms[-1] else nullcontext():
+                self._build(subject.recipe({"env": env}), "exploration")
+                break
 
     def _q(self, observations: Observations) -> Array:
         rows = len(observations.frames["observation"])
@@ -42,16 +54,26 @@ class _Exploring(WithoutKeras):
         return actions
 
     def _see(self, steps: Steps) -> Any:
-        if (bonus := self.plugin.observe(steps, self.progress)) is not None:
+        try:
+            bonus = self.plugin.observe(steps, self.progress)
+        except Exception as error:
+            fix = "Let `observe` do without what `act` keeps: in the warm-up it alone is called"
+            expect(self.progress.steps > self.setup.warmup_steps, describe(error).rstrip("."), fix)
+            raise
+        if bonus is not None:
             bonus = np.array(bonus, float)
             expect_array(bonus, "The bonus that `observe` gave", steps.copies.shape, "float")
         return steps.actions.copy(), bonus
 
 
 def shapes(subject: Subject) -> None:
-    for form, history in [("vector", 1), ("number", 1), ("picture", 2)]:
-        with closing(_Exploring(subject, form, history=history)) as exploring:
-            exploring.play(100)
+    variants = [_Exploring(subject)]
+    for form, history in [("number", 1), ("picture", 2)]:
+        with suppress(InputError):  # it may refuse what it is not made for
+            variants.append(_Exploring(subject, [form], history=history))
+    for exploring in variants:
+        with closing(exploring):
+            exploring.play(200)
             expect_metrics(exploring.plugin, exploring.progress)
 
 

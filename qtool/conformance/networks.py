@@ -1,6 +1,7 @@
 """The checks of a network."""
 
 from dataclasses import asdict
+from unittest import SkipTest
 
 import numpy as np
 from gymnasium import spaces
@@ -16,7 +17,7 @@ from qtool.plugin.agent import Agent, Loss, NetworkCall, OutputLayer
 from qtool.plugin.base import Setup, Tensor
 
 _ACTIONS, _PER_ACTION, _ROWS = 3, 5, 4
-_PICTURE, _VECTOR = spaces.Box(0, 255, (40, 48, 3), np.uint8), spaces.Box(-1, 1, (2,))
+_PICTURE, _VECTOR = spaces.Box(0, 255, (84, 84, 3), np.uint8), spaces.Box(-1, 1, (2,))
 _OBSERVATIONS = (_VECTOR, spaces.Discrete(4), _PICTURE, spaces.Dict(eye=_PICTURE, speed=_VECTOR))
 
 
@@ -36,12 +37,13 @@ class _Distributional(Agent):
 
 def shapes(subject: Subject) -> None:
     recipe = subject.recipe()
+    pairs = [(s, Spaces.from_gymnasium(s, spaces.Discrete(_ACTIONS))) for s in _OBSERVATIONS]
+    if not (fitting := [(space, given) for space, given in pairs if fits(recipe, given)]):
+        raise SkipTest("It takes none of the kit's observations.")
     start_keras(choose_backend(recipe.backend))
     from qtool.learner.model import build_models
 
-    for space in _OBSERVATIONS:
-        if not fits(recipe, given := Spaces.from_gymnasium(space, spaces.Discrete(_ACTIONS))):
-            continue
+    for space, given in fitting:
         setup = Setup(spaces=given, rng=np.random.default_rng(0), **asdict(recipe.plan))
         network, agent = recipe.network.create(setup), _Distributional(None, setup)
         with no_needless_tensorflow():

@@ -11,6 +11,7 @@ import numpy as np
 
 from qtool.conformance.check import are_equal, expect
 from qtool.conformance.subject import Subject
+from qtool.experience.choices import random_actions
 from qtool.experience.history import History
 from qtool.experience.records import Array, Progress, State, Steps, View
 from qtool.recipe.recipe import Recipe
@@ -81,6 +82,10 @@ class WithoutKeras(Rehearsal):
         env = recipe.env.core
         self._history = History(self.setup.spaces.leaves, count=env.count, length=env.history)
 
+    def _at_random(self, view: View) -> Array:
+        actions, masks = self.setup.spaces.actions.count, view.observations.masks
+        return random_actions(self.setup.rng, len(view.copies), actions, masks)
+
     @abstractmethod
     def _act(self, view: View) -> Array: ...
 
@@ -91,9 +96,13 @@ class WithoutKeras(Rehearsal):
     def play(self, steps: int) -> list[Any]:
         course, progress, end = [], self.progress, self.progress.steps + steps
         while progress.steps < end:
-            copies = np.arange(self.setup.rng.random() < 0.2, self.setup.count)
+            is_one_busy = self.setup.count > 1 and self.setup.rng.random() < 0.2
+            copies = np.arange(int(is_one_busy), self.setup.count)
             view = self._history.push(self.environment.observe(copies))
-            taken = self.environment.step(self._act(view))
+            is_warming_up = progress.steps < self.setup.warmup_steps
+            taken = self.environment.step(
+                self._at_random(view) if is_warming_up else self._act(view)
+            )
             progress.steps += len(copies)
             progress.episodes += int(taken.episode_over.sum())
             course.append(self._see(taken))

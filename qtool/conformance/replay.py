@@ -1,6 +1,6 @@
 """The checks of a replay. A table in NumPy learns from it, so they take a moment."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict
 from typing import Any
 from unittest import SkipTest
@@ -11,7 +11,8 @@ from qtool.conformance import task
 from qtool.conformance.check import expect, expect_array
 from qtool.conformance.rehearsal import WithoutKeras
 from qtool.conformance.subject import STEPS, Subject, expect_metrics
-from qtool.experience.choices import greedy_actions, random_actions
+from qtool.errors import InputError
+from qtool.experience.choices import greedy_actions
 from qtool.experience.records import Array, Batch, Observations, State, Steps, View
 from qtool.training.cadence import Cadence, chunks
 
@@ -43,11 +44,9 @@ class _Replaying(WithoutKeras):
         return self.table[self._states(observations)]
 
     def _act(self, view: View) -> Array:
-        rng, rows, masks = self.setup.rng, len(view.copies), view.observations.masks
-        is_warming_up = self.progress.steps < self.setup.warmup_steps
-        greedy = greedy_actions(self._q(view.observations), masks)
-        explores = rng.random(rows) < (1 if is_warming_up else _EPSILON)
-        return np.where(explores, random_actions(rng, rows, 2, masks), greedy)
+        greedy = greedy_actions(self._q(view.observations), view.observations.masks)
+        explores = self.setup.rng.random(len(greedy)) < _EPSILON
+        return np.where(explores, self._at_random(view), greedy)
 
     def _see(self, steps: Steps) -> Any:
         self.plugin.add(steps)
@@ -120,8 +119,11 @@ class _Replaying(WithoutKeras):
 
 
 def shapes(subject: Subject) -> None:
-    for history in (1, 2):
-        with closing(_Replaying(subject, history=history)) as replaying:
+    variants = [_Replaying(subject)]
+    with suppress(InputError):  # it need not take a history
+        variants.append(_Replaying(subject, history=2))
+    for replaying in variants:
+        with closing(replaying):
             replaying.play(STEPS // 4)
             expect_metrics(replaying.plugin, replaying.progress)
 

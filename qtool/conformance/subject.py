@@ -9,7 +9,7 @@ from unittest import SkipTest
 
 from qtool.conformance import task
 from qtool.conformance.check import Failure, expect
-from qtool.errors import InputError
+from qtool.errors import InputError, MissingPackage
 from qtool.experience.records import Progress
 from qtool.plugin import registry
 from qtool.plugin.options import describe
@@ -17,6 +17,7 @@ from qtool.recipe.kinds import SLOTS
 from qtool.recipe.reader import read_sources, read_tables
 from qtool.recipe.recipe import Recipe
 from qtool.recipe.sources import from_overrides
+from qtool.runs import glossary
 
 STEPS = 2400
 _BASE = {
@@ -44,7 +45,7 @@ class Subject:
             {"env": env},
             {self.table: {"kind": self.kind}, **self._partner()},
             changes or {},
-            {self.table: self.example},
+            {key if "." in key else f"{self.table}.{key}": v for key, v in self.example.items()},
         ]
         return read_sources("kit", [from_overrides(layer, "the kit's recipe") for layer in layers])
 
@@ -63,8 +64,11 @@ class Subject:
 def options(subject: Subject) -> None:
     try:
         recipe = subject.recipe()
+    except MissingPackage:
+        raise
     except InputError as error:
-        raise Failure(f"{error}\nFix: Set its `examples` to tables that it takes.") from error
+        fix = 'Set its `examples` to options that it takes, or to keys such as "env.count"'
+        raise Failure(f"{error}\nFix: {fix}.") from error
     kind = getattr(recipe, subject.table).kind
     if kind.provider:  # a user's own file is in no listing
         expect(subject.plugin.__doc__, "It has no docstring", "Write one: that is its help")
@@ -89,3 +93,4 @@ def expect_metrics(plugin: Any, progress: Progress) -> None:
             f"Its metric {name!r} is a {type(value).__name__}",
             "Give a dict from names to plain numbers",
         )
+        expect(name not in glossary.CORE, f"The run has a metric `{name}` already", "Rename it")

@@ -53,7 +53,7 @@ class Training(Rehearsal):
             "exploration.end": 0.2,
             "optimizer.learning_rate": {"start": rate, "end": rate / 20},
         }
-        recipe = subject.recipe(changes)
+        self.recipe = recipe = subject.recipe(changes)
         self.loop = assemble(recipe, make_environment(recipe.env))
         spaces = self.loop.environment.spaces
         self.frames = spaces.stack([spaces.read(task.observation_of(s, form)) for s in task.STATES])
@@ -83,10 +83,11 @@ def checkpoint(subject: Subject) -> None:
     with closing(Training(subject)) as training, TemporaryDirectory() as folder:
         training.play(150)
         expected = training.q_values()
-        check_that_it_can_be_stored(model := training.loop.learner.q_model())
+        model, tables = training.loop.learner.q_model(), training.recipe.to_tables()
+        check_that_it_can_be_stored(model, tables)
         with no_needless_tensorflow():
             model.save(path := Path(folder, "kit.keras"))
-        stored = load_model(path).predict_on_batch(training.frames["observation"])
+        stored = load_model(path, tables).predict_on_batch(training.frames["observation"])
     expect(
         np.allclose(stored, expected, rtol=1e-3, atol=1e-4),
         "Its checkpoint gives other Q-values than the network that was saved",

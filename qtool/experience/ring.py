@@ -38,7 +38,7 @@ class Ring:
         self.rewards = np.zeros(self.size, np.float32)
         """For learning."""
         self.terminal = np.zeros(self.size, bool)
-        self.outcomes = np.zeros(self.size, np.uint8)
+        self._outcomes = np.zeros(self.size, np.uint8)
         """SUCCESS where a successful episode ends, FAILURE at any other terminal step, else 0."""
         self.is_step = np.zeros(self.size, bool)
         """The slot holds a step whose history and next frame are all still stored."""
@@ -61,9 +61,9 @@ class Ring:
         self.actions[slots] = pick(steps.actions, rows)
         self.rewards[slots] = pick(steps.learning_rewards, rows)
         self.terminal[slots] = terminal
-        self.outcomes[slots] = terminal
+        self._outcomes[slots] = terminal
         if steps.successes is not None:
-            self.outcomes[self.cursors[steps.copies[steps.successes]] % self.size] = SUCCESS
+            self._outcomes[self.cursors[steps.copies[steps.successes]] % self.size] = SUCCESS
         self.is_step[slots] = True
         following = self._advance(copies, cursors)
         self._write(following, steps.next_observations, rows)
@@ -93,7 +93,7 @@ class Ring:
 
     def __len__(self) -> int:
         """The number of steps stored."""
-        return int(np.count_nonzero(self.is_step[: self.used]))
+        return int(np.count_nonzero(self.is_step[: self._used]))
 
     @property
     def is_on_device(self) -> bool:
@@ -101,7 +101,7 @@ class Ring:
         return self._take_from_device is not None
 
     @property
-    def used(self) -> int:
+    def _used(self) -> int:
         """No slot from this one on has held a step."""
         return min(max(self.cursors.tolist()), self.size)
 
@@ -118,7 +118,7 @@ class Ring:
 
     def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
         """Slots of stored steps, each as likely as any other, with replacement."""
-        wanted, used = math.prod(shape), self.used
+        wanted, used = math.prod(shape), self._used
         drawn = (rng.random(wanted + wanted // 8 + 8) * used).astype(np.int64)
         slots = drawn[self.is_step.take(drawn)]
         while len(slots) < wanted:
@@ -178,7 +178,7 @@ class Ring:
             "actions": self.actions,
             "rewards": self.rewards,
             "terminal": self.terminal,
-            "outcomes": self.outcomes,
+            "outcomes": self._outcomes,
             "is_step": self.is_step,
             "depth": self.depth,
             "cursors": self.cursors,

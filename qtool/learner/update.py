@@ -89,7 +89,10 @@ class Update:
         used = ops.cast(weights > 0, "float32")
         shares = used / ops.maximum(ops.sum(used), 1)
         means = [ops.sum(shares * ops.cast(m, "float32")) for m in verdict.metrics.values()]
-        self.metric_names = ["loss", *verdict.metrics]
+        self.metric_names = [
+            "loss",
+            *("plugin_loss" if n == "loss" else n for n in verdict.metrics),
+        ]
         return loss, ops.concatenate([verdict.errors, ops.stack([loss, *means])])
 
     def apply(self, gradients: list[Tensor], learning_rate: Tensor) -> None:

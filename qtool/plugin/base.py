@@ -55,12 +55,7 @@ class Plugin:
     glossary: ClassVar[Mapping[str, Metric]] = {}
     """Of its metrics, beside those of its base classes. One that is left out is shown by name."""
     examples: ClassVar[Sequence[Mapping[str, Any]]] = ({},)
-    """What the conformance kit writes in its table, each in turn."""
-
-    @classmethod
-    def risks(cls, options: Any) -> list[str]:
-        """What these options would import, start or press: a stranger's need the user's consent."""
-        return []
+    """Options for the conformance kit to try, in turn. A dotted key is one of another table."""
 
     @classmethod
     def conflicts(cls, options: Any, plan: Plan) -> Iterable[str]:

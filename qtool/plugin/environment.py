@@ -51,6 +51,11 @@ class Environment(Plugin, ABC):
         return None
 
     @classmethod
+    def risks(cls, options: Any) -> list[str]:
+        """What these options would import, start or press: a stranger's need the user's consent."""
+        return []
+
+    @classmethod
     def preprocessing(cls, options: Any) -> list[str]:
         """What is done between the task itself and the network, such as "turning grey".
 

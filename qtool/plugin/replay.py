@@ -62,7 +62,7 @@ class Replay(Part, ABC):
 
     def count_sampled(self, slots: Array) -> None:
         """Call this with a batch's slots, to have its successes and failures reported."""
-        outcomes = self.ring.outcomes.take(slots).tobytes()
+        outcomes = self.ring._outcomes.take(slots).tobytes()
         for outcome in (0, FAILURE, SUCCESS):
             self._sampled[outcome] += outcomes.count(outcome)
 

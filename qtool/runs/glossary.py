@@ -51,6 +51,15 @@ CORE = {
 }
 
 
+_OF_THE_LEARNING = ("loss", "learning_rate", "skipped_updates")
+
+
+def set_apart(metrics: dict[str, float]) -> dict[str, float]:
+    """A plugin's figure must not replace the run's own of that name."""
+    taken = CORE.keys() - _OF_THE_LEARNING
+    return {f"plugin_{name}" if name in taken else name: value for name, value in metrics.items()}
+
+
 def glossary_for(recipe: Recipe) -> dict[str, Metric]:
     glossary = dict(CORE)
     for choice in recipe.plugins.values():

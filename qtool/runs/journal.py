@@ -7,6 +7,7 @@ from typing import Any
 from qtool.experience.records import Episode, Progress, State
 from qtool.runs.board import Board
 from qtool.runs.folder import RunFolder
+from qtool.runs.glossary import set_apart
 from qtool.runs.logs import CsvLog
 from qtool.runs.statistics import RecentEpisodes, RecentMeans
 from qtool.training.evaluation import Score
@@ -72,7 +73,7 @@ class Journal:
         """Every figure. The learner's are means since `means` was last read."""
         learned = means.read(loop.learner.metric_totals, loop.progress.updates)
         outcomes = {"successes": loop.progress.successes, "failures": loop.progress.failures}
-        return {**self.recent.metrics(), **outcomes, **loop.metrics(), **learned}
+        return {**self.recent.metrics(), **outcomes, **set_apart(loop.metrics() | learned)}
 
     def evaluation(self, score: Score, progress: Progress, purpose: str, *, is_best: bool) -> None:
         self._write(

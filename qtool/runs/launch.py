@@ -70,7 +70,7 @@ def built(
         with waiting(console, f"Starting Keras on {recipe.backend}"):
             loop = assemble(recipe, environment, set_weights)
         if not (recipe.network.kind.is_built_in and recipe.agent.kind.is_built_in):
-            check_that_it_can_be_stored(loop.learner.q_model())
+            check_that_it_can_be_stored(loop.learner.q_model(), recipe.to_tables())
         # Seeded anew, because an import may or may not have drawn from them since.
         seeds.seed_globals(*seeds.integers(recipe.seed, "training", 1))
         yield loop, evaluator

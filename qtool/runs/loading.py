@@ -3,16 +3,15 @@
 import re
 import zipfile
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from qtool.backend import no_needless_tensorflow
 from qtool.errors import InputError
-from qtool.plugin import registry, user_files
-from qtool.plugin.layered import Layered
+from qtool.plugin import user_files
 from qtool.plugin.references import anchor, import_reference, names_a_file
+from qtool.recipe.kinds import SLOTS
 from qtool.runs import checkpoint
 
 _WITH_LAYERS = ("network", "agent")
@@ -38,42 +37,42 @@ def import_own_layers(
             import_reference(reference)
 
 
-def load_model(path: Path) -> Any:
+def load_model(path: Path, recipe: Mapping[str, Any] | None = None) -> Any:
+    """`recipe` has the tables, of a file that does not hold them itself."""
     import keras
 
     if path.suffix != ".keras":
         raise InputError(f"Keras opens only files that end in .keras. Rename {path}.")
+    missing: list[str] = []
     try:
         own = _users_own_parts(keras.Layer)
-        if _has_foreign_parts(path):  # importing a plugin also runs any registration of its own
-            own = _plugins_layers() | own
+        if _has_foreign_parts(path):
+            layers, missing = _plugins_layers(recipe or checkpoint.read_description(path).recipe)
+            own |= layers
         with no_needless_tensorflow():
             return keras.saving.load_model(path.resolve(), own, compile=False, safe_mode=True)
     except (*checkpoint.DAMAGE, OSError) as error:
         reason = str(error).strip().rpartition("Exception encountered: ")[2].partition("\n")[0]
         raise InputError(
-            _missing_providers(path)
-            or f"Keras cannot open {path}: {reason[:300].rstrip('.')}. Copy it again, or open it "
+            f"{path} has layers of a plugin's own. {missing[0]}"
+            if missing
+            else f"Keras cannot open {path}: {reason[:300].rstrip('.')}. Copy it again, or open it "
             "with the versions of Keras and of the plugins that saved it."
         ) from error
 
 
-def _missing_providers(path: Path) -> str | None:
-    present = {registry.canonical(entry.provider) for entry in registry.installed()}
-    with suppress(InputError):
-        providers = checkpoint.read_description(path).providers
-        for table in _WITH_LAYERS:
-            if (own := providers.get(table)) and registry.canonical(own["name"]) not in present:
-                return (
-                    f"{path} has layers of its {table}'s own, from the package `{own['name']}` "
-                    f"{own['version']}, which is not installed here. Install that package."
-                )
-    return None
-
-
-def _plugins_layers() -> dict[str, Any]:
-    plugins = (e.plugin for e in registry.installed() if issubclass(e.plugin, Layered))
-    return {layer.__name__: layer for plugin in plugins for layer in plugin.layer_classes()}
+def _plugins_layers(recipe: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """By name. And what to say of each plugin that is missing, though it may have had none."""
+    layers, missing = dict[str, Any](), []
+    for name in _WITH_LAYERS:
+        if not names_a_file(kind := recipe[name]["kind"]):
+            try:
+                layers |= {
+                    own.__name__: own for own in SLOTS[name].pick(kind).plugin.layer_classes()
+                }
+            except InputError as error:
+                missing.append(str(error))
+    return layers, missing
 
 
 def _users_own_parts(layer_class: type) -> dict[str, Any]:
@@ -88,12 +87,12 @@ def _users_own_parts(layer_class: type) -> dict[str, Any]:
     return parts
 
 
-def check_that_it_can_be_stored(model: Any) -> None:
+def check_that_it_can_be_stored(model: Any, recipe: Mapping[str, Any]) -> None:
     """Found out before training, and not at the first save or when the agent is needed."""
     with TemporaryDirectory() as folder, no_needless_tensorflow():
         try:
             model.save(path := Path(folder, "trial.keras"))
-            load_model(path)
+            load_model(path, recipe)
         except (InputError, NotImplementedError, TypeError, ValueError) as error:
             text = str(error.__cause__ or error).rpartition("Exception encountered: ")[2]
             reason = " ".join(text.split())[:200].rstrip(".")

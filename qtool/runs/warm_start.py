@@ -15,7 +15,8 @@ from qtool.recipe.recipe import Recipe
 from qtool.runs import checkpoint
 from qtool.runs.loading import load_model
 
-_ONLY_AT_THE_START = ("network.initializer", "network.initial_range", "network.initial_noise")
+_ONLY_AT_THE_START = "network.initial"
+"""An option whose name begins so is about the starting weights."""
 
 
 def weights_to_start_from(recipe: Recipe, spaces: Spaces) -> Callable[[Any], None] | None:
@@ -31,7 +32,7 @@ def weights_to_start_from(recipe: Recipe, spaces: Spaces) -> Callable[[Any], Non
             "Start from a checkpoint of the same spaces."
         )
     keys = changes_since(stored.recipe, recipe)
-    changes = [k for k in keys if k.startswith("network.") and k not in _ONLY_AT_THE_START]
+    changes = [k for k in keys if k.startswith("network.") and not k.startswith(_ONLY_AT_THE_START)]
     if stored.spaces.leaves != spaces.leaves:
         changes.append("the bounds of the observations")
     of_the_agent = (

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qtool.backend import choose_backend, no_needless_tensorflow, start_keras
-from qtool.errors import InputError
+from qtool.errors import InputError, MissingPackage
 from qtool.experience.history import History
 from qtool.experience.records import Array, Progress
 from qtool.plugin.base import Setup
@@ -34,7 +34,8 @@ def make_environment(choice: Choice[EnvTable], render_mode: str | None = None) -
         return WorkerPool(choice, setup) if is_shared_out else choice.create(setup)
     except InputError as error:
         key = "env.id" if "id" in choice.kind.options.model_fields else "[env]"
-        raise InputError(f"{choice.origin}: {key}: {error}") from error
+        kind = MissingPackage if isinstance(error, MissingPackage) else InputError
+        raise kind(f"{choice.origin}: {key}: {error}") from error
 
 
 def begin(recipe: Recipe, environment: Environment) -> Setup:

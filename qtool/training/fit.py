@@ -5,8 +5,11 @@ from collections.abc import Iterator
 from qtool.errors import InputError
 from qtool.experience.spaces import Spaces
 from qtool.plugin.base import Setup
+from qtool.recipe.kinds import SLOTS, without_our_name
 from qtool.recipe.recipe import Recipe
 from qtool.training.memory import check_that_the_replay_fits
+
+_USUAL = without_our_name(SLOTS["network"].default)
 
 
 def check_that_the_parts_fit(recipe: Recipe, setup: Setup) -> None:
@@ -28,7 +31,7 @@ def _misfits(recipe: Recipe, spaces: Spaces) -> Iterator[str]:
         if kind.plugin.needs_a_picture:
             yield (
                 f"network.kind = `{kind.name}` is for pictures, {lack}. "
-                'Set network.kind = "mlp", or give it a larger picture.'
+                f'Set network.kind = "{_USUAL}", or give it a larger picture.'
             )
         if core.center_pictures or core.picture_gain != 1:
             yield (

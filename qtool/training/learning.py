@@ -75,9 +75,10 @@ class Learning:
             self.replay.feedback(ids, errors)
 
     def metrics(self) -> dict[str, float]:
-        metrics = {"learning_rate": self.learning_rate.at(self.progress)}
+        metrics: dict[str, float] = {}
         for plugin in self._plugins().values():
             metrics |= plugin.metrics(self.progress)
+        metrics["learning_rate"] = self.learning_rate.at(self.progress)
         if self.skipped_updates:
             metrics["skipped_updates"] = self.skipped_updates
         return metrics

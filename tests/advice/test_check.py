@@ -1,5 +1,4 @@
 import json
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -66,8 +65,6 @@ def test_a_replay_that_cannot_fit(check):
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in SHIPPED.glob("*.toml")))
 def test_nothing_is_wrong_with_a_shipped_recipe(check, recipe):
-    if recipe == "lunarlander" and not find_spec("Box2D"):
-        pytest.skip("Box2D is not installed")
     small = ["env.count=1", "replay.capacity=1000", f"backend={choose_backend(None)}"]
     is_atari = recipe.startswith(("atari", "pong"))
     assert check(*small * is_atari, recipe=recipe)["findings"] == []

@@ -34,6 +34,20 @@ class ListsAMetric(MyExploration):
         return {"last": self._last}
 
 
+class TakesAMetricsName(MyExploration):
+    def metrics(self, progress):
+        return {"episodes": -1}
+
+
+class NeedsToActFirst(MyExploration):
+    def act(self, view, q, progress):
+        self.values = q(view.observations)
+        return super().act(view, q, progress)
+
+    def observe(self, steps, progress):
+        return self.values.std(axis=1)
+
+
 class ActsForAllCopies(MyExploration):
     def act(self, view, q, progress):
         return np.ones(self.setup.count, int)

@@ -1,11 +1,14 @@
 import json
+import sys
 from pathlib import Path
 from unittest import SkipTest
 
 import pytest
 
+import qtool
 from qtool.conformance import kit, packages
 from qtool.testing import checks
+from tests.helpers import QUICK, rows
 
 BROKEN = Path(__file__).with_name("broken.py")
 SLOW = pytest.mark.slow
@@ -13,6 +16,8 @@ FAULTS = [
     ("NeedsAnOption", "exploration options", "Set its `examples`"),
     ("DoublesAnOption", "exploration options", "take its own result"),
     ("ListsAMetric", "exploration shapes", "plain numbers"),
+    ("TakesAMetricsName", "exploration shapes", "Rename it"),
+    ("NeedsToActFirst", "exploration shapes", "in the warm-up"),
     ("ActsForAllCopies", "exploration shapes", r"of shape \(2,\)"),
     ("GivesOneBonus", "exploration shapes", "The bonus"),
     ("ExploresIllegally", "exploration masks", "Pass `view.observations.masks`"),
@@ -98,6 +103,45 @@ def test_an_installed_plugin_must_have_help(install):
     install("stranger", SOUND.replace("QTOOL_API", bare).replace(": MyExploration}", ": Bare}"))
     with pytest.raises(AssertionError, match="no docstring"):
         checks("stranger:mine")[0].run()
+
+
+PARTICULAR = """
+from qtool.plugin import InputError
+from qtool.scaffold.templates import exploration, replay
+
+class Tabular(exploration.MyExploration):
+    def __init__(self, options, setup):
+        if not setup.spaces.leaves[0].categorical:
+            raise InputError("It needs a Discrete observation.")
+        super().__init__(options, setup)
+
+class Lonely(replay.MyReplay):
+    examples = [{"env.count": 1, "candidates": 3}]
+
+    @classmethod
+    def conflicts(cls, options, plan):
+        return ["It needs one copy and one frame."] * (plan.count * plan.history > 1)
+"""
+
+
+@pytest.mark.parametrize("name", ["Tabular", "Lonely"])
+def test_a_plugin_may_refuse_what_it_is_not_made_for(cli, name):
+    Path("particular.py").write_text(PARTICULAR, "utf-8")
+    assert cli("plugins", "test", f"particular.py:{name}").stdout.endswith("\n6 passed\n")
+
+
+def test_a_missing_package_is_a_reason_to_skip(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ale_py", None)
+    result = cli("plugins", "test", "qtool:atari")
+    assert (result.exit_code, "1 passed, 5 skipped" in result.stdout) == (0, True)
+
+
+def test_a_plugins_metric_never_replaces_the_runs_own():
+    kind = f"{BROKEN}:TakesAMetricsName"
+    last = rows(qtool.train(QUICK, overrides={"exploration.kind": kind}).run_dir / "progress.csv")[
+        -1
+    ]
+    assert (int(last["episodes"]) > 0, last["plugin_episodes"]) == (True, "-1")
 
 
 def is_quick(check):

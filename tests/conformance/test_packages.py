@@ -9,6 +9,7 @@ import pytest
 
 import qtool
 from qtool.plugin import registry
+from qtool.runs.checkpoint import read_description
 from qtool.testing import checks
 from tests.helpers import QUICK, REPOSITORY, python, rows
 
@@ -126,10 +127,17 @@ def test_a_checkpoint_with_a_plugins_layer_needs_and_names_its_provider(cli, ins
     install("its_layers", LAYERS)
     install("stranger", WITH_A_LAYER % 1)
     qtool.train(QUICK, out="run", overrides={"network.kind": "doubled"}, quiet=True)
-    assert qtool.load("run").q_values([0, 0, 0, 0]).shape == (2,)
+    assert read_description(Path("run/best.keras")).providers["network"] == {
+        "name": "stranger",
+        "version": "1.0",
+    }
+    values = qtool.load("run").q_values([1, 0, 0, 0]).tolist()
+    install("other_layers", LAYERS.replace("2 *", "3 *"))
+    install("third", (WITH_A_LAYER % 1).replace("its_", "other_").replace("doubled", "tripled"))
+    assert qtool.load("run").q_values([1, 0, 0, 0]).tolist() == values
     shutil.rmtree(tmp_path / "site/stranger-1.0.dist-info")
     registry.installed.cache_clear()
-    with pytest.raises(qtool.InputError, match=r"package `stranger` 1\.0, which is not installed"):
+    with pytest.raises(qtool.InputError, match="package `stranger`, which is not installed"):
         qtool.load("run")
 
 

@@ -42,7 +42,7 @@ def test_every_stored_step_gives_its_true_transition(seed):
         batch = ring.transitions(slots, gamma=GAMMA, n_step=n_step)
         for row, frame in enumerate(stored):
             check_transition(by_frame[frame], batch, row, history, n_step)
-        assert slots.max() < ring.used
+        assert slots.max() < ring._used
         spanned = ring.between(ring.oldest, ring.cursors)
         assert sorted(spanned[ring.is_step[spanned]]) == slots.tolist()
         for copy, played in enumerate(of_copy):

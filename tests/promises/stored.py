@@ -30,7 +30,12 @@ RECIPE = {
     "eval": {"every_steps": 100, "episodes": 2},
 }
 RUNS = {
-    "run": {"replay.kind": "prioritized", "train.target_sync_updates": 7, "train.average_tau": 0.5},
+    "run": {
+        "replay.kind": "prioritized",
+        "replay.capacity": 5000,  # so that its frames are in chunks
+        "train.target_sync_updates": 7,
+        "train.average_tau": 0.5,
+    },
     **{
         f"run-{kind}": {"replay.kind": kind}
         for kind in ("episodes", "sweep", "lambda_cache", "rollout")

@@ -14,7 +14,7 @@ import qtool.plugin
 import qtool.testing
 from qtool.cli import app
 from qtool.plugin import registry
-from qtool.plugin.base import glossary_of
+from qtool.plugin.base import Plugin, glossary_of
 from qtool.plugin.hooks import Hooks
 from qtool.plugin.options import Options, describe
 from qtool.recipe.declarations import CORE, kinds_of
@@ -27,7 +27,14 @@ SNAPSHOT = Path(__file__).with_name("surface.txt")
 MADE_BY_QTOOL = {"TrainedAgent", "Check", "Ring", "Run", "Shell", "NetworkCall"}
 
 
-def parameters(name, function):
+def needs(name, required):
+    """On one line, so that a further one changes it, and is no mere addition."""
+    return f"{name} needs {', '.join(sorted(required)) or 'nothing'}"
+
+
+def parameters(name, function, *, may_be_overridden=False):
+    every = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    yield needs(name, [p.name for p in every if p.default is p.empty or may_be_overridden])
     for place, p in enumerate(inspect.signature(function).parameters.values()):
         position = "keyword" if p.kind is p.KEYWORD_ONLY else place
         default = "" if p.default is p.empty else f" = {p.default!r}"
@@ -42,10 +49,14 @@ def members(name, cls):
     declared |= set(re.findall(r"^ {8}self\.(\w+)(?::.*)? = ", sources, re.MULTILINE))
     for key in declared:
         if not key.startswith(("_", "model_")):
-            is_abstract = key in getattr(cls, "__abstractmethods__", ())
-            yield f"{name}.{key}" + " abstract" * is_abstract
-            if callable(member := getattr(cls, key, None)):
-                yield from parameters(f"{name}.{key}", member)
+            member = getattr(cls, key, None)
+            is_plain = isinstance(member, bool | int | str | tuple) and key != "examples"
+            yield f"{name}.{key}" + f" = {member!r}" * is_plain
+            if callable(member):
+                yield from parameters(
+                    f"{name}.{key}", member, may_be_overridden=issubclass(cls, Plugin)
+                )
+    yield needs(f"{name}'s subclass", getattr(cls, "__abstractmethods__", ()))
     if not (cls.__name__ in MADE_BY_QTOOL or issubclass(cls, Exception | Options)):
         yield from parameters(name, cls)
 
@@ -62,24 +73,28 @@ def python_names():
 
 
 def flags(name, command):
-    yield name
-    arguments = [p for p in command.params if p.param_type_name == "argument"]
-    yield from (
-        f"{name} argument {place}" + " required" * p.required for place, p in enumerate(arguments)
+    yield needs(
+        name,
+        [
+            p.opts[-1] if p.opts[0][0] == "-" else "an argument"
+            for p in command.params
+            if p.required
+        ],
     )
     for p in command.params:
-        if p not in arguments:
-            yield from (
-                f"{name} {flag}" + " required" * p.required for flag in p.opts + p.secondary_opts
-            )
+        default = "" if p.default is None or p.required else f" = {p.default}"
+        is_flag = p.opts[0][0] == "-"
+        for word in p.opts + p.secondary_opts if is_flag else [p.metavar]:
+            yield f"{name} {word}{default}"
     for word, inner in getattr(command, "commands", {}).items():
         yield from flags(f"{name} {word}", inner)
 
 
 def keys(place, options):
+    yield needs(f"{place}*", [key for key, about in describe(options).items() if about["required"]])
     for key, about in describe(options).items():
         default = "" if about["default"] is None else f" = {inline_toml(about['default'])}"
-        yield f"{place}{key}{default}" + " required" * about["required"]
+        yield f"{place}{key}{default}"
         yield from (f"{place}{key} may be {choice}" for choice in about["choices"] or ())
         annotation = options.model_fields[key].annotation
         for inner in (annotation, *getattr(annotation, "__args__", ())):

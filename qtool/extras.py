@@ -22,7 +22,7 @@ def require_packages(needed_by: str, packages: Mapping[str, str]) -> None:
     if missing := [package for module, package in packages.items() if not find_spec(module)]:
         extra = _extra_with(missing[0])
         raise MissingPackage(
-            f"{needed_by} needs {' and '.join(missing)}"
+            f"{needed_by} needs {', '.join(missing)}"
             + (f", from the `{extra}` extra" if extra else "")
             + f". Run: {pip('install', *missing)}"
         )

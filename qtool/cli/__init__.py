@@ -27,8 +27,13 @@ app = typer.Typer(
     help="Deep Q-learning from a TOML recipe. Try: qtool train frozenlake",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
-    rich_markup_mode="markdown",
-    context_settings={"help_option_names": ["-h", "--help"], "obj": CommandShell()},
+    # Its rich help shows a switch as taking a <bool>, and cuts names off on a narrow terminal.
+    rich_markup_mode=None,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
+        "obj": CommandShell(),
+    },
 )
 app.command("init")(init)
 app.command("check")(check)

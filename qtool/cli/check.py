@@ -75,7 +75,7 @@ def _plan(recipe: Recipe, checkup: Checkup) -> dict[str, str]:
         "Parts": ", ".join(f"{getattr(recipe, name).kind.name} {name}" for name in list(SLOTS)[1:]),
         "Length": " or ".join(f"{limit:,} {unit}" for unit, limit in limits.items() if limit)
         + f", the first {train.warmup_steps:,} steps at random",
-        "Updates": f"{train.updates:,} batches of {train.batch_size} "
+        "Updates": f"{train.updates:,} × {train.batch_size} samples "
         f"every {train.every_steps:,} steps"
         + (f", {checkup.updates:,} in all" if checkup.updates else ""),
         "Evaluation": f"{evaluation.episodes:,} episodes {when}" if when else "none",

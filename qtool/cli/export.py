@@ -38,7 +38,7 @@ def export(
     ] = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Write a trained agent as ONNX, for programs that have no Keras."""
+    """Write a trained agent as ONNX, for programs without Keras."""
     with command(as_json=as_json) as output:
         if backend and backend not in BACKENDS:
             raise InputError(f"qtool has no backend `{backend}`. {suggest(backend, BACKENDS)}")

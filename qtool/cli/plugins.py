@@ -26,7 +26,7 @@ app = typer.Typer()
 
 @app.callback(invoke_without_command=True)
 def plugins(context: typer.Context, as_json: flags.Json = False) -> None:
-    """List the installed plugins and their options; or write and test your own."""
+    """List the plugins and their options; write and test your own."""
     if context.invoked_subcommand:
         return
     with command(as_json=as_json) as output:

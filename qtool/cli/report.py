@@ -26,7 +26,7 @@ def report(
         typer.Option(min=1, max=1_000_000, metavar="N", help="The episodes of a moving mean."),
     ] = None,
 ) -> None:
-    """Draw figures, and one self-contained `report.html`, in the first DIR."""
+    """Draw figures and one `report.html`, in the first DIR."""
     with command(as_json=False) as output:
         require_packages("`qtool report`", {name: name for name in _PACKAGES})
         from qtool.reports.finding import find_groups

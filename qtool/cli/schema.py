@@ -9,9 +9,8 @@ import typer
 from rich.text import Text
 
 from qtool.cli.output import command
-from qtool.errors import InputError
 from qtool.recipe.schema import recipe_schema
-from qtool.runs.atomic import WriteError, replacing
+from qtool.runs.atomic import check_can_write, replacing
 
 
 def schema(
@@ -19,17 +18,13 @@ def schema(
         Path | None, typer.Option("-o", "--out", metavar="FILE.json", help="Default: print it.")
     ] = None,
 ) -> None:
-    """Give a JSON Schema of recipes, with the installed plugins, for your editor."""
+    """Give a JSON Schema of recipes, for your editor."""
     with command(as_json=out is None) as output:
         if out is None:
             return output.json(recipe_schema())
         path = Path(expanduser(out))
-        if path.suffix.lower() != ".json":
-            raise InputError(f"-o {path}: the name must end in .json.")
-        try:
-            with replacing(path) as partial:
-                partial.write_text(json.dumps(recipe_schema(), indent=1), encoding="utf-8")
-        except WriteError as error:
-            raise InputError(str(error)) from error
+        check_can_write("-o", path, ".json")
+        with replacing(path) as partial:
+            partial.write_text(json.dumps(recipe_schema(), indent=1), encoding="utf-8")
         output.console.print(Text(f"Wrote {path}. Begin a recipe beside it with:", "bold"))
         return output.console.print(Text(f"  #:schema ./{path.name}", "cyan"), soft_wrap=True)

@@ -60,7 +60,7 @@ def tune(
     backend: flags.Backend = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Search the settings in a recipe's `[tune]` table, and write `best.toml`."""
+    """Search a recipe's `[tune]` table, and write `best.toml`."""
     with command(as_json=as_json) as output:
         folder, lines = Path(expanduser(out)), many.RunLines(output.console)
         require_packages("`qtool tune`", {"optuna": "optuna"})

@@ -60,6 +60,8 @@ def _of_a_package(name: str, backend: str) -> Iterator[Check]:
 
 
 def _of_a_file(reference: str, backend: str) -> Iterator[Check]:
+    if not os.path.isfile(file := reference.rpartition(":")[0]):
+        raise InputError(f"There is no file {file}. Name the one that has the plugin.")
     found = import_reference(reference)
     contracts = registry.CONTRACTS.items() if isinstance(found, type) else ()
     categories = (category for category, contract in contracts if issubclass(found, contract))

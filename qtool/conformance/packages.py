@@ -51,8 +51,8 @@ def _mount(path: Path) -> str:
         stem = re.sub(r"\W+", "_", name)
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(
-            f"{path} must be TOML with a [project] that has a name ({error!r}). "
-            "Mend it, or install the package and give its name."
+            f"{path} cannot be read ({error}). It needs a `name` under [project], and a table "
+            "[project.entry-points.qtool]. Mend it, or install the package and give its name."
         ) from error
     atexit.register(shutil.rmtree, site := mkdtemp(), ignore_errors=True)
     (info := Path(site, f"{stem}-0.dist-info")).mkdir()

@@ -76,12 +76,12 @@ def options(subject: Subject) -> None:
             expect(about["help"], f"`{name}` has no help", "Put a docstring under the field")
     try:
         again = read_tables(recipe.name, tomllib.loads(recipe.to_toml()))
-        is_back = getattr(again, subject.table).options == getattr(recipe, subject.table).options
+        is_back = again.to_tables() == recipe.to_tables()
     except InputError:
         is_back = False
     expect(
         is_back,
-        "Its options are others once a run has stored them and read them again",
+        "Its options change when a run stores them and reads them again",
         "Let each validator take its own result, and leave that as it is",
     )
 

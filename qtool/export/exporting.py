@@ -1,6 +1,5 @@
 """From a checkpoint to an ONNX file that is known to give its values."""
 
-import os
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,7 @@ from qtool.experience.leaf import Leaf
 from qtool.experience.records import Array
 from qtool.extras import require_packages
 from qtool.runs import checkpoint
-from qtool.runs.atomic import replacing
+from qtool.runs.atomic import check_can_write, replacing
 from qtool.runs.loading import Consent, import_own_layers, load_model
 
 _ROWS = 16
@@ -34,7 +33,7 @@ def export_checkpoint(
     path: Path, out: Path, *, policy: bool, consent: Consent, moved: dict[str, Any]
 ) -> Exported:
     description = checkpoint.read_description(path)
-    _check_the_place(out)
+    check_can_write("-o", out, ".onnx")
     require_packages("`qtool export`", {name: name for name in ("tf2onnx", "onnx", "onnxruntime")})
     prepare_for_keras(backend := choose_backend("tensorflow"))  # the only one that tf2onnx reads
     import_own_layers(path, description.recipe, consent, moved)
@@ -66,13 +65,6 @@ def export_checkpoint(
         )
     inputs, outputs = signature.ports(graph)
     return Exported(inputs=inputs, outputs=outputs, difference=difference)
-
-
-def _check_the_place(out: Path) -> None:
-    if out.suffix.lower() != ".onnx":
-        raise InputError(f"-o {out}: the name must end in .onnx.")
-    if os.path.isdir(out) or not (os.path.isdir(out.parent) and os.access(out.parent, os.W_OK)):
-        raise InputError(f"-o {out}: name a file in a folder that exists and is writable.")
 
 
 def _cannot(path: Path, reason: str) -> str:

@@ -55,7 +55,7 @@ def import_reference(reference: str) -> Any:
     place, _, name = reference.rpartition(":")
     module = import_file(Path(place)) if place.endswith(".py") else _import_module(place)
     if not hasattr(module, name):
-        public = [attribute for attribute in vars(module) if not attribute.startswith("_")]
+        public = [key for key, value in vars(module).items() if key[0] != "_" and callable(value)]
         raise InputError(f"{place} has no `{name}`. {suggest(name, public)}")
     return getattr(module, name)
 

@@ -5,11 +5,19 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from qtool.errors import RunError
+from qtool.errors import InputError, RunError
 
 
 class WriteError(RunError):
     """The disk refused."""
+
+
+def check_can_write(flag: str, path: Path, *suffixes: str) -> None:
+    """Before the work, and so that a slip of the hand replaces no file of another kind."""
+    if path.suffix.lower() not in suffixes:
+        raise InputError(f"{flag} {path}: the name must end in {' or '.join(suffixes)}.")
+    if os.path.isdir(path) or not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)):
+        raise InputError(f"{flag} {path}: name a file in a folder that exists and is writable.")
 
 
 @contextmanager

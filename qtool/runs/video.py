@@ -1,6 +1,5 @@
 """A video file, written frame by frame."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 
 from qtool.errors import InputError
 from qtool.extras import require_packages
-from qtool.runs.atomic import replacing
+from qtool.runs.atomic import check_can_write, replacing
 
 _ENCODINGS = {
     # Most players want H.264 in 4:2:0, which needs even sides.
@@ -24,11 +23,8 @@ _ENCODINGS = {
 
 
 def check_can_film(path: Path) -> None:
-    if path.suffix.lower() not in _ENCODINGS:
-        raise InputError(f"--video {path}: the name must end in .mp4 or .gif.")
+    check_can_write("--video", path, *_ENCODINGS)
     require_packages("--video", {"imageio_ffmpeg": "imageio-ffmpeg"})
-    if path.is_dir() or not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-        raise InputError(f"--video {path}: name a file in a folder that exists and is writable.")
 
 
 @contextmanager

@@ -134,7 +134,7 @@ class Package:
         return "\n".join(lines) + "\n"
 
     def _recipe(self) -> str:
-        tables = {"env": 'id = "CartPole-v1"'}
+        tables = {"env": 'id = "CartPole-v1"\nsuccess_return = 475'}
         tables |= {TABLES[name]: f'kind = "{self.kind}"' for name in self.categories}
         tables["train"] = "steps = 20_000"
         return "\n".join(f"[{name}]\n{keys}\n" for name, keys in tables.items())

@@ -54,7 +54,6 @@ def test_the_shipped_recipes_are_listed_and_can_be_copied(cli):
 
 
 COMMANDS = [
-    ["--help"],
     ["recipes"],
     ["plugins"],
     ["check", QUICK],
@@ -64,7 +63,7 @@ COMMANDS = [
 COLOUR = re.compile(r"\x1b\[(?:\d+;)*(?:[349][0-8])(?:;\d+)*m")
 
 
-@pytest.mark.parametrize("words", COMMANDS[1:], ids=lambda words: words[0])
+@pytest.mark.parametrize("words", COMMANDS, ids=lambda words: words[0])
 def test_no_color_is_heeded(cli, monkeypatch, words):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
@@ -73,7 +72,7 @@ def test_no_color_is_heeded(cli, monkeypatch, words):
     assert not COLOUR.search(cli(*words).output)
 
 
-@pytest.mark.parametrize("words", COMMANDS[1:4], ids=lambda words: words[0])
+@pytest.mark.parametrize("words", COMMANDS[:3], ids=lambda words: words[0])
 def test_a_narrow_terminal_cuts_nothing_off(cli, monkeypatch, words):
     def letters(width):
         monkeypatch.setenv("COLUMNS", str(width))
@@ -99,6 +98,12 @@ def test_a_missing_extra_is_named_with_a_command(cli, monkeypatch, module, words
     result = cli(*words)
     assert (result.exit_code, message in result.stderr) == (2, True)
     assert f"Run: {sys.executable} -m pip install " in result.stderr
+
+
+def test_the_help_shows_a_switch_as_one_and_cuts_no_name_off(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "40")
+    shown = cli("train", "--help").stdout
+    assert ("--tensorboard" in shown, "<bool>" in shown) == (True, False)
 
 
 def test_the_types_are_published():

@@ -8,7 +8,7 @@ import pytest
 import qtool
 from qtool.conformance import kit, packages
 from qtool.testing import checks
-from tests.helpers import QUICK, rows
+from tests.helpers import OWN_PARTS, QUICK, rows
 
 BROKEN = Path(__file__).with_name("broken.py")
 SLOW = pytest.mark.slow
@@ -130,6 +130,11 @@ def test_a_plugin_may_refuse_what_it_is_not_made_for(cli, name):
     assert cli("plugins", "test", f"particular.py:{name}").stdout.endswith("\n6 passed\n")
 
 
+def test_a_network_may_be_a_function():
+    for check in checks(f"{OWN_PARTS}:plain")[:2]:
+        check.run()
+
+
 def test_a_missing_package_is_a_reason_to_skip(cli, monkeypatch):
     monkeypatch.setitem(sys.modules, "ale_py", None)
     result = cli("plugins", "test", "qtool:atari")
@@ -174,6 +179,7 @@ def test_the_command_gives_the_fix_and_fails(cli):
         ("qtol", "Did you mean `qtool`?"),
         ("qtool:unifrom", "Did you mean `uniform`?"),
         ("mine.py", "mine.py:MyClass"),
+        ("mine.py:Mine", "There is no file"),
         ("", "no installed package"),
         ("x" * 5000, "no installed package"),
         (f"{BROKEN}:Scaling", "none of the base classes"),

@@ -14,7 +14,7 @@ from qtool.plugin import registry
 from tests.helpers import python
 
 BACKEND_NEUTRAL = {"experiments", "reports", "advice", "conformance", "test_atari.py"}
-BACKEND_NEUTRAL |= {"test_docs.py", "test_conveniences.py", "test_schema.py"}
+BACKEND_NEUTRAL |= {"test_docs.py", "test_conveniences.py", "test_schema.py", "screen"}
 
 
 def pytest_addoption(parser):

@@ -12,6 +12,7 @@ import typer
 
 import qtool
 from docs import generate
+from qtool.backend import choose_backend
 from qtool.cli import app
 from qtool.plugin import registry
 from qtool.recipe.declarations import CORE, kinds_of
@@ -28,6 +29,7 @@ PAGES = {
 BLOCK = re.compile(r"(?:`([\w/.]+)`:\n\n)?^```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 SHORT = "--set train.steps=640 --set train.warmup_steps=320 --set eval.every_steps=0"
+SHORT += f" --backend {choose_backend(None)}"  # that of this process
 SHORTENED = {
     "train": SHORT,
     "eval": "--episodes 1",
@@ -96,7 +98,7 @@ def test_a_page_can_be_followed(name, cli, pip_install):
         shutil.copytree(REPOSITORY / folder, folder)
     if name == "docs/formats.md":
         cli("train", "frozenlake", *SHORT.split())
-    if name == "docs/export.md" and qtool.backend.choose_backend(None) == "jax":
+    if name == "docs/export.md" and choose_backend(None) == "jax":
         pytest.skip("TensorFlow converts")
     names = {}
     for file, language, block in BLOCK.findall(text(name)):

@@ -5,6 +5,7 @@ import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import ModuleType
 from typing import Any
 
 from qtool.backend import no_needless_tensorflow
@@ -32,7 +33,7 @@ def import_own_layers(
         kind = str(table.get("kind")) if isinstance(table, dict) else ""
         if names_a_file(kind) and _has_foreign_parts(path):
             reference = anchor(kind, Path())
-            if name not in moved and Path(reference.rpartition(":")[0]) not in user_files.imported:
+            if name not in moved and _file_of(reference) not in user_files.imported:
                 consent([f"import and run {reference}"])
             import_reference(reference)
 
@@ -45,10 +46,11 @@ def load_model(path: Path, recipe: Mapping[str, Any] | None = None) -> Any:
         raise InputError(f"Keras opens only files that end in .keras. Rename {path}.")
     missing: list[str] = []
     try:
-        own = _users_own_parts(keras.Layer)
+        own = {}
         if _has_foreign_parts(path):
-            layers, missing = _plugins_layers(recipe or checkpoint.read_description(path).recipe)
-            own |= layers
+            recipe = recipe or checkpoint.read_description(path).recipe
+            layers, missing = _plugins_layers(recipe)
+            own = _users_own_parts(recipe, keras.Layer) | layers
         with no_needless_tensorflow():
             return keras.saving.load_model(path.resolve(), own, compile=False, safe_mode=True)
     except (*checkpoint.DAMAGE, OSError) as error:
@@ -75,16 +77,29 @@ def _plugins_layers(recipe: Mapping[str, Any]) -> tuple[dict[str, Any], list[str
     return layers, missing
 
 
-def _users_own_parts(layer_class: type) -> dict[str, Any]:
+def _users_own_parts(recipe: Mapping[str, Any], layer_class: type) -> dict[str, Any]:
     """What the user's files define, and the layers that they import. Few think to register them."""
     parts = {}
-    for module in user_files.imported.values():
+    for module in _users_modules(recipe):
         for name, value in vars(module).items():
             origin = str(getattr(value, "__module__", ""))
             is_a_layer = isinstance(value, type) and issubclass(value, layer_class)
             if origin == module.__name__ or (is_a_layer and not origin.startswith("keras.")):
                 parts[name] = value
     return parts
+
+
+def _users_modules(recipe: Mapping[str, Any]) -> list[ModuleType]:
+    """Only the recipe's own: Keras goes by a class's bare name, which another file may have too."""
+    kinds = filter(names_a_file, (recipe[name]["kind"] for name in _WITH_LAYERS))
+    files = [user_files.on_this_machine(_file_of(anchor(kind, Path()))) for kind in kinds]
+    if not all(file in user_files.imported for file in files):
+        return list(user_files.imported.values())  # it has moved, and was named anew
+    return [user_files.imported[file] for file in files]
+
+
+def _file_of(reference: str) -> Path:
+    return Path(reference.rpartition(":")[0])
 
 
 def check_that_it_can_be_stored(model: Any, recipe: Mapping[str, Any]) -> None:

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 import qtool
-from qtool.plugin import registry
+from qtool.plugin import import_reference, registry
 from qtool.runs.checkpoint import read_description
 from qtool.testing import checks
-from tests.helpers import QUICK, REPOSITORY, python, rows
+from tests.helpers import OWN_PARTS, QUICK, REPOSITORY, python, rows
 
 EXAMPLE = REPOSITORY / "plugins/example"
 
@@ -123,6 +123,12 @@ LAYERS = """
 """
 
 
+@pytest.fixture
+def _a_users_layer_of_the_same_name():
+    import_reference(f"{OWN_PARTS}:Doubling")
+
+
+@pytest.mark.usefixtures("_a_users_layer_of_the_same_name")
 def test_a_checkpoint_with_a_plugins_layer_needs_and_names_its_provider(cli, install, tmp_path):
     install("its_layers", LAYERS)
     install("stranger", WITH_A_LAYER % 1)
@@ -141,6 +147,7 @@ def test_a_checkpoint_with_a_plugins_layer_needs_and_names_its_provider(cli, ins
         qtool.load("run")
 
 
+@pytest.mark.usefixtures("_a_users_layer_of_the_same_name")
 def test_a_layer_that_is_not_listed_is_found_before_training(install):
     install("its_layers", LAYERS)
     install("stranger", WITH_A_LAYER % 0)

@@ -78,6 +78,19 @@ def test_a_users_own_layer_is_imported_only_with_trust_and_may_move(cli, mine):
     assert cli("eval", "run", *moved).exit_code == 0
 
 
+def test_a_layer_of_the_same_name_in_another_file_is_not_taken(mine):
+    def train(file):
+        return qtool.train(
+            QUICK, overrides={"network.kind": f"{file}:with_its_own_layer"}, quiet=True
+        )
+
+    first = train("mine.py").run_dir
+    values = qtool.load(first).q_values(np.ones(4))
+    Path("other.py").write_text(mine.read_text().replace("2 * inputs", "3 * inputs"))
+    train("other.py")
+    assert (qtool.load(first).q_values(np.ones(4)) == values).all()
+
+
 def test_dropout_and_batch_norm_leave_greedy_play_repeatable():
     overrides = {"network.kind": f"{OWN_PARTS}:with_dropout_and_batch_norm"}
     agent = qtool.load(qtool.train(QUICK, overrides=overrides, quiet=True).run_dir)

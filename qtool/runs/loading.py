@@ -1,5 +1,6 @@
 """Opening a checkpoint's model, which may have layers of a plugin's or of the user's own."""
 
+import json
 import re
 import zipfile
 from collections.abc import Callable, Mapping
@@ -107,7 +108,7 @@ def check_that_it_can_be_stored(model: Any, recipe: Mapping[str, Any]) -> None:
     with TemporaryDirectory() as folder, no_needless_tensorflow():
         try:
             model.save(path := Path(folder, "trial.keras"))
-            load_model(path, recipe)
+            reopened = load_model(path, recipe)
         except (InputError, NotImplementedError, TypeError, ValueError) as error:
             text = str(error.__cause__ or error).rpartition("Exception encountered: ")[2]
             reason = " ".join(text.split())[:200].rstrip(".")
@@ -117,6 +118,26 @@ def check_that_it_can_be_stored(model: Any, recipe: Mapping[str, Any]) -> None:
                 "on to `super().__init__`, and give its other arguments in `get_config`. "
                 "A package must list it in its plugin's `layer_classes`."
             ) from error
+        _refuse_namesakes(_parts_of(model), _parts_of(reopened))
+
+
+def _parts_of(model: Any) -> set[tuple[str, str]]:
+    """The module and the name of each class and function that a checkpoint would refer to."""
+    import keras
+
+    config = json.dumps(keras.saving.serialize_keras_object(model))
+    name = r'"class_name": "(?:function", "config": ")?([^"]+)"'
+    return set(re.findall(rf'"module": "([^"]+)", {name}', config))
+
+
+def _refuse_namesakes(saved: set[tuple[str, str]], reopened: set[tuple[str, str]]) -> None:
+    """Keras goes by the bare name, and would silently put one in the other's place."""
+    replaced = {name for _, name in saved - reopened} & {name for _, name in reopened}
+    if replaced:
+        raise InputError(
+            f"The network's and the agent's code have two things called `{min(replaced)}`, and "
+            "Keras would open the checkpoint with the wrong one. Rename one of them."
+        )
 
 
 def _has_foreign_parts(path: Path) -> bool:

@@ -91,6 +91,24 @@ def test_a_layer_of_the_same_name_in_another_file_is_not_taken(mine):
     assert (qtool.load(first).q_values(np.ones(4)) == values).all()
 
 
+WITH_A_HEAD = """
+class WithAHead(Dqn):
+    def head(self, features, output):
+        return super().head(Doubling()(features), output)
+"""
+
+
+@pytest.mark.parametrize(("agents_file", "status"), [("mine.py", 0), ("other.py", 2)])
+def test_two_layer_classes_of_one_name_are_refused_before_training(cli, mine, agents_file, status):
+    mine.write_text(mine.read_text() + WITH_A_HEAD)
+    Path("other.py").write_text(mine.read_text().replace("2 * inputs", "3 * inputs"))
+    kinds = ["network.kind=mine.py:with_its_own_layer", f"agent.kind={agents_file}:WithAHead"]
+    result = cli("train", QUICK, "--out", "run", "--set", kinds[0], "--set", kinds[1])
+    assert result.exit_code == status
+    assert ("called `Doubling`" in result.stderr) == (status == 2)
+    assert Path("run/best.keras").exists() == (status == 0)
+
+
 def test_dropout_and_batch_norm_leave_greedy_play_repeatable():
     overrides = {"network.kind": f"{OWN_PARTS}:with_dropout_and_batch_norm"}
     agent = qtool.load(qtool.train(QUICK, overrides=overrides, quiet=True).run_dir)

@@ -1,5 +1,6 @@
 """The failures that qtool explains, as opposed to those it only passes on."""
 
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -26,6 +27,11 @@ class Diverged(RunError):
 
 class QtoolWarning(UserWarning):
     """Something that the user should know, and that does not stop the work."""
+
+
+def warn(message: str) -> None:
+    """Issue a `QtoolWarning`, which the command line shows as one line."""
+    warnings.warn(message, QtoolWarning, stacklevel=2)
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:

@@ -72,7 +72,7 @@ class _Replaying(WithoutKeras):
         filled = {name for name, value in asdict(batch).items() if value is not None}
         gives = self.plugin.gives
         expect(
-            filled - {"observations", "actions", "weights"} == _FIELDS[gives],
+            filled - {"observations", "actions", "weights", "extras"} == _FIELDS[gives],
             f"It `gives` {gives}, but a batch has {', '.join(sorted(filled))}",
             f"Fill {', '.join(sorted(_FIELDS[gives]))}, or change `gives`",
         )

@@ -1,12 +1,15 @@
-"""The records that the parts of a run hand to one another.
+"""The records that the parts of a run pass to one another.
 
-They take keywords only, so that a later field with a default breaks no plugin. Whoever
-receives one reads its arrays and does not write to them.
+They take keywords only, so that adding a field with a default breaks no plugin. Treat the arrays
+of a record that you receive as read-only.
 """
 
+import math
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = NDArray[Any]
@@ -22,10 +25,10 @@ class Observations:
     frames: dict[str, Array]
     """One array per leaf of the observation space, by the leaf's name."""
     masks: Array | None = None
-    """[..., A] bool: the legal actions. None if the environment has no masks."""
+    """[..., A] bool: the legal actions. None if the environment has no action masks."""
 
     def take(self, rows: Array) -> "Observations":
-        """The given rows of the first axis."""
+        """Select the given rows of the first axis."""
         return Observations(
             frames={name: array[rows] for name, array in self.frames.items()},
             masks=None if self.masks is None else self.masks[rows],
@@ -34,46 +37,48 @@ class Observations:
 
 @dataclass(slots=True, kw_only=True)
 class View:
-    """The copies of an environment that are waiting for an action."""
+    """The observations of the n parallel environments that are waiting for an action."""
 
     copies: Array
-    """[n] int: which copies, each at most once."""
+    """[n] int: the index of each of these environments. None comes twice."""
     observations: Observations
     first: Array
-    """[n] bool: the observation begins an episode."""
+    """[n] bool: the observation is the first of an episode."""
 
 
 @dataclass(slots=True, kw_only=True)
 class Steps:
-    """One step of each of n copies."""
+    """One transition from each of n parallel environments."""
 
     copies: Array
-    """[n] int: which copies, each at most once."""
+    """[n] int: the index of each of these environments. None comes twice."""
     first: Array
-    """[n] bool: the step begins an episode, whether or not the last one was finished."""
+    """[n] bool: the step is the first of an episode, even if the previous one was abandoned."""
     observations: Observations
     actions: Array
     """[n] int, from 0 to A - 1."""
     rewards: Array
-    """[n] float: the true rewards, which are reported."""
+    """[n] float: the environment's own rewards, which are reported."""
     learning_rewards: Array
-    """[n] float: the rewards that are learned from."""
+    """[n] float: the rewards that the agent learns from, after any scaling, clipping or bonus."""
     next_observations: Observations
-    """What truly came next. At the end of an episode its final observation, never a reset's."""
+    """At the end of an episode this is its final observation, never the next episode's first."""
     terminal: Array
-    """[n] bool: nothing follows, for learning. False at a time limit."""
+    """[n] bool: terminated, so the next observation's value is 0. False at a time limit."""
     episode_over: Array
-    """[n] bool: the episode has ended, for whatever reason."""
+    """[n] bool: terminated or truncated."""
     infos: list[dict[str, Any]]
     successes: Array | None = None
     """[n] bool: the step ends a successful episode. The loop fills it in; None if none does."""
+    extras: dict[str, Array] | None = None
+    """Further [n, ...] arrays for the replay buffer to store, with the same names at every step."""
 
 
 @dataclass(slots=True, kw_only=True)
 class Batch:
     """Samples to learn from: [K, B, ...] NumPy arrays, of which an agent sees [B, ...] tensors.
 
-    It holds either transitions (rewards, discounts and successors) or finished targets.
+    It holds either transitions (`rewards`, `discounts` and `successors`) or precomputed `targets`.
     """
 
     observations: Observations
@@ -81,17 +86,20 @@ class Batch:
     weights: Array | None = None
     """What each sample's loss is multiplied by; 0 for an unused row. None stands for all 1."""
     rewards: Array | None = None
-    """The discounted sum of the rewards on the way to the successor."""
+    """The discounted sum of the rewards between the observation and its successor."""
     discounts: Array | None = None
     """What the successor's value is multiplied by. Where it is 0, the successor is arbitrary."""
     successors: Observations | None = None
+    """The observations to bootstrap from: the next ones, or those n steps later."""
     targets: Array | None = None
     """The value that Q(observation, action) should have."""
+    extras: dict[str, Array] | None = None
+    """Further arrays for the agent's loss: the sampled steps' `extras`, or the replay's own."""
 
 
 @dataclass(slots=True, kw_only=True)
 class Progress:
-    """How far a run has come. Steps and episodes are summed over the copies."""
+    """The counters of a run. Steps and episodes are summed over the parallel environments."""
 
     steps: int = 0
     episodes: int = 0
@@ -100,6 +108,7 @@ class Progress:
     failures: int = 0
     """Terminal steps other than those that end a successful episode."""
     updates: int = 0
+    """Gradient updates."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -107,8 +116,63 @@ class Episode:
     """A finished episode."""
 
     copy: int
+    """The index of the parallel environment that played it."""
     total_reward: float
+    """The undiscounted return, in the environment's own rewards."""
     length: int
     success: bool
     info: dict[str, Any] = field(default_factory=dict)
     """The `info` of its last step."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """The results of some evaluation episodes."""
+
+    returns: list[float]
+    lengths: list[int]
+    success_rate: float
+    info: dict[str, float]
+    """The mean of each number in the episodes' last `info`."""
+    capped: int
+    """How many of the episodes were cut off at `eval.cap_steps`."""
+
+    @property
+    def episodes(self) -> int:
+        return len(self.returns)
+
+    @property
+    def mean(self) -> float:
+        """The mean return."""
+        return fmean(self.returns)
+
+    @property
+    def std(self) -> float:
+        """The standard deviation of the returns, as `numpy.std` computes it."""
+        return float(np.std(self.returns))
+
+    @property
+    def standard_error(self) -> float:
+        """The standard error of the mean return. It is 0 for a single episode."""
+        return self.std / math.sqrt(max(self.episodes - 1, 1))
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """Student's 95% confidence interval of the mean return. None for a single episode."""
+        from scipy.special import stdtrit
+
+        if self.episodes < 2:
+            return None
+        half_width = float(stdtrit(self.episodes - 1, 0.975)) * self.standard_error
+        return self.mean - half_width, self.mean + half_width
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluation(Score):
+    """An evaluation during a run: one row of evaluations.csv."""
+
+    step: int
+    purpose: str
+    """One of "evaluation", "confirmation" (of `eval.stop_at`) and "final"."""
+    is_best: bool = False
+    """The evaluated weights were saved as best.keras."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from qtool.errors import RunError
 from qtool.experience.records import Array, Batch, Observations, State, Steps
 from qtool.experience.spaces import Spaces
 
@@ -47,9 +48,12 @@ class Ring:
         self.cursors = np.arange(count)
         """[N]: the position of each copy's newest frame."""
         self._newest_is_needed = np.zeros(count, bool)
+        self._extras: dict[str, Array] = {}
         self._take_from_device: Callable[[Array], dict[str, Any]] | None = None
 
     def add(self, steps: Steps) -> None:
+        if steps.extras or self._extras:
+            self._allocate_or_check_extras(steps.extras or {})
         if any(steps.first.tolist()):
             self._begin_episodes(steps)
         # One row is handled as Python's numbers, at a fraction of the cost of arrays.
@@ -64,11 +68,25 @@ class Ring:
         self._outcomes[slots] = terminal
         if steps.successes is not None:
             self._outcomes[self.cursors[steps.copies[steps.successes]] % self.size] = SUCCESS
+        if steps.extras:
+            for name, values in steps.extras.items():
+                self._extras[name][slots] = values[rows]
         self.is_step[slots] = True
         following = self._advance(copies, cursors)
         self._write(following, steps.next_observations, rows)
         self.depth[following] = pick(self.depth, slots) + 1
         self._newest_is_needed[copies] = terminal ^ True
+
+    def _allocate_or_check_extras(self, extras: dict[str, Array]) -> None:
+        if not self._extras and self.cursors.max() < self.count:
+            self._extras = {
+                n: np.zeros((self.size, *a.shape[1:]), a.dtype) for n, a in extras.items()
+            }
+        if _layout(extras) != _layout(self._extras):
+            raise RunError(
+                f"A step's `extras` are {_layout(extras)}, but the first step's were "
+                f"{_layout(self._extras)}. Give the same names, shapes and dtypes at every step."
+            )
 
     def _begin_episodes(self, steps: Steps) -> None:
         copies = steps.copies[steps.first]
@@ -147,6 +165,12 @@ class Ring:
         masks = None if self.masks is None else self.masks.take(slots, 0)
         return Observations(frames=frames, masks=masks)
 
+    def extras(self, slots: Array) -> dict[str, Array] | None:
+        """Return the `extras` of the steps in these slots, or None if the steps had none."""
+        if not self._extras:
+            return None
+        return {name: array.take(slots, 0) for name, array in self._extras.items()}
+
     def transitions(self, slots: Array, *, gamma: float, n_step: int = 1) -> Batch:
         """The n-step transitions from these steps, cut at an episode's end or the newest step.
 
@@ -168,6 +192,7 @@ class Ring:
             rewards=rewards,
             discounts=discounts,
             successors=self.observations(self.shift(last, 1)),
+            extras=self.extras(slots),
         )
 
     def get_state(self) -> State:
@@ -175,6 +200,7 @@ class Ring:
         return {
             **{f"frames.{name}": frames for name, frames in self.frames.items()},
             **({} if self.masks is None else {"masks": self.masks}),
+            **{f"extras.{name}": values for name, values in self._extras.items()},
             "actions": self.actions,
             "rewards": self.rewards,
             "terminal": self.terminal,
@@ -186,5 +212,19 @@ class Ring:
         }
 
     def set_state(self, state: State) -> None:
+        self._extras = {
+            key.removeprefix("extras."): np.empty_like(values)
+            for key, values in state.items()
+            if key.startswith("extras.")
+        }
         for name, array in self.get_state().items():
             array[...] = state[name]
+
+
+def gather_frames_with(ring: Ring, take: Callable[[Array], dict[str, Any]]) -> None:
+    """Make the ring read the frames of some slots through `take`, from a copy on a GPU."""
+    ring._take_from_device = take
+
+
+def _layout(arrays: dict[str, Array]) -> dict[str, str]:
+    return {name: f"{array.dtype}{list(array.shape[1:])}" for name, array in arrays.items()}

@@ -1,15 +1,26 @@
 """Everything that a plugin imports. None of it imports Keras."""
 
-from qtool.errors import InputError, QtoolWarning, RunError, suggest
+from qtool.errors import InputError, QtoolWarning, RunError, suggest, warn
 from qtool.experience.actions import Actions
 from qtool.experience.choices import greedy_actions, random_actions
 from qtool.experience.leaf import Leaf
-from qtool.experience.records import Array, Batch, Observations, Progress, State, Steps, View
+from qtool.experience.records import (
+    Array,
+    Batch,
+    Episode,
+    Evaluation,
+    Observations,
+    Progress,
+    State,
+    Steps,
+    View,
+)
 from qtool.experience.ring import Ring
 from qtool.experience.spaces import Spaces
 from qtool.extras import require_packages
 from qtool.plugin.agent import Agent, Loss, NetworkCall, OutputLayer
 from qtool.plugin.base import Metric, Plan, QFunction, Setup, Tensor
+from qtool.plugin.callback import Callback, RunContext
 from qtool.plugin.environment import Environment, EnvironmentSetup
 from qtool.plugin.exploration import EpsilonGreedy, Exploration
 from qtool.plugin.hooks import API_VERSION, hookimpl
@@ -26,10 +37,13 @@ __all__ = [
     "Agent",
     "Array",
     "Batch",
+    "Callback",
     "Count",
     "Environment",
     "EnvironmentSetup",
+    "Episode",
     "EpsilonGreedy",
+    "Evaluation",
     "Exploration",
     "FilePath",
     "Fraction",
@@ -50,6 +64,7 @@ __all__ = [
     "Reference",
     "Replay",
     "Ring",
+    "RunContext",
     "RunError",
     "Schedule",
     "Setup",
@@ -67,4 +82,5 @@ __all__ = [
     "random_actions",
     "require_packages",
     "suggest",
+    "warn",
 ]

@@ -1,6 +1,6 @@
 """What all plugins share."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
@@ -56,6 +56,11 @@ class Plugin:
     """Of its metrics, beside those of its base classes. One that is left out is shown by name."""
     examples: ClassVar[Sequence[Mapping[str, Any]]] = ({},)
     """Options for the conformance kit to try, in turn. A dotted key is one of another table."""
+    supported_features: ClassVar[Collection[str]] = ()
+    """The optional features that it provides, such as "extras" or "set_attributes"."""
+    required_features: ClassVar[Mapping[str, Collection[str]]] = {}
+    """By table, the features that it needs from other plugins, as in {"replay": ["extras"]}.
+    A recipe whose plugins do not support them is refused."""
 
     @classmethod
     def conflicts(cls, options: Any, plan: Plan) -> Iterable[str]:

@@ -1,7 +1,7 @@
 """The contract of an environment."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -85,6 +85,13 @@ class Environment(Plugin, ABC):
         A copy that is busy, such as a game that is restarting, is left out until it is ready. In
         real time this returns as soon as any copy has news, and within a second even with none.
         """
+
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        """Set attributes of each parallel environment, from its next episode on.
+
+        Called only if `supported_features` has "set_attributes". The values belong in `get_state`.
+        """
+        raise NotImplementedError
 
     def render(self) -> Array | None:
         """The first copy's picture, [height, width, 3] uint8, if it has one."""

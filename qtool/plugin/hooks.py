@@ -5,12 +5,13 @@ from collections.abc import Mapping
 import pluggy
 
 from qtool.plugin.agent import Agent
+from qtool.plugin.callback import Callback
 from qtool.plugin.environment import Environment
 from qtool.plugin.exploration import Exploration
 from qtool.plugin.network import Network
 from qtool.plugin.replay import Replay
 
-API_VERSION = 1
+API_VERSION = 2
 """Rises when the contracts gain something. A module declares the one it needs as QTOOL_API."""
 
 hookimpl = pluggy.HookimplMarker("qtool")
@@ -37,3 +38,7 @@ class Hooks:
     @_hookspec
     def qtool_agents(self) -> Mapping[str, type[Agent]] | None:
         """The kinds of [agent]."""
+
+    @_hookspec
+    def qtool_callbacks(self) -> Mapping[str, type[Callback]] | None:
+        """The kinds of [callbacks.NAME]."""

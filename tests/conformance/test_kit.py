@@ -64,7 +64,7 @@ SOUND = """
 PACKAGE_FAULTS = [
     (SOUND.replace("@hookimpl", ""), [], "loading", "marked with @hookimpl"),
     (SOUND.replace("= 1", "= 2"), [], "loading", "needs plugin API 2"),
-    (SOUND.replace("QTOOL_API = 1", ""), [], "api_version", "Write QTOOL_API = 1"),
+    (SOUND.replace("QTOOL_API = 1", ""), [], "api_version", "Write QTOOL_API = 2"),
     (SOUND, ["QTool[all]>=0.1"], "requirements", "Take qtool out"),
     (SOUND + "    import keras", [], "light_import", "inside the methods"),
 ]

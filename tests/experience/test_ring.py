@@ -1,9 +1,11 @@
 """The ring, against plain lists of everything that happened."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from qtool.plugin import Ring
+from qtool.plugin import Ring, RunError
 from tests.play import GAMMA, SPACES, Step, mask_of, random_play, seen_through, to_steps
 
 
@@ -58,3 +60,30 @@ def test_holds_its_whole_capacity_where_episodes_terminate(history):
         ring.add(to_steps(np.array([0]), [Step([frame], -1, 0, 0.0, True, True)]))
     assert sorted(ring.frames["observation"][ring.is_step]) == list(range(15, 25))
     assert len(ring) == 10
+
+
+def with_extras(steps):
+    frames = steps.observations.frames["observation"]
+    return replace(steps, extras={"pair": np.stack([frames, -frames], 1), "odd": frames % 2 == 1})
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_extras_stay_with_their_steps_and_survive_a_resume(count):
+    rng = np.random.default_rng(0)
+    ring, resumed = (Ring(SPACES, capacity=30, count=count, history=2, masked=True) for _ in "ab")
+    for _, steps in islice(random_play(rng, count), 80):
+        ring.add(with_extras(steps))
+    resumed.set_state(ring.get_state())
+    batch = resumed.transitions(resumed.draw(rng, (4, 8)), gamma=0.9, n_step=3)
+    frames = batch.observations.frames["observation"][..., -1]
+    np.testing.assert_array_equal(batch.extras["pair"], np.stack([frames, -frames], -1))
+    np.testing.assert_array_equal(batch.extras["odd"], frames % 2 == 1)
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_extras_that_come_or_go_are_refused(is_first):
+    ring = Ring(SPACES, capacity=30, count=1, history=1, masked=True)
+    (_, first), (_, second) = islice(random_play(np.random.default_rng(0), 1), 2)
+    ring.add(with_extras(first) if is_first else first)
+    with pytest.raises(RunError, match="same names, shapes and dtypes"):
+        ring.add(second if is_first else with_extras(second))

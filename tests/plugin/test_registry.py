@@ -92,7 +92,7 @@ def test_a_replay_and_an_agent_that_do_not_fit_are_refused(install):
     [
         ("import no_such_package", "no_such_package"),
         ("raise SystemExit(3)", "SystemExit"),
-        ("QTOOL_API = 2", "needs plugin API 2.*Install a newer qtool"),
+        ("QTOOL_API = 3", "needs plugin API 3.*Install a newer qtool"),
         ("from qtool.plugin import Recurrent", "Install a newer qtool"),
         ("from qtool.plugin import hookimpl\n@hookimpl\ndef qtool_netwroks(): ...", "netwroks"),
         (

@@ -15,11 +15,12 @@ import gymnasium
 import numpy as np
 
 from benchmarks.peers import is_atari
+from qtool.backend import choose_backend, start_keras
 from qtool.recipe.reader import read_recipe
 from qtool.recipe.recipe import Recipe
 from qtool.recipe.sources import from_overrides
 from qtool.training.assembly import assemble, make_environment
-from qtool.training.cadence import MAX_FUSED_UPDATES, Cadence
+from qtool.training.cadence import Cadence
 
 SAMPLE_SECONDS = 1.0
 
@@ -51,6 +52,9 @@ def seconds_per_step(recipe: Recipe) -> float:
 
 
 def seconds_per_update(path: str, backend: str) -> float:
+    start_keras(choose_backend(backend))
+    from qtool.learner.assembly import MAX_FUSED_UPDATES
+
     most = 1 if is_atari(read_recipe(path)) else MAX_FUSED_UPDATES
     recipe = read_recipe(path, [from_overrides({"backend": backend, "train.updates": most}, path)])
     with closing(make_environment(recipe.env)) as environment:

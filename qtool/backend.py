@@ -97,17 +97,3 @@ def _lean_imports() -> Iterator[None]:
         gc.enable()
         for name in hidden:
             sys.modules.pop(name, None)
-
-
-@contextmanager
-def no_needless_tensorflow() -> Iterator[None]:
-    """On JAX, Keras would spend seconds on importing TensorFlow to see if a shape is one of its."""
-    from keras.src.utils.module_utils import tensorflow
-
-    known = tensorflow._available
-    if "tensorflow" not in sys.modules:
-        tensorflow._available = False
-    try:
-        yield
-    finally:
-        tensorflow._available = known

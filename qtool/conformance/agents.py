@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from qtool.backend import choose_backend, no_needless_tensorflow, start_keras
+from qtool.backend import choose_backend, start_keras
 from qtool.conformance import task
 from qtool.conformance.check import expect
 from qtool.conformance.subject import Subject, expect_metrics
@@ -15,6 +15,7 @@ from qtool.conformance.training import Training, checkpoint, expect_to_learn
 from qtool.experience.records import Batch, Observations, Progress
 from qtool.plugin.agent import Loss
 from qtool.plugin.base import Tensor
+from qtool.private_apis import without_importing_tensorflow
 from qtool.recipe.recipe import Recipe
 from qtool.training.assembly import begin, make_environment
 
@@ -39,10 +40,9 @@ def _expect_shapes(recipe: Recipe, holds: str) -> None:
     start_keras(choose_backend(recipe.backend))
     import keras
 
-    from qtool.learner.model import build_models
-    from qtool.learner.noise import with_noise
+    from qtool.learner.model import build_models, with_noise
 
-    with closing(make_environment(recipe.env)) as environment, no_needless_tensorflow():
+    with closing(make_environment(recipe.env)) as environment, without_importing_tensorflow():
         setup = replace(begin(recipe, environment), batches_hold=holds)
         agent = recipe.agent.create(setup)
         models = build_models(setup, recipe.network.create(setup), agent, recipe.network.core)

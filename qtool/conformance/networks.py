@@ -6,7 +6,7 @@ from unittest import SkipTest
 import numpy as np
 from gymnasium import spaces
 
-from qtool.backend import choose_backend, no_needless_tensorflow, start_keras
+from qtool.backend import choose_backend, start_keras
 from qtool.conformance import task
 from qtool.conformance.check import expect
 from qtool.conformance.subject import Subject, expect_metrics
@@ -15,6 +15,7 @@ from qtool.experience.records import Batch, Progress
 from qtool.experience.spaces import Spaces
 from qtool.plugin.agent import Agent, Loss, NetworkCall, OutputLayer
 from qtool.plugin.base import Setup, Tensor
+from qtool.private_apis import without_importing_tensorflow
 
 _ACTIONS, _PER_ACTION, _ROWS = 3, 5, 4
 _PICTURE, _VECTOR = spaces.Box(0, 255, (84, 84, 3), np.uint8), spaces.Box(-1, 1, (2,))
@@ -46,7 +47,7 @@ def shapes(subject: Subject) -> None:
     for space, given in fitting:
         setup = Setup(spaces=given, rng=np.random.default_rng(0), **asdict(recipe.plan))
         network, agent = recipe.network.create(setup), _Distributional(None, setup)
-        with no_needless_tensorflow():
+        with without_importing_tensorflow():
             model = build_models(setup, network, agent, recipe.network.core).q
         for weight in model.trainable_weights:  # zeros would hide any fault
             weight.assign(setup.rng.normal(0, 0.1, weight.shape))

@@ -9,7 +9,6 @@ from unittest import SkipTest
 
 import numpy as np
 
-from qtool.backend import no_needless_tensorflow
 from qtool.conformance import task
 from qtool.conformance.check import Failure, expect
 from qtool.conformance.rehearsal import Rehearsal
@@ -17,6 +16,7 @@ from qtool.conformance.subject import STEPS, Subject
 from qtool.errors import Diverged, InputError
 from qtool.experience.records import Array, Observations, State
 from qtool.experience.spaces import Spaces
+from qtool.private_apis import without_importing_tensorflow
 from qtool.recipe.recipe import Recipe
 from qtool.runs.loading import check_that_it_can_be_stored, load_model
 from qtool.training.assembly import assemble, make_environment
@@ -85,7 +85,7 @@ def checkpoint(subject: Subject) -> None:
         expected = training.q_values()
         model, tables = training.loop.learner.q_model(), training.recipe.to_tables()
         check_that_it_can_be_stored(model, tables)
-        with no_needless_tensorflow():
+        with without_importing_tensorflow():
             model.save(path := Path(folder, "kit.keras"))
         stored = load_model(path, tables).predict_on_batch(training.frames["observation"])
     expect(

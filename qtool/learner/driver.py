@@ -10,6 +10,7 @@ import numpy as np
 from keras import ops
 
 from qtool.experience.records import Array, Batch
+from qtool.experience.ring import Ring
 from qtool.learner.bundle import flattened
 from qtool.learner.foresight import Foresight
 from qtool.learner.packing import Packer
@@ -137,6 +138,9 @@ class Driver(ABC):
         """Go on from the Keras variables, after they were assigned."""
         vectors = self._join([variable.numpy() for variable in self._variables], np)
         self._vectors = [self._to_device(vector) for vector in vectors]
+
+    def keep_frames_on_device(self, ring: Ring) -> None:  # noqa: B027
+        """Copy the replay buffer's frames to the GPU, if the backend can gather batches there."""
 
     def _to_device(self, array: Array) -> Tensor:
         return ops.convert_to_tensor(array)

@@ -7,6 +7,8 @@ import jax
 from jax import numpy as jnp
 
 from qtool.experience.records import Array
+from qtool.experience.ring import Ring
+from qtool.learner.device_frames import copy_to_the_device
 from qtool.learner.driver import Driver, Step, Values
 from qtool.plugin.base import Tensor
 
@@ -43,6 +45,9 @@ class JaxDriver(Driver):
         first = jnp.int32(0)
         empty = jnp.zeros((most, *jitted.eval_shape(first, values)[1].shape))
         return jax.lax.fori_loop(first, times, collect, (values, empty))
+
+    def keep_frames_on_device(self, ring: Ring) -> None:
+        copy_to_the_device(ring)
 
     def _to_device(self, array: Array) -> Tensor:
         return jax.device_put(array)  # converting would compile once for every shape

@@ -12,11 +12,9 @@ from qtool.experience.records import Array, Batch, Observations, State
 from qtool.experience.ring import Ring
 from qtool.learner.device import gpu_name
 from qtool.learner.driver import Driver
-from qtool.learner.model import Models
-from qtool.learner.noise import with_noise
-from qtool.learner.numpy_forward import Untranslatable, translate
+from qtool.learner.forward import Untranslatable, padded_to_a_power_of_two, translate
+from qtool.learner.model import Models, with_noise
 from qtool.learner.packing import Packer
-from qtool.learner.padding import padded_to_a_power_of_two
 from qtool.learner.strides import unstride
 from qtool.learner.update import Update, UpdateRules
 from qtool.plugin.agent import Agent
@@ -82,12 +80,17 @@ class Learner:
     def _draw(self, size: int) -> Array:
         return self.rng.standard_normal(size, np.float32)
 
-    def center_pictures_on(self, ring: Ring) -> None:
+    def center_images_on(self, ring: Ring) -> None:
         """Before the first update. A mean frame that came with the starting weights is kept."""
         for centring in self._centrings:
             if not centring.layer.moving_mean.numpy().any():
                 centring.layer.moving_mean.assign(centring.mean_of(ring))
                 self._go_on_from_the_variables()
+
+    def keep_frames_on_device(self, ring: Ring) -> None:
+        """Keep a copy of the replay buffer's frames on the GPU, where that makes updates faster."""
+        if self.convolves:
+            self._driver.keep_frames_on_device(ring)
 
     def prepare_to_act(self, copies: int) -> None:
         """Compile now whatever `q` would compile for up to this many observations."""

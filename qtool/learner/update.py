@@ -9,8 +9,7 @@ from keras import ops
 
 from qtool.experience.records import Batch, Observations
 from qtool.learner.bundle import Bundle
-from qtool.learner.model import Models
-from qtool.learner.noise import with_noise
+from qtool.learner.model import Models, with_noise
 from qtool.learner.optimizer import is_elementwise
 from qtool.plugin.agent import Agent
 from qtool.plugin.base import Tensor

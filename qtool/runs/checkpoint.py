@@ -11,9 +11,9 @@ from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
-from qtool.backend import no_needless_tensorflow
 from qtool.errors import InputError
 from qtool.experience.spaces import Spaces, spaces_from_json, spaces_to_json
+from qtool.private_apis import without_importing_tensorflow
 from qtool.runs import formats
 from qtool.runs.atomic import replacing
 
@@ -61,7 +61,7 @@ def save(model: Any, description: Description, path: Path) -> None:
         "preprocessing": description.preprocessing,
         "recipe": description.recipe,
     }
-    with replacing(path) as partial, no_needless_tensorflow():
+    with replacing(path) as partial, without_importing_tensorflow():
         model.save(partial)
         with zipfile.ZipFile(partial, "a") as archive:
             archive.writestr(MEMBER, json.dumps(stored, indent=1))

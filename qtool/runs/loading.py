@@ -9,10 +9,10 @@ from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any
 
-from qtool.backend import no_needless_tensorflow
 from qtool.errors import InputError
 from qtool.plugin import user_files
 from qtool.plugin.references import anchor, import_reference, names_a_file
+from qtool.private_apis import without_importing_tensorflow
 from qtool.recipe.kinds import SLOTS
 from qtool.runs import checkpoint
 
@@ -52,7 +52,7 @@ def load_model(path: Path, recipe: Mapping[str, Any] | None = None) -> Any:
             recipe = recipe or checkpoint.read_description(path).recipe
             layers, missing = _plugins_layers(recipe)
             own = _users_own_parts(recipe, keras.Layer) | layers
-        with no_needless_tensorflow():
+        with without_importing_tensorflow():
             return keras.saving.load_model(path.resolve(), own, compile=False, safe_mode=True)
     except (*checkpoint.DAMAGE, OSError) as error:
         reason = str(error).strip().rpartition("Exception encountered: ")[2].partition("\n")[0]
@@ -105,7 +105,7 @@ def _file_of(reference: str) -> Path:
 
 def check_that_it_can_be_stored(model: Any, recipe: Mapping[str, Any]) -> None:
     """Found out before training, and not at the first save or when the agent is needed."""
-    with TemporaryDirectory() as folder, no_needless_tensorflow():
+    with TemporaryDirectory() as folder, without_importing_tensorflow():
         try:
             model.save(path := Path(folder, "trial.keras"))
             reopened = load_model(path, recipe)

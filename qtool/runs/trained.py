@@ -20,20 +20,9 @@ _ONLY_COPY = np.zeros(1, int)
 def open_q_function(path: Path, backend: str | None) -> QFunction:
     """The fastest way to a checkpoint's Q-values."""
     start_keras(choose_backend(backend))
-    from qtool.learner.numpy_forward import Untranslatable, translate
-    from qtool.learner.padding import padded_to_a_power_of_two
+    from qtool.learner.forward import q_function_of
 
-    model = load_model(path)
-    try:
-        forward = translate(model, lambda variable: np.array(variable.numpy()))
-    except Untranslatable:
-
-        @padded_to_a_power_of_two
-        def forward(frames: Any) -> Array:
-            inputs = frames if isinstance(model.input, dict) else frames[model.input.name]
-            return model.predict_on_batch(inputs)
-
-    return lambda observations: forward(observations.frames)
+    return q_function_of(load_model(path))
 
 
 class TrainedAgent:

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from qtool.backend import choose_backend, no_needless_tensorflow, start_keras
+from qtool.backend import choose_backend, start_keras
 from qtool.errors import InputError, MissingPackage
 from qtool.experience.history import History
 from qtool.experience.records import Array, Progress
 from qtool.plugin.base import Setup
 from qtool.plugin.environment import Environment, EnvironmentSetup
+from qtool.private_apis import without_importing_tensorflow
 from qtool.recipe.recipe import Choice, Recipe
 from qtool.recipe.tables import EnvTable
 from qtool.training import seeds
@@ -76,21 +77,26 @@ def assemble(
     cadence = Cadence.of(recipe.train)
     costs, shift = action_costs(recipe, setup), random_shift(recipe, setup)
     start_keras(choose_backend(recipe.backend))
-    from qtool.training.learner_assembly import make_learner
+    from qtool.learner.assembly import make_learner
 
     stopwatch = Stopwatch()
     # Not keras.utils.set_random_seed, which imports TensorFlow even on JAX.
     with (
         seeds.globals_set_aside(*seeds.integers(recipe.seed, "weights", 1)),
-        no_needless_tensorflow(),
+        without_importing_tensorflow(),
     ):
         network, agent = create("network"), create("agent")
-        learner = make_learner(recipe, setup, network, agent, cadence, set_weights)
-    wants_a_copy = recipe.replay.core.on_device and not any(recipe.train.random_shift)
-    if wants_a_copy and learner.convolves and choose_backend(None) == "jax":
-        from qtool.learner.device_frames import copy_to_the_device
-
-        copy_to_the_device(replay.ring)
+        learner = make_learner(
+            recipe,
+            setup,
+            network,
+            agent,
+            most_updates_due=cadence.most_due(setup.count),
+            rng=seeds.generator(recipe.seed, "noise"),
+            set_weights=set_weights,
+        )
+    if recipe.replay.core.on_device and not any(recipe.train.random_shift):
+        learner.keep_frames_on_device(replay.ring)
     stopwatch.lap("building")
     progress, helper = Progress(), Helper()
     learning = Learning(

@@ -6,8 +6,6 @@ from typing import Self
 
 from qtool.recipe.tables import TrainTable
 
-MAX_FUSED_UPDATES = 256
-
 
 @dataclass(frozen=True, kw_only=True)
 class Cadence:

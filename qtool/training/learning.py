@@ -61,7 +61,7 @@ class Learning:
     def _learn(self, due: int, lap: Callable[[str], None]) -> None:
         learner, progress = self.learner, self.progress
         if not progress.updates:
-            learner.center_pictures_on(self.replay.ring)
+            learner.center_images_on(self.replay.ring)
         self._doubts.ask_if_due(progress.steps)
         rate = self.learning_rate.at(progress)
         sizes = chunks(due, learner.fused_updates)

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from qtool.learner.model import build_models
-from qtool.learner.noise import with_noise
-from qtool.learner.numpy_forward import translate
+from qtool.learner.forward import translate
+from qtool.learner.model import build_models, with_noise
 from qtool.plugin import Loss, Observations
 from qtool.recipe.tables import NetworkTable
 from qtool_plugins.agents.c51 import C51

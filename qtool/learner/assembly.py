@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from qtool.errors import InputError
 from qtool.learner.learner import Learner
 from qtool.learner.model import build_models
@@ -13,9 +15,8 @@ from qtool.plugin.base import Setup
 from qtool.plugin.network import Network
 from qtool.recipe.recipe import Choice, Recipe
 from qtool.recipe.tables import OptimizerTable
-from qtool.training import seeds
-from qtool.training.cadence import MAX_FUSED_UPDATES, Cadence
 
+MAX_FUSED_UPDATES = 256
 MAX_FUSED_BYTES = 32 * 2**20
 _BATCHES_IN_A_CHECKPOINT = 1000
 
@@ -25,7 +26,9 @@ def make_learner(
     setup: Setup,
     network: Network,
     agent: Agent,
-    cadence: Cadence,
+    *,
+    most_updates_due: int,
+    rng: np.random.Generator,
     set_weights: Callable[[Any], None] | None,
 ) -> Learner:
     models = build_models(setup, network, agent, recipe.network.core)
@@ -44,8 +47,8 @@ def make_learner(
             clip_value=recipe.optimizer.core.clip_value,
             batches_normalised=_BATCHES_IN_A_CHECKPOINT if recipe.train.init_from else 0,
         ),
-        fused_updates=min(cadence.most_due(setup.count), fitting, MAX_FUSED_UPDATES),
-        rng=seeds.generator(recipe.seed, "noise"),
+        fused_updates=min(most_updates_due, fitting, MAX_FUSED_UPDATES),
+        rng=rng,
     )
 
 

@@ -12,7 +12,9 @@ import keras
 import numpy as np
 
 from qtool.experience.records import Array
+from qtool.plugin.base import QFunction
 
+Forward = Callable[[Mapping[str, Array]], Array]
 Operation = Callable[..., Array]
 ValueOf = Callable[[Any], Array]
 
@@ -46,6 +48,33 @@ _ACTIVATIONS: dict[Any, Operation] = {
     keras.activations.silu: lambda x: x * (0.5 + 0.5 * np.tanh(0.5 * x)),
     keras.activations.softplus: lambda x: np.logaddexp(x, 0),
 }
+
+
+def q_function_of(model: keras.Model) -> QFunction:
+    """Return the fastest way to a model's Q-values: NumPy if possible, else the compiled model."""
+    try:
+        forward = translate(model, lambda variable: np.array(variable.numpy()))
+    except Untranslatable:
+
+        @padded_to_a_power_of_two
+        def forward(frames: Mapping[str, Array]) -> Array:
+            inputs = frames if isinstance(model.input, dict) else frames[model.input.name]
+            return model.predict_on_batch(inputs)
+
+    return lambda observations: forward(observations.frames)
+
+
+def padded_to_a_power_of_two(forward: Forward) -> Forward:
+    """An input with another number of rows than the first, such as shared noise, stays as it is."""
+
+    def padded(inputs: Mapping[str, Array]) -> Array:
+        rows = len(next(iter(inputs.values())))
+        if rows.bit_count() == 1:
+            return forward(inputs)
+        taken = np.minimum(np.arange(1 << rows.bit_length()), rows - 1)
+        return forward({n: a[taken] if len(a) == rows else a for n, a in inputs.items()})[:rows]
+
+    return padded
 
 
 class Untranslatable(Exception):

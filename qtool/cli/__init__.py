@@ -1,26 +1,53 @@
-"""The command line: a thin file per command."""
+"""The command line: the Typer app and its entry point."""
 
 import io
 import sys
-from importlib.metadata import version
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.metadata import entry_points, version
+from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.console import Console
 
 from qtool.backend import claim_the_process
-from qtool.cli import plugins
-from qtool.cli.added import CommandShell, add_commands
-from qtool.cli.check import check
-from qtool.cli.eval import evaluate
-from qtool.cli.experiment import experiment
-from qtool.cli.export import export
-from qtool.cli.init import init
-from qtool.cli.recipes import recipes
-from qtool.cli.report import report
-from qtool.cli.resume import resume
-from qtool.cli.schema import schema
-from qtool.cli.train import train
+from qtool.cli import flags, plugins
+from qtool.cli.checkpoints import evaluate, export
+from qtool.cli.experiments import experiment, report
+from qtool.cli.output import command, command_line
+from qtool.cli.recipes import check, init, recipes, schema
+from qtool.cli.training import resume, train
 from qtool.cli.tune import tune
+from qtool.errors import QtoolWarning
+from qtool.plugin.environment import Environment
+from qtool.plugin.options import Options
+from qtool.recipe.reader import read_recipe
+
+
+class CommandShell:
+    @contextmanager
+    def running(self) -> Iterator[Console]:
+        with command(as_json=False) as output:
+            yield output.console
+
+    def read_env(self, recipe: str, sets: Sequence[str]) -> tuple[type[Environment], Options]:
+        env = read_recipe(recipe, [flags.assignments(list(sets))]).env
+        return env.kind.plugin, env.options
+
+    def command_line(self, name: str, path: Path) -> str:
+        return command_line(name, path)
+
+
+def _add_commands(app: typer.Typer) -> None:
+    for entry_point in entry_points(group="qtool.commands"):
+        try:
+            app.add_typer(entry_point.load(), name=entry_point.name)
+        except Exception as error:
+            message = f"The command `{entry_point.name}` failed to load and is left out ({error})."
+            warnings.warn(message, QtoolWarning, stacklevel=1)
+
 
 app = typer.Typer(
     name="qtool",
@@ -47,7 +74,7 @@ app.command("tune")(tune)
 app.command("recipes")(recipes)
 app.command("schema")(schema)
 app.add_typer(plugins.app, name="plugins")
-add_commands(app)
+_add_commands(app)
 
 
 def _show_the_version(is_asked: bool) -> None:

@@ -1,12 +1,58 @@
-"""Flags that several commands share."""
+"""The flags that several commands share, and their completion in the shell."""
 
+import warnings
+from glob import escape, glob
+from os.path import expanduser
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from qtool.backend import BACKENDS
-from qtool.cli import completion
-from qtool.recipe.sources import Source, from_overrides, parse_assignment
+from qtool.plugin.options import Options, describe
+from qtool.recipe.declarations import CORE, kinds_of
+from qtool.recipe.inline import inline_toml
+from qtool.recipe.sources import Source, from_overrides, parse_assignment, shipped_recipes
+from qtool.recipe.tables import TopLevel
+
+
+def complete_recipe(incomplete: str) -> list[str]:
+    start = expanduser(incomplete)
+    found = glob(f"{escape(start)}*") + glob(f"{escape(start)}*/*")  # noqa: PTH207
+    files = [incomplete + path[len(start) :] for path in sorted(found) if path.endswith(".toml")]
+    return [*shipped_recipes(), *files]
+
+
+def complete_assignment(incomplete: str) -> list[str]:
+    with warnings.catch_warnings(action="ignore"):
+        values = _values_by_key()
+    keys = [key for key in values if f"{key}=".startswith(incomplete)]
+    if len(keys) > 1:
+        return [f"{key}=" for key in keys]
+    # With its values beside it, the shell puts no space after the equals sign.
+    key = keys[0] if keys else incomplete.partition("=")[0]
+    return [f"{key}={value}" for value in ["", *values[key]]] if key in values else []
+
+
+def _values_by_key() -> dict[str, list[str]]:
+    values: dict[str, list[str]] = {}
+    tables: dict[str, type[Options]] = {"": TopLevel, **CORE}
+    for table, core in tables.items():
+        prefix, kinds = f"{table}." if table else "", kinds_of(table)
+        if kinds:
+            values[f"{prefix}kind"] = list(kinds)
+        for options in (core, *kinds.values()):
+            for name, about in describe(options).items():
+                values.setdefault(prefix + name, _values(about["choices"], about["default"]))
+    return values
+
+
+def _values(choices: list[object] | None, default: object) -> list[str]:
+    if isinstance(default, bool):
+        return ["true", "false"]
+    is_plain = isinstance(default, int | float)
+    return list(map(str, choices or [inline_toml(default) if is_plain else "VALUE"]))
+
 
 Json = Annotated[
     bool, typer.Option("--json", help="Print one JSON document. All else goes to stderr.")
@@ -16,7 +62,7 @@ Recipe = Annotated[
     typer.Argument(
         metavar="RECIPE",
         help="A TOML file, or a shipped recipe such as `frozenlake`.",
-        autocompletion=completion.recipes,
+        autocompletion=complete_recipe,
     ),
 ]
 Checkpoint = Annotated[
@@ -34,7 +80,7 @@ Set = Annotated[
         "--set",
         metavar="KEY=VALUE",
         help="Change a setting, as in `--set train.steps=5000`.",
-        autocompletion=completion.assignments,
+        autocompletion=complete_assignment,
     ),
 ]
 Backend = Annotated[
@@ -44,6 +90,33 @@ Backend = Annotated[
         help="Default: the recipe's, else `KERAS_BACKEND`, else TensorFlow.",
         show_default=False,
         autocompletion=lambda: list(BACKENDS),
+    ),
+]
+
+
+Out = Annotated[
+    Path, typer.Option(metavar="DIR", help="Where it all goes. The same command takes it up again.")
+]
+Jobs = Annotated[
+    int | None,
+    typer.Option(
+        min=1,
+        max=1024,
+        metavar="N",
+        help="Runs at once. Default: one per core, as memory allows.",
+    ),
+]
+Scheduler = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
+]
+Send = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="PATH", help="A file or folder that the workers need beside your code."),
+]
+Episodes = Annotated[
+    int | None,
+    typer.Option(
+        min=1, max=1_000_000, metavar="N", help="Of a run's score. Default: 100; 20 in real time."
     ),
 ]
 

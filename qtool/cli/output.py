@@ -1,12 +1,14 @@
-"""What a command prints, and how it fails."""
+"""What a command prints: JSON, warnings, errors, and the command to type next."""
 
 import json
 import os
+import shutil
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TextIO
 
 import typer
@@ -15,6 +17,7 @@ from rich.text import Text
 
 from qtool.blame import describe, is_from_the_user
 from qtool.errors import InputError
+from qtool.extras import shell_line
 
 
 @dataclass(frozen=True)
@@ -66,3 +69,18 @@ def _reserve_stdout() -> TextIO:
 def _say(label: str, colour: str, message: str) -> None:
     text = Text.assemble((f"{label}: ", f"bold {colour}"), message)
     Console(stderr=True).print(text, soft_wrap=True)
+
+
+def command_line(name: str, path: Path, *flags: str) -> str:
+    """A qtool command on a path, quoted for this system's shell."""
+    place = f".{os.sep}{path}" if str(path)[0] == "-" else str(path)
+    return shell_line(*_program(), *name.split(), place, *flags)
+
+
+def _program() -> list[str]:
+    """How this user can start qtool: a virtual environment that is not active is not on PATH."""
+    started_as, on_path = Path(sys.argv[0]), shutil.which("qtool")
+    if started_as.stem == "qtool":
+        is_on_path = on_path and Path(on_path).resolve().parent == started_as.resolve().parent
+        return ["qtool" if is_on_path else sys.argv[0]]
+    return ["qtool"] if on_path else [sys.executable, "-m", "qtool"]

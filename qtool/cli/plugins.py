@@ -1,8 +1,10 @@
-"""`qtool plugins`, and its commands for those who write one."""
+"""`qtool plugins`, `qtool plugins new` and `qtool plugins test`."""
 
+import os
+from collections import Counter
 from itertools import groupby
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
@@ -11,17 +13,22 @@ from rich.table import Table
 from rich.text import Text
 
 from qtool.cli import flags
-from qtool.cli.output import command
-from qtool.cli.plugins_test import run_the_kit
-from qtool.cli.shell import command_line
+from qtool.cli.output import command, command_line
 from qtool.extras import pip
 from qtool.plugin.options import describe
 from qtool.plugin.registry import CONTRACTS, Entry, installed
 from qtool.recipe.inline import brief_toml
 from qtool.recipe.kinds import TABLES
+from qtool.runs.display import waiting
 from qtool.scaffold.package import Package, read_categories
 
+if TYPE_CHECKING:
+    from qtool.conformance.check import Check
+
 app = typer.Typer()
+_STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
+_FUNDAMENTAL = {"loading", "options", "shapes"}
+"""Once one of these has failed, the others would only fail in the same way."""
 
 
 @app.callback(invoke_without_command=True)
@@ -33,7 +40,7 @@ def plugins(context: typer.Context, as_json: flags.Json = False) -> None:
         if as_json:
             output.json([_to_json(entry) for entry in installed()])
         else:
-            _print(output.console)
+            _print_plugins(output.console)
 
 
 @app.command()
@@ -63,9 +70,6 @@ def new(
             output.console.print(Text(f"  {line}", "cyan"), soft_wrap=True)
 
 
-app.command("test")(run_the_kit)
-
-
 def _to_json(entry: Entry) -> dict[str, Any]:
     return {
         "category": entry.category,
@@ -76,7 +80,7 @@ def _to_json(entry: Entry) -> dict[str, Any]:
     }
 
 
-def _print(console: Console) -> None:
+def _print_plugins(console: Console) -> None:
     for category, entries in groupby(installed(), key=lambda entry: entry.category):
         console.rule(Text(f"{category}: the kinds of [{TABLES[category]}]", "bold"), align="left")
         for entry in entries:
@@ -97,3 +101,63 @@ def _print(console: Console) -> None:
             if options.rows:
                 console.print(Padding.indent(options, 2))
             console.print()
+
+
+@app.command("test")
+def run_checks(
+    name: Annotated[
+        str,
+        typer.Argument(
+            metavar="NAME",
+            help="A package's folder or name. Or one plugin: `package:kind`, `file.py:Name`.",
+        ),
+    ],
+    backend: flags.Backend = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Run the conformance kit on what a package registers."""
+    with command(as_json=as_json) as output:
+        from qtool.conformance.kit import checks
+
+        results: list[dict[str, str]] = []
+        for subject, own in groupby(checks(name, backend=backend), key=lambda c: c.subject):
+            outcomes, obstacle = {}, None
+            for check in own:
+                with waiting(output.console, str(check)):
+                    outcomes[check.name] = ("skipped", obstacle) if obstacle else _run_check(check)
+                if outcomes[check.name][0] == "failed" and check.name in _FUNDAMENTAL:
+                    obstacle = f"Mend `{check.name}` first."
+            _print_checks(output.console, subject, outcomes)
+            results += [
+                {"subject": subject, "check": check, "outcome": outcome, "message": message}
+                for check, (outcome, message) in outcomes.items()
+            ]
+        counts = Counter(result["outcome"] for result in results)
+        totals = ", ".join(f"{counts[outcome]} {outcome}" for outcome in _STYLES if counts[outcome])
+        output.console.print(Text(totals, "bold red" if counts["failed"] else "bold green"))
+        output.json({"ok": not counts["failed"], "checks": results})
+        if counts["failed"]:
+            raise typer.Exit(1)
+
+
+def _run_check(check: "Check") -> tuple[str, str]:
+    from unittest import SkipTest
+
+    try:
+        check.run()
+    except SkipTest as reason:
+        return "skipped", str(reason)
+    except AssertionError as failure:
+        if os.environ.get("QTOOL_TRACEBACK"):
+            raise
+        return "failed", str(failure)
+    return "passed", ""
+
+
+def _print_checks(console: Console, subject: str, outcomes: dict[str, tuple[str, str]]) -> None:
+    console.print(Text(subject, "bold"), soft_wrap=True)
+    for outcome, message in dict.fromkeys(outcomes.values()):
+        names = ", ".join(name for name in outcomes if outcomes[name] == (outcome, message))
+        console.print(Text.assemble((f"  {outcome:9}", _STYLES[outcome]), names), soft_wrap=True)
+        for line in message.splitlines():
+            console.print(Text(f"    {line}"), soft_wrap=True)

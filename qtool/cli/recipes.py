@@ -1,18 +1,154 @@
-"""`qtool recipes`."""
+"""The commands for writing a recipe: `qtool init`, `check`, `recipes` and `schema`."""
 
+import json
+import os
 import re
+from contextlib import suppress
+from dataclasses import asdict
 from itertools import takewhile
+from os.path import expanduser
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from qtool.advice.checkup import Checkup, check_up
+from qtool.advice.probe import probe
+from qtool.advice.starter import starter_recipe
+from qtool.backend import choose_backend, prepare_for_keras
 from qtool.cli import flags
-from qtool.cli.output import command
+from qtool.cli.output import command, command_line
 from qtool.errors import InputError, suggest
-from qtool.recipe.sources import shipped_recipes
+from qtool.plugin.references import names_a_file
+from qtool.recipe.kinds import SLOTS
+from qtool.recipe.reader import read_for_evaluation, read_recipe
+from qtool.recipe.recipe import Recipe
+from qtool.recipe.schema import recipe_schema
+from qtool.recipe.sources import from_overrides, shipped_recipes
+from qtool.runs.atomic import check_can_write, replacing
+from qtool.runs.formatting import number
+from qtool.training.memory import gigabytes
+
+_COLOURS = {"error": "bold red", "warning": "bold yellow"}
+
+
+def init(
+    env: Annotated[
+        str,
+        typer.Argument(metavar="ENV", help="An id such as `CartPole-v1`, or `my_env.py:MyEnv`."),
+    ],
+    out: Annotated[
+        Path | None,
+        typer.Option("-o", "--out", metavar="FILE", help="Default: named after the environment."),
+    ] = None,
+    set_: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="env.KEY=VALUE", help="As in `--set env.kwargs.size=8`."),
+    ] = None,
+) -> None:
+    """Write a commented recipe that suits an environment."""
+    with command(as_json=False) as output:
+        given = flags.assignments(set_)
+        if others := given.tables.keys() - {"env"}:
+            raise InputError(
+                f"--set takes only keys of env here. Edit `{min(others)}` in the file."
+            )
+        prepare_for_keras(choose_backend(None))
+        choice, _ = read_for_evaluation(from_overrides({"env.id": env}, "qtool init"), [given])
+        name = re.sub(r"-v\d+$", "", re.split("[:/]", env)[-1]).lower()
+        path = Path(expanduser(out or f"{name}.toml"))
+        if os.path.lexists(path):
+            raise InputError(f"{path} exists, and is never overwritten. Name another with -o.")
+        resolved = choice.to_table()
+        table = {key: resolved[key] for key in ("id", *given.tables.get("env", ()))}
+        text = starter_recipe(table | {"id": _seen_from(path.parent, table["id"])}, probe(choice))
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"{path.parent} cannot be made: {error.strerror}.") from error
+        with replacing(path) as partial:
+            partial.write_text(text, encoding="utf-8")
+        output.console.print(Text(f"Wrote {path}. Next:", style="bold"), soft_wrap=True)
+        for word in ("check", "train"):
+            output.console.print(Text(f"  {command_line(word, path)}", "cyan"), soft_wrap=True)
+
+
+def _seen_from(folder: Path, env: str) -> str:
+    """A file's path is made relative to the recipe, so that the two can move together."""
+    if not names_a_file(env):
+        return env
+    file, _, name = env.rpartition(":")
+    with suppress(ValueError):  # it is on another of Windows's drives
+        file = os.path.relpath(file, folder.resolve())
+    return f"{Path(file).as_posix()}:{name}"
+
+
+def check(
+    recipe: flags.Recipe,
+    set_: flags.Set = None,
+    backend: flags.Backend = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Try a recipe and its environment, and show the plan. Nothing is trained."""
+    with command(as_json=as_json) as output:
+        settings = read_recipe(recipe, flags.overrides(set_, {"backend": backend}))
+        checkup = check_up(settings)
+        _print_checkup(output.console, settings, checkup)
+        output.json({"ok": checkup.ok, **asdict(checkup)})
+        if not checkup.ok:
+            raise typer.Exit(2)
+
+
+def _print_checkup(console: Console, recipe: Recipe, checkup: Checkup) -> None:
+    console.print(Text(recipe.name, style="bold"))
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="dim")
+    table.add_column(overflow="fold")
+    for label, text in _plan(recipe, checkup).items():
+        table.add_row(label, Text(text))
+    console.print(table, "")
+    for finding in checkup.findings:
+        level = (f"{finding.level}: ", _COLOURS[finding.level])
+        console.print(Text.assemble(level, finding.message), soft_wrap=True)
+    if not checkup.findings:
+        console.print("Nothing wrong was found.", style="bold green")
+
+
+def _random_play(checkup: Checkup) -> str:
+    if (rate := checkup.env_steps_per_second) is None:
+        return "none, as it would be in real time"
+    mean = checkup.random_return
+    return (
+        f"{checkup.probed_episodes:,} episodes in {checkup.probed_steps:,} steps, "
+        + ("" if mean is None else f"mean return {number(mean)}, ")
+        + f"{number(rate)} steps/s"
+    )
+
+
+def _plan(recipe: Recipe, checkup: Checkup) -> dict[str, str]:
+    train, evaluation, env = recipe.train, recipe.eval, recipe.env.core
+    limits = {"steps": train.steps, "episodes": train.episodes, "minutes": train.max_minutes}
+    longest = checkup.max_episode_steps
+    when = f"every {evaluation.every_steps:,} steps" if evaluation.every_steps else None
+    when = when and ("after training" if recipe.env.kind.plugin.is_real_time else when)
+    return {
+        "Spaces": checkup.spaces + (", masked" if checkup.masked else ""),
+        "Episodes": f"{env.count:,} at a time"
+        + (f", of at most {longest:,} steps" if longest else ""),
+        "Random play": _random_play(checkup),
+        "Parts": ", ".join(f"{getattr(recipe, name).kind.name} {name}" for name in list(SLOTS)[1:]),
+        "Length": " or ".join(f"{limit:,} {unit}" for unit, limit in limits.items() if limit)
+        + f", the first {train.warmup_steps:,} steps at random",
+        "Updates": f"{train.updates:,} × {train.batch_size} samples "
+        f"every {train.every_steps:,} steps"
+        + (f", {checkup.updates:,} in all" if checkup.updates else ""),
+        "Evaluation": f"{evaluation.episodes:,} episodes {when}" if when else "none",
+        "Memory": f"{gigabytes(checkup.replay_bytes)} for the replay, "
+        f"of {gigabytes(checkup.memory_bytes)}",
+    }
 
 
 def recipes(
@@ -56,3 +192,20 @@ def _summary(path: Path) -> str:
     """The first sentence of its comment."""
     lines = takewhile(lambda line: line.startswith("# "), path.read_text("utf-8").splitlines())
     return re.split(r"(?<=\.) (?=[A-Z])", " ".join(line[2:] for line in lines))[0]
+
+
+def schema(
+    out: Annotated[
+        Path | None, typer.Option("-o", "--out", metavar="FILE.json", help="Default: print it.")
+    ] = None,
+) -> None:
+    """Give a JSON Schema of recipes, for your editor."""
+    with command(as_json=out is None) as output:
+        if out is None:
+            return output.json(recipe_schema())
+        path = Path(expanduser(out))
+        check_can_write("-o", path, ".json")
+        with replacing(path) as partial:
+            partial.write_text(json.dumps(recipe_schema(), indent=1), encoding="utf-8")
+        output.console.print(Text(f"Wrote {path}. Begin a recipe beside it with:", "bold"))
+        return output.console.print(Text(f"  #:schema ./{path.name}", "cyan"), soft_wrap=True)

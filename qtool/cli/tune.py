@@ -12,16 +12,16 @@ import typer
 from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
-from qtool.cli import flags, many
-from qtool.cli.output import command
-from qtool.cli.shell import command_line
+from qtool.cli import flags
+from qtool.cli.experiments import RunPrinter, exit_if_stopped, live_table, text_table
+from qtool.cli.output import command, command_line
 from qtool.errors import InputError, RunError
-from qtool.experiments import documents, planning
-from qtool.experiments.crew import Crew
-from qtool.experiments.search import SEEDS, Search
-from qtool.experiments.searchable import Searchable
+from qtool.experiments import planning
+from qtool.experiments.executor import Executor
+from qtool.experiments.jobs import STUDY, check_folder_is_for, has_a_goal
+from qtool.experiments.search import MAX_TRIALS, SEEDS, Objective, Search, Study, Trial
+from qtool.experiments.space import SearchSpace
 from qtool.experiments.statistics import summarise
-from qtool.experiments.study import MAX_TRIALS, Objective, Study, Trial
 from qtool.extras import require_packages
 from qtool.recipe.inline import brief_toml
 from qtool.runs.folder import RunFolder
@@ -37,7 +37,7 @@ def tune(
         int,
         typer.Option(min=1, max=MAX_TRIALS, metavar="N", help="How many, earlier ones included."),
     ],
-    out: many.Out,
+    out: flags.Out,
     set_: flags.Set = None,
     objective: Annotated[
         Objective | None,
@@ -53,42 +53,46 @@ def tune(
     no_pruning: Annotated[
         bool, typer.Option("--no-pruning", help="Run hopeless trials to their end too.")
     ] = False,
-    episodes: many.Episodes = None,
-    jobs: many.Jobs = None,
-    scheduler: many.Scheduler = None,
-    send: many.Send = None,
+    episodes: flags.Episodes = None,
+    jobs: flags.Jobs = None,
+    scheduler: flags.Scheduler = None,
+    send: flags.Send = None,
     backend: flags.Backend = None,
     as_json: flags.Json = False,
 ) -> None:
     """Search a recipe's `[tune]` table, and write `best.toml`."""
     with command(as_json=as_json) as output:
-        folder, lines = Path(expanduser(out)), many.RunLines(output.console)
+        folder, lines = Path(expanduser(out)), RunPrinter(output.console)
         require_packages("`qtool tune`", {"optuna": "optuna"})
-        searchable = Searchable(recipe, flags.overrides(set_, {"backend": backend}))
-        if objective == "steps" and not planning.has_a_goal(searchable.recipe.to_tables()):
+        space = SearchSpace(recipe, flags.overrides(set_, {"backend": backend}))
+        if objective == "steps" and not has_a_goal(space.recipe.to_tables()):
             raise InputError("--objective steps needs a goal. Set train.solved_at or eval.stop_at.")
-        documents.check_is_for(documents.STUDY, folder)
+        check_folder_is_for(STUDY, folder)
         runs = max(trials, fresh_seeds or seeds or SEEDS)
-        crew = planning.hire(
-            [searchable.recipe], runs=runs, jobs=jobs, scheduler=scheduler, send=send or []
+        executor = planning.make_executor(
+            [space.recipe], runs=runs, jobs=jobs, scheduler=scheduler, send=send or []
         )
-        with closing(crew), RunFolder(folder).locked():
-            search = Search(folder, searchable, objective=objective, seeds=seeds, episodes=episodes)
+        with closing(executor), RunFolder(folder).locked():
+            search = Search(folder, space, objective=objective, seeds=seeds, episodes=episodes)
             study = search.study
             search.warn_of_changed_code()
-            with many.live_table(output.console, crew, partial(_overview, study)) as draw:
-                for trial in crew.work(search.tasks(crew, trials, prunes=not no_pruning), draw):
+            with live_table(output.console, executor, partial(_overview, study)) as draw:
+                for trial in executor.work(
+                    search.tasks(executor, trials, prunes=not no_pruning), draw
+                ):
                     search.record(trial)
                     _tell(lines, study, trial)
             search.warn_of_changed_code()
             output.console.print(_overview(study))
             best, confirmed = next(iter(study.ranked()), None), None
-            if best and not crew.stop_reason:
-                confirmed = _confirm(search, best, fresh_seeds or study.seeds, crew, output.console)
+            if best and not executor.stop_reason:
+                confirmed = _confirm(
+                    search, best, fresh_seeds or study.seeds, executor, output.console
+                )
         listed = [trial.model_dump(include=_LISTED) for trial in study.trials]
         found = {"trials": listed, "best": best and listed[best.number], "confirmation": confirmed}
         output.json({"out": str(folder), "objective": study.objective, **found})
-        many.exit_if_stopped(lines, crew)
+        exit_if_stopped(lines, executor)
         if not (confirmed and confirmed["scores"]):
             raise RunError(
                 f"Every {'fresh seed of the best trial' if best else 'trial'} failed. "
@@ -97,19 +101,19 @@ def tune(
         lines.say(("Next  ", "dim"), (command_line("train", folder / "best.toml"), "bold cyan"))
 
 
-def _confirm(search: Search, best: Trial, seeds: int, crew: Crew, console: Console) -> Any:
+def _confirm(search: Search, best: Trial, seeds: int, executor: Executor, console: Console) -> Any:
     """Writes best.toml at once, and again with what the fresh seeds have shown."""
-    study, lines, jobs = search.study, many.RunLines(console), search.confirmation(best, seeds)
+    study, lines, jobs = search.study, RunPrinter(console), search.confirmation(best, seeds)
     path = search.write_best(best, ["It has not been confirmed on fresh seeds."])
     waiting = [job for job in jobs if not (known := job.outcome()) or known.score is None]
-    with many.live_table(console, crew, lambda: Text("Confirming the best on fresh seeds")) as draw:
-        for job, outcome in crew.work(crew.tasks_for(waiting), draw):
+    with live_table(console, executor, lambda: Text("Confirming the best on fresh seeds")) as draw:
+        for job, outcome in executor.work(executor.tasks_for(waiting), draw):
             if outcome:
                 lines.tell(job, outcome)
-    if crew.stop_reason:
+    if executor.stop_reason:
         return None
     outcomes = {job.seed: outcome for job in jobs if (outcome := job.outcome())}
-    summary = summarise("best", outcomes, has_goal=planning.has_a_goal(jobs[0].tables))
+    summary = summarise("best", outcomes, has_goal=has_a_goal(jobs[0].tables))
     fresh = best.model_copy(update={"value": None})
     if runs := [outcome for outcome in outcomes.values() if outcome.score is not None]:
         study.judge(fresh, runs)
@@ -140,7 +144,7 @@ def _settings(trial: Trial) -> str:
     )
 
 
-def _tell(lines: many.RunLines, study: Study, trial: Trial) -> None:
+def _tell(lines: RunPrinter, study: Study, trial: Trial) -> None:
     label = f"trial {trial.number} ({_settings(trial)})"
     if trial.state == "failed":
         lines.say((f"{label} failed: ", "bold red"), str(trial.error))
@@ -155,4 +159,4 @@ def _overview(study: Study) -> RenderableType:
         [_settings(trial), str(trial.number), _figure(study, trial)]
         for trial in study.ranked()[:_TRIALS_SHOWN]
     )
-    return Group(Text(heading, style="bold"), many.text_table(["the best", "trial", ""], rows))
+    return Group(Text(heading, style="bold"), text_table(["the best", "trial", ""], rows))

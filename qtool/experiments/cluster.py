@@ -1,32 +1,40 @@
-"""Doing jobs on a Dask cluster that shares no files with the user."""
+"""Run jobs on a Dask cluster that shares no file system with the user."""
 
 import asyncio
+import io
 import logging
+import shutil
 import time
 import uuid
 import warnings
+import zipfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from qtool.errors import InputError, QtoolWarning, RunError
-from qtool.experiments import luggage
-from qtool.experiments.crew import Crew
-from qtool.experiments.jobs import OUTCOME, Glimpse, Job, Outcome
-from qtool.experiments.visit import MAX_STATE_BYTES, has_too_large_a_state, unzip, visit, zipped
+from qtool.experiments import upload
+from qtool.experiments.executor import Executor
+from qtool.experiments.jobs import OUTCOME, Job, JobProgress, Outcome
+from qtool.experiments.process import run_in_subprocess, usable_cores
 from qtool.extras import require_packages
+from qtool.plugin.user_files import ROOT_VARIABLE, below
 from qtool.runs.atomic import WriteError, writing
+from qtool.runs.folder import RunFolder
 
 _SECONDS_TO_CONNECT = 4
 _POLL_SECONDS = 0.25
 _POLLS_PER_HEAD_COUNT = 20
+MAX_STATE_BYTES = 512 * 2**20
 
 
-class ClusterCrew(Crew):
+class ClusterExecutor(Executor):
     """Dask gives a lost worker's job to another, which begins it again."""
 
     def __init__(self, address: str, size: int | None, send: Sequence[Path]) -> None:
@@ -34,15 +42,17 @@ class ClusterCrew(Crew):
         self._client = _connect(address)
         super().__init__(size or max(self._count_the_threads(), 1))
         self._channel = f"qtool-{uuid.uuid4().hex}"
-        self._listeners: dict[str, Callable[[Glimpse], None]] = {}
+        self._listeners: dict[str, Callable[[JobProgress], None]] = {}
         self._client.subscribe_topic(self._channel, self._hear)
 
     def _hear(self, event: tuple[float, dict[str, Any]]) -> None:
         news = event[1]
         if tell := self._listeners.get(news["folder"]):
-            tell(Glimpse(steps=news["steps"], done=news["done"], mean_return=news["mean_return"]))
+            tell(
+                JobProgress(steps=news["steps"], done=news["done"], mean_return=news["mean_return"])
+            )
 
-    def _do(self, job: Job, tell: Callable[[Glimpse], None]) -> None:
+    def _do(self, job: Job, tell: Callable[[JobProgress], None]) -> None:
         if has_too_large_a_state(job.folder):
             raise InputError(
                 f"{job.folder} has a state above {MAX_STATE_BYTES >> 20} MiB, which cannot travel. "
@@ -66,10 +76,12 @@ class ClusterCrew(Crew):
         """Its folder; or why none came; or nothing, if it was stopped with nothing to bring."""
         from distributed import KilledWorker
 
-        parcel = job, zipped(job.folder), luggage.pack(job.tables, self._send)
+        parcel = job, zipped(job.folder), upload.pack(job.tables, self._send)
         settings = {"home": str(Path.cwd()), "channel": self._channel, "release": version("qtool")}
         try:
-            return self._wait_for(self._client.submit(visit, *parcel, pure=False, **settings))
+            return self._wait_for(
+                self._client.submit(run_remote_job, *parcel, pure=False, **settings)
+            )
         except KilledWorker:
             return Outcome(error="Each worker that took it was lost. It may need more memory.")
         except Exception as error:
@@ -137,3 +149,62 @@ async def _role_at(address: str) -> str:
 
     async with rpc(address, connection_args=Security().get_connection_args("client")) as server:
         return (await server.identity())["type"]
+
+
+def has_too_large_a_state(folder: Path) -> bool:
+    """Dask holds in memory all that travels."""
+    return sum(path.stat().st_size for path in RunFolder(folder).state.glob("*")) > MAX_STATE_BYTES
+
+
+def zipped(folder: Path) -> bytes:
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
+        for path in folder.rglob("[!.]*"):
+            archive.write(path, path.relative_to(folder))
+    return buffer.getvalue()
+
+
+def unzip(content: bytes, folder: Path) -> None:
+    """In the place of what the folder had."""
+    arrival = folder.with_name(f".arriving-{folder.name}")
+    shutil.rmtree(arrival, ignore_errors=True)
+    arrival.mkdir(parents=True)
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        archive.extractall(arrival)
+    shutil.rmtree(folder, ignore_errors=True)
+    arrival.rename(folder)
+
+
+def run_remote_job(
+    job: Job, begun: bytes, files: dict[str, bytes], *, home: str, channel: str, release: str
+) -> bytes:
+    """The task. `files` are laid out as at the user's, whose working folder is `home`."""
+    from distributed import Event, get_worker
+
+    if (own := version("qtool")) != release:
+        raise InputError(f"A worker has qtool {own}, and this is {release}. Install the same.")
+    worker, stopping, name = get_worker(), Event(channel), str(job.folder)
+    task = worker.state.tasks[worker.get_current_task()]
+
+    def tell(seen: JobProgress) -> None:
+        worker.log_event(channel, {"folder": name, **asdict(seen)})
+
+    with TemporaryDirectory(dir=worker.local_directory) as scratch:
+        root, job = Path(scratch, "files"), replace(job, folder=Path(scratch, "run"))
+        below(root, Path(home)).mkdir(parents=True)
+        for path, content in files.items():
+            (place := below(root, Path(path))).parent.mkdir(parents=True, exist_ok=True)
+            place.write_bytes(content)
+        unzip(begun, job.folder)
+        run_in_subprocess(
+            job,
+            threads=max(len(usable_cores()) // worker.state.nthreads, 1),
+            variables={ROOT_VARIABLE: str(root)},
+            working_folder=below(root, Path(home)),
+            tell=tell,
+            must_stop=lambda: task.state == "cancelled" or stopping.is_set(),
+        )
+        if has_too_large_a_state(job.folder):
+            if not job.outcome():
+                return b""  # what the user has can at least be resumed
+            shutil.rmtree(RunFolder(job.folder).state)
+        return zipped(job.folder)

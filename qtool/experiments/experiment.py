@@ -1,24 +1,75 @@
-"""Recipes × seeds, in one folder that can be taken up again."""
+"""An experiment: recipes × seeds, in one folder from which it can be resumed."""
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import count
+from dataclasses import replace
+from itertools import count, product
+from math import prod
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, Field
 
+from qtool.backend import choose_backend
 from qtool.errors import InputError
-from qtool.experiments import documents, planning
-from qtool.experiments.jobs import Job, Outcome
-from qtool.experiments.statistics import Comparison, Summary, compare, summarise
+from qtool.experiments import planning
+from qtool.experiments.jobs import (
+    EXPERIMENT,
+    Document,
+    Job,
+    Outcome,
+)
+from qtool.experiments.statistics import Results, results_of
+from qtool.recipe.reader import read_recipe
 from qtool.recipe.recipe import Recipe
+from qtool.recipe.sources import Source, from_overrides, locate, parse_assignment
 
+MAX_VARIANTS = 1000
 _LONGEST_FOLDER_NAME = 60
 
 
-class Arm(BaseModel):
+def read_variants(
+    recipes: Sequence[str], overrides: Sequence[Source], vary: Sequence[str]
+) -> list[Recipe]:
+    """Each recipe with each combination of the varied values, named for what it is."""
+    choices = [_choices(text) for text in vary]
+    if (count := len(recipes) * prod(map(len, choices))) > MAX_VARIANTS:
+        raise InputError(
+            f"That makes {count:,} recipes, and the limit is {MAX_VARIANTS:,}. Vary less."
+        )
+    if len({values[0].partition("=")[0] for values in choices}) < len(choices):
+        raise InputError("--vary has a key twice. Give all its values in one: --vary KEY=A,B,C.")
+    stems = [locate(recipe).stem for recipe in recipes]
+    variants: list[Recipe] = []
+    for recipe, stem in zip(recipes, stems, strict=True):
+        for assignments in product(*choices):
+            varied = from_overrides(dict(map(parse_assignment, assignments)), "--vary")
+            variant = read_recipe(recipe, [*overrides, varied])
+            name = " ".join([stem if stems.count(stem) == 1 else recipe, *assignments])
+            if any(name == other.name for other in variants):
+                raise InputError(f"`{name}` is there twice. Name each recipe and each value once.")
+            variants.append(replace(variant, name=name, backend=choose_backend(variant.backend)))
+    return variants
+
+
+def _choices(text: str) -> list[str]:
+    """KEY=A,B as KEY=A and KEY=B. A comma within brackets or quotes belongs to its value."""
+    key, _, listed = (part.strip() for part in text.partition("="))
+    values, depth = [""], 0
+    for token in re.findall(r"""\"[^"]*"|'[^']*'|.""", listed):
+        depth += (token in "[{") - (token in "]}")
+        if token == "," and not depth:
+            values.append("")
+        else:
+            values[-1] += token
+    if not (key and all(value.strip() for value in values)):
+        raise InputError(f"--vary {text}: write KEY=A,B, as in --vary replay.n_step=1,3.")
+    if key == "seed":
+        raise InputError("--vary seed: every recipe gets several seeds already, by --seeds.")
+    return [f"{key}={value.strip()}" for value in values]
+
+
+class Variant(BaseModel):
     name: str
     folder: str = Field(pattern=r"^[\w=-][\w.=-]*$")
     recipe: dict[str, Any]
@@ -26,25 +77,19 @@ class Arm(BaseModel):
     """A fingerprint of the user's files."""
 
 
-class Manifest(documents.Document):
+class Manifest(Document):
     episodes: int
     """Of every score."""
-    arms: list[Arm] = Field(default=[])
-
-
-@dataclass(frozen=True)
-class Results:
-    recipes: list[Summary]
-    comparisons: list[Comparison]
+    arms: list[Variant] = Field(default=[])
 
 
 class Experiment:
     """The caller holds the folder's lock."""
 
     def __init__(self, folder: Path, recipes: Sequence[Recipe], seeds: int, episodes: int | None):
-        path = folder / documents.EXPERIMENT
+        path = folder / EXPERIMENT
         usual = Manifest(episodes=episodes or planning.episodes_of_a_score(recipes))
-        manifest = documents.read(Manifest, path) or usual
+        manifest = Manifest.read(path) or usual
         if episodes not in (None, manifest.episodes):
             raise InputError(
                 f"The scores in {folder} are of {manifest.episodes:,} episodes. Leave out "
@@ -54,11 +99,11 @@ class Experiment:
         self.jobs: dict[str, list[Job]] = {}
         """By the recipe's name."""
         self._folder = folder
-        self._arms = [
-            (r, _enrol(r, manifest, folder)) for r in (replace(r, tune={}) for r in recipes)
+        self._variants = [
+            (r, _register(r, manifest, folder)) for r in (replace(r, tune={}) for r in recipes)
         ]
-        for recipe, arm in self._arms:
-            tables, place = recipe.to_tables(), folder / arm.folder
+        for recipe, variant in self._variants:
+            tables, place = recipe.to_tables(), folder / variant.folder
             self.jobs[recipe.name] = [
                 Job(
                     name=recipe.name,
@@ -87,8 +132,8 @@ class Experiment:
         }
 
     def warn_of_changed_code(self) -> None:
-        for recipe, arm in self._arms:
-            planning.warn_of_changed_code(recipe, arm.code, self._folder)
+        for recipe, variant in self._variants:
+            planning.warn_of_changed_code(recipe, variant.code, self._folder)
 
     def results(self) -> Results:
         return results_of(
@@ -96,31 +141,17 @@ class Experiment:
         )
 
 
-def results_of(arms: dict[str, tuple[dict[str, Any], dict[int, Outcome], int]]) -> Results:
-    """From each recipe's tables, its outcomes by seed, and how many runs it has in all.
-
-    Only scores in the same environment are compared.
-    """
-    summaries, by_environment = [], dict[str, list[Summary]]()
-    for name, (tables, outcomes, runs) in arms.items():
-        has_goal, unfinished = planning.has_a_goal(tables), runs - len(outcomes)
-        summaries.append(summarise(name, outcomes, has_goal=has_goal, unfinished=unfinished))
-        env = tables["env"] | tables["eval"].get("env", {})
-        by_environment.setdefault(str(env.get("id", env.get("kind"))), []).append(summaries[-1])
-    return Results(summaries, compare(list(by_environment.values())))
-
-
-def _enrol(recipe: Recipe, manifest: Manifest, folder: Path) -> Arm:
+def _register(recipe: Recipe, manifest: Manifest, folder: Path) -> Variant:
     name, tables = recipe.name, recipe.to_tables()
-    for arm in manifest.arms:
-        if arm.name == name:
-            planning.check_is_unchanged(recipe, arm.recipe, folder)
-            return arm
+    for variant in manifest.arms:
+        if variant.name == name:
+            planning.check_is_unchanged(recipe, variant.recipe, folder)
+            return variant
     plain = re.sub(r"[^\w.=-]+", "_", name)[:_LONGEST_FOLDER_NAME].strip("_.-") or "recipe"
-    taken = {arm.folder.lower() for arm in manifest.arms} | {"figures"}
+    taken = {variant.folder.lower() for variant in manifest.arms} | {"figures"}
     names = (plain if number == 1 else f"{plain}-{number}" for number in count(1))
     free = next(n for n in names if n.lower() not in taken and not (folder / n).exists())
     manifest.arms.append(
-        Arm(name=name, folder=free, recipe=tables, code=planning.fingerprint(tables))
+        Variant(name=name, folder=free, recipe=tables, code=planning.fingerprint(tables))
     )
     return manifest.arms[-1]

@@ -1,16 +1,49 @@
-"""One run of many: what is to be done, how far it is, and what came of it."""
+"""A job is one run of an experiment or a study: its record, its progress and its outcome."""
 
 import csv
 import io
+import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
-from qtool.experiments.documents import Document, read
+from qtool.errors import InputError
+from qtool.runs import formats
+from qtool.runs.atomic import replacing
 
+EXPERIMENT, STUDY = "experiment.json", "study.json"
 OUTCOME, OUTPUT = "outcome.json", "output.log"
+
+
+class Document(BaseModel):
+    format: int = formats.EXPERIMENT
+
+    @classmethod
+    def read(cls, path: Path) -> Self | None:
+        """Load the file, or return None if it does not exist."""
+        if not path.exists():
+            return None
+        try:
+            stored = json.loads(path.read_bytes())
+            formats.refuse_if_newer(path, stored["format"], formats.EXPERIMENT)
+            return cls.model_validate(stored)
+        except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
+            raise InputError(f"{path} is damaged. Copy it again, or use another folder.") from error
+
+    def write(self, path: Path) -> None:
+        with replacing(path) as partial:
+            partial.write_text(json.dumps(self.model_dump(), indent=1) + "\n", encoding="utf-8")
+
+
+def check_folder_is_for(name: str, folder: Path) -> None:
+    """Refuse a folder that another command has written to."""
+    commands = {EXPERIMENT: "experiment", STUDY: "tune", "recipe.toml": "train"}
+    for other, command in commands.items():
+        is_a_run = other != "recipe.toml" or (folder / "run.json").exists()
+        if other != name and is_a_run and (folder / other).exists():
+            raise InputError(f"{folder} was written by `qtool {command}`. Choose another --out.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,9 +56,9 @@ class Job:
     folder: Path
     episodes: int
     """Of the score."""
-    hopeless_below: float | None = None
+    prune_below: float | None = None
     """Give up halfway if no evaluation until then has reached this."""
-    keeps_state: bool = True
+    keep_state: bool = True
 
     @property
     def seed(self) -> int:
@@ -33,7 +66,7 @@ class Job:
 
     def outcome(self) -> "Outcome | None":
         """None until it is over."""
-        return read(Outcome, self.folder / OUTCOME)
+        return Outcome.read(self.folder / OUTCOME)
 
 
 class Outcome(Document):
@@ -52,7 +85,7 @@ class Outcome(Document):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Glimpse:
+class JobProgress:
     """A run that is under way, as its last report has it."""
 
     steps: int = 0
@@ -60,16 +93,16 @@ class Glimpse:
     mean_return: float | None = None
 
 
-def glimpse(job: Job) -> Glimpse:
+def read_progress(job: Job) -> JobProgress:
     if not (reports := _rows(job.folder / "progress.csv")):
-        return Glimpse()
+        return JobProgress()
     last, train = reports[-1], job.tables["train"]
     spent = {
         "steps": int(last["step"]),
         "episodes": int(last["episodes"]),
         "max_minutes": float(last["seconds"]) / 60,
     }
-    return Glimpse(
+    return JobProgress(
         steps=int(last["step"]),
         done=min(max(spent[limit] / train[limit] for limit in spent if train.get(limit)), 1),
         mean_return=float(last["mean_return"]) if last.get("mean_return") else None,
@@ -105,3 +138,8 @@ def whole_lines(path: Path) -> io.StringIO:
 
 def _rows(path: Path) -> list[dict[str, str]]:
     return list(csv.DictReader(whole_lines(path)))
+
+
+def has_a_goal(tables: dict[str, Any]) -> bool:
+    goals = tables["train"].get("solved_at", False), tables["eval"].get("stop_at", False)
+    return any(goal is not False for goal in goals)

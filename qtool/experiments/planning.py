@@ -9,9 +9,9 @@ from typing import Any
 
 from qtool.backend import choose_backend, prepare_for_keras
 from qtool.errors import InputError, QtoolWarning
-from qtool.experiments import luggage
-from qtool.experiments.cluster import ClusterCrew
-from qtool.experiments.crew import Crew, LocalCrew
+from qtool.experiments import upload
+from qtool.experiments.cluster import ClusterExecutor
+from qtool.experiments.executor import Executor, LocalExecutor
 from qtool.experiments.process import usable_cores
 from qtool.recipe.differences import by_file_and_name, changes_since
 from qtool.recipe.recipe import Recipe
@@ -24,26 +24,25 @@ from qtool.training.assembly import begin, make_environment
 from qtool.training.fit import check_that_the_parts_fit
 
 MAX_RUNS = 10_000
-MAX_JOBS = 1024
 
 
-def hire(
+def make_executor(
     recipes: Sequence[Recipe],
     *,
     runs: int,
     jobs: int | None,
     scheduler: str | None,
     send: Sequence[Path],
-) -> Crew:
+) -> Executor:
     """For up to so many runs at once. What would fail in every run is refused here."""
     if scheduler is not None:  # this machine may lack what the environment needs
         for recipe in recipes:
-            luggage.pack(recipe.to_tables(), send)
-        return ClusterCrew(scheduler, jobs, send)
+            upload.pack(recipe.to_tables(), send)
+        return ClusterExecutor(scheduler, jobs, send)
     largest = max(map(_bytes_of_a_run, recipes))
     is_real_time = any(recipe.env.kind.plugin.is_real_time for recipe in recipes)
     fitting = 1 if is_real_time else min(len(usable_cores()), memory.memory_limit() // largest)
-    return LocalCrew(min(jobs or max(fitting, 1), runs))
+    return LocalExecutor(min(jobs or max(fitting, 1), runs))
 
 
 def _bytes_of_a_run(recipe: Recipe) -> int:
@@ -70,14 +69,9 @@ def episodes_of_a_score(recipes: Sequence[Recipe]) -> int:
     return EPISODES_IN_REAL_TIME if is_real_time else EPISODES
 
 
-def has_a_goal(tables: dict[str, Any]) -> bool:
-    goals = tables["train"].get("solved_at", False), tables["eval"].get("stop_at", False)
-    return any(goal is not False for goal in goals)
-
-
 def fingerprint(tables: dict[str, Any]) -> str:
     """Of the user's code that a recipe runs."""
-    contents = sorted(path.read_bytes() for path in luggage.code_of(tables))
+    contents = sorted(path.read_bytes() for path in upload.code_of(tables))
     return hashlib.sha256(b"\0".join(contents)).hexdigest()
 
 

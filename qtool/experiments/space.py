@@ -1,15 +1,19 @@
-"""The [tune] table: which keys are searched, and over what."""
+"""The search space of `qtool tune`, read from a recipe's [tune] table."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from pydantic import Field, ValidationError, model_validator
 
+from qtool.backend import choose_backend
 from qtool.errors import InputError
 from qtool.plugin.options import Options
 from qtool.recipe.messages import chief_problem, explain
+from qtool.recipe.reader import read_sources
 from qtool.recipe.recipe import Recipe
+from qtool.recipe.sources import Source, from_overrides, locate, read_files
 
 _EXAMPLE = '"optimizer.learning_rate" = { low = 1e-4, high = 1e-2, log = true }'
 
@@ -112,3 +116,31 @@ def _dimension(key: str, written: Any, tables: dict[str, Any], takes: Takes) -> 
         int
     }
     return Dimension(key, span, is_whole=looks_whole or not takes(key, span.low + 0.5))
+
+
+class SearchSpace:
+    """Its files are read once, and every end of every range is found to be a valid setting."""
+
+    def __init__(self, source: str, overrides: Sequence[Source]) -> None:
+        path = locate(source)
+        self._source, self._files, self._overrides = source, read_files(path), overrides
+        recipe = read_sources(path.stem, self._files, overrides)
+        self.recipe = replace(recipe, backend=choose_backend(recipe.backend))
+        self.dimensions = read_space(recipe, source, self._takes)
+        for dimension in self.dimensions:
+            for value in dimension.extremes:
+                self.with_settings({dimension.key: value})
+
+    def with_settings(self, settings: dict[str, Any]) -> Recipe:
+        """From the recipe as written, so that a share of the run follows a new length."""
+        changes = from_overrides(settings, f"{self._source}: [tune]")
+        with warnings.catch_warnings(action="ignore"):
+            recipe = read_sources(self.recipe.name, self._files, [*self._overrides, changes])
+        return replace(recipe, backend=recipe.backend or self.recipe.backend, tune={})
+
+    def _takes(self, key: str, value: float) -> bool:
+        try:
+            self.with_settings({key: value})
+        except InputError:
+            return False
+        return True

@@ -1,15 +1,17 @@
-"""What the scores of some seeds say, and how surely."""
+"""Summarise and compare the scores of several seeds, in numbers and in words."""
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from statistics import fmean, median
+from typing import Any
 
 import numpy as np
 
-from qtool.experiments.jobs import Outcome
+from qtool.experiments.jobs import Outcome, has_a_goal
+from qtool.runs.formatting import number
 
 CONFIDENCE = 0.95
 FEWEST_SEEDS = 5
@@ -19,6 +21,17 @@ ENOUGH_SEEDS = 10
 _RESAMPLES = 10_000
 _MOST_PERMUTED = 200
 _MOST_COMPARED_IN_ALL_PAIRS = 6
+HEADINGS = (
+    "recipe",
+    "seeds",
+    "mean",
+    "IQM",
+    "95% interval",
+    "solved",
+    "steps",
+    "episodes",
+    "failed",
+)
 
 
 def interquartile_mean(scores: Sequence[float]) -> float:
@@ -147,3 +160,74 @@ def _rank_test(first: list[float], second: list[float]) -> tuple[float, float]:
     elif len(set(both)) < len(both) <= _MOST_PERMUTED:
         p_value = stats.mannwhitneyu(first, second, method=stats.PermutationMethod(rng=0)).pvalue
     return float(wins) / (len(first) * len(second)), float(np.nan_to_num(p_value, nan=1))
+
+
+@dataclass(frozen=True)
+class Results:
+    recipes: list[Summary]
+    comparisons: list[Comparison]
+
+
+def results_of(variants: dict[str, tuple[dict[str, Any], dict[int, Outcome], int]]) -> Results:
+    """From each recipe's tables, its outcomes by seed, and how many runs it has in all.
+
+    Only scores in the same environment are compared.
+    """
+    summaries, by_environment = [], dict[str, list[Summary]]()
+    for name, (tables, outcomes, runs) in variants.items():
+        has_goal, unfinished = has_a_goal(tables), runs - len(outcomes)
+        summaries.append(summarise(name, outcomes, has_goal=has_goal, unfinished=unfinished))
+        env = tables["env"] | tables["eval"].get("env", {})
+        by_environment.setdefault(str(env.get("id", env.get("kind"))), []).append(summaries[-1])
+    return Results(summaries, compare(list(by_environment.values())))
+
+
+def table_of(results: Results) -> list[list[str]]:
+    """Headings and rows, without the columns that no recipe has anything in."""
+    rows = [list(HEADINGS), *map(_cells, results.recipes)]
+    used = [index for index in range(len(HEADINGS)) if any(row[index] for row in rows[1:])]
+    return [[row[index] or "-" for index in used] for row in rows]
+
+
+def _cells(summary: Summary) -> list[str]:
+    def figure(value: float | None) -> str:
+        return "" if value is None else number(value)
+
+    return [
+        summary.name,
+        str(len(summary.scores)),
+        figure(summary.mean),
+        figure(summary.iqm),
+        " to ".join(map(number, summary.interval or ())),
+        "" if summary.solved is None else f"{summary.solved:.0%}",
+        figure(summary.steps_to_solve),
+        figure(summary.episodes_to_solve),
+        str(summary.failed or ""),
+    ]
+
+
+def legend_of(results: Results) -> str:
+    legend = "A score is a fresh evaluation of best.keras. The interval is the IQM's."
+    if any(summary.steps_to_solve for summary in results.recipes):
+        legend += " Steps and episodes are the medians until solved."
+    return legend
+
+
+def verdicts(results: Results) -> Iterator[str]:
+    for comparison in results.comparisons:
+        verdict = "a clear difference" if comparison.is_clear else "too few seeds to tell"
+        yield (
+            f"{comparison.first} beats {comparison.second} with probability "
+            f"{comparison.probability:.2f}: {verdict} (p = {comparison.p_value:.2g})."
+        )
+    if any(summary.too_few_seeds and summary.scores for summary in results.recipes):
+        yield (
+            f"Under {FEWEST_SEEDS} seeds are too few to tell how good a recipe is: the interval "
+            f"misses far more often than 1 time in 20. Aim for {ENOUGH_SEEDS}."
+        )
+    elif any(0 < len(summary.scores) < ENOUGH_SEEDS for summary in results.recipes):
+        yield f"With under {ENOUGH_SEEDS} seeds the interval is somewhat too narrow."
+    if unfinished := sum(summary.unfinished for summary in results.recipes):
+        yield f"Runs not over yet: {unfinished:,}. Those that end first are often the best."
+    if any(summary.failed for summary in results.recipes):
+        yield "Failed runs have no score, which may flatter their recipe."

@@ -1,15 +1,22 @@
-"""A Keras model as an ONNX graph."""
+"""Convert a Keras model to an ONNX graph with named inputs, outputs and metadata."""
 
+import json
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from importlib.metadata import version
 from typing import Any
 
 import numpy as np
+import onnx
+import onnxruntime
 import tensorflow as tf
 import tf2onnx
-from onnx import helper, numpy_helper
+from onnx import compose, helper, numpy_helper
 
 from qtool.experience.records import Array
+from qtool.experience.spaces import MASK_KEY
+from qtool.runs import formats
+from qtool.runs.checkpoint import Description
 
 OPSET = 17
 
@@ -58,3 +65,80 @@ def _replace_erfc(graph: Any) -> None:
             node.op_type, node.output[0] = "Erf", erf
             graph.initializer.append(numpy_helper.from_array(np.ones((), np.float32), one))
             graph.node.insert(index + 1, helper.make_node("Sub", [one, erf], [result]))
+
+
+def wrap(network: Any, description: Description, *, policy: bool) -> Any:
+    """With the leaves' own names, and the metadata. `policy` adds the choice of an action."""
+    model = compose.add_prefix(network, "network/")  # no leaf's name has a slash
+    graph, actions = model.graph, description.spaces.actions
+    leaves, frames = description.spaces.leaves, [description.history] * (description.history > 1)
+
+    def free(name: str) -> str:
+        return free(f"{name}_") if name in [leaf.name for leaf in leaves] else name
+
+    inputs = [_port(leaf.name, leaf.dtype, *frames, *leaf.shape) for leaf in leaves]
+    outputs = [_port(q := free("q_values"), "float32", actions.count)]
+    joints = zip(inputs, graph.input, strict=True)
+    nodes = [
+        *(helper.make_node("Identity", [a.name], [b.name]) for a, b in joints),
+        *graph.node,
+        helper.make_node("Identity", [graph.output[0].name], [q]),
+    ]
+    table = np.array([actions.decode(number) for number in range(actions.count)], np.int64)
+    if policy:
+        inputs.append(_port(mask := free(MASK_KEY), "bool", actions.count))
+        outputs.insert(0, _port(action := free("action"), "int64", *actions.shape))
+        constants = {"policy/never": np.array(-np.inf, np.float32), "policy/table": table}
+        graph.initializer.extend(numpy_helper.from_array(a, name) for name, a in constants.items())
+        nodes += [
+            helper.make_node("Where", [mask, q, "policy/never"], ["policy/legal"]),
+            helper.make_node("ArgMax", ["policy/legal"], ["policy/best"], axis=1, keepdims=0),
+            helper.make_node("Gather", ["policy/table", "policy/best"], [action]),
+        ]
+    model.graph.CopyFrom(helper.make_graph(nodes, "q", inputs, outputs, graph.initializer))
+    model.producer_name, model.producer_version = "qtool", version("qtool")
+    described, given = ports(model)
+    for port, leaf in zip(described, leaves, strict=False):
+        port["path"] = leaf.path
+    metadata = {
+        "format": formats.ONNX,
+        "inputs": described,
+        "outputs": given,
+        "history": description.history,
+        "actions": table.tolist(),
+        "preprocessing": description.preprocessing,
+    }
+    helper.set_model_props(model, {key: json.dumps(value) for key, value in metadata.items()})
+    onnx.checker.check_model(model)
+    return model
+
+
+def _port(name: str, dtype: str, *shape: int) -> Any:
+    kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return helper.make_tensor_value_info(name, kind, ["batch", *shape])
+
+
+def ports(model: Any) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """The inputs and the outputs."""
+
+    def describe(port: Any) -> dict[str, Any]:
+        tensor = port.type.tensor_type
+        return {
+            "name": port.name,
+            "dtype": helper.tensor_dtype_to_np_dtype(tensor.elem_type).name,
+            "shape": [size.dim_param or size.dim_value for size in tensor.shape.dim],
+        }
+
+    return list(map(describe, model.graph.input)), list(map(describe, model.graph.output))
+
+
+def q_values(model: Any, frames: Mapping[str, Array], actions: int) -> Array:
+    """As onnxruntime computes them."""
+    settings = onnxruntime.SessionOptions()
+    settings.log_severity_level = 4  # it raises what it would log
+    session = onnxruntime.InferenceSession(
+        model.SerializeToString(), settings, ["CPUExecutionProvider"]
+    )
+    all_legal = np.ones((len(next(iter(frames.values()))), actions), bool)
+    inputs = {port.name: frames.get(port.name, all_legal) for port in model.graph.input}
+    return session.run(None, inputs)[-1]

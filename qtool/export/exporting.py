@@ -38,7 +38,7 @@ def export_checkpoint(
     prepare_for_keras(backend := choose_backend("tensorflow"))  # the only one that tf2onnx reads
     import_own_layers(path, description.recipe, consent, moved)
     start_keras(backend)
-    from qtool.export import conversion, signature
+    from qtool.export import conversion
 
     model, leaves = load_model(path), description.spaces.leaves
     q_function = conversion.in_float32(model, [leaf.name for leaf in leaves])
@@ -46,8 +46,8 @@ def export_checkpoint(
     frames = {leaf.name: _samples(leaf, description.history, rng) for leaf in leaves}
     expected = np.array(q_function(*frames.values()))
     try:
-        graph = signature.wrap(conversion.to_onnx(q_function, frames), description, policy=policy)
-        values = signature.q_values(graph, frames, description.spaces.actions.count)
+        graph = conversion.wrap(conversion.to_onnx(q_function, frames), description, policy=policy)
+        values = conversion.q_values(graph, frames, description.spaces.actions.count)
     except Exception as error:  # neither library's failures have a base class
         reason = " ".join(str(error).split())[:300].rstrip(".")
         raise InputError(_cannot(path, reason)) from error
@@ -63,7 +63,7 @@ def export_checkpoint(
             QtoolWarning,
             stacklevel=1,
         )
-    inputs, outputs = signature.ports(graph)
+    inputs, outputs = conversion.ports(graph)
     return Exported(inputs=inputs, outputs=outputs, difference=difference)
 
 

@@ -1,21 +1,33 @@
-"""The logs of a run, which may still be training."""
+"""Find the runs in some folders, read their logs, and group them by recipe."""
 
 import json
 import tomllib
-from dataclasses import dataclass
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
-from qtool.errors import InputError
-from qtool.experiments import documents
-from qtool.experiments.jobs import OUTCOME, Outcome, whole_lines
+from qtool.errors import InputError, QtoolWarning
+from qtool.experiments.experiment import Manifest
+from qtool.experiments.jobs import (
+    EXPERIMENT,
+    OUTCOME,
+    STUDY,
+    Outcome,
+    whole_lines,
+)
+from qtool.experiments.planning import MAX_RUNS
+from qtool.recipe.differences import differences
 from qtool.runs.folder import RunFolder
 from qtool.runs.signals import SIGNALS
 
 Ending = Literal["solved", "finished", "failed", "unfinished"]
+MAX_DEPTH = 4
+_NOT_OF_THE_RECIPE = ("seed", "tune")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +56,7 @@ class RunLogs:
 def read_logs(path: Path) -> RunLogs:
     folder = RunFolder(path)
     folder.check_is_a_run()
-    outcome = documents.read(Outcome, path / OUTCOME)
+    outcome = Outcome.read(path / OUTCOME)
     try:
         tables = tomllib.loads(folder.recipe.read_text(encoding="utf-8-sig"))
         tables = {name: tables[name] for name in ("seed", "env", "train", "eval")} | tables
@@ -82,3 +94,109 @@ def _table(path: Path, *needed: str) -> pd.DataFrame:
     text = whole_lines(path)
     table = pd.read_csv(text) if text.getvalue() else pd.DataFrame(columns=needed)
     return table.drop(columns="purpose", errors="ignore").astype(dict.fromkeys(needed, float))
+
+
+@dataclass
+class Group:
+    """The runs of one recipe."""
+
+    name: str
+    tables: dict[str, Any]
+    runs: list[RunLogs] = field(default_factory=list)
+    outcomes: dict[int, Outcome] = field(default_factory=dict)
+    """By seed. A run that failed before its first step has one, and no logs."""
+    is_of_a_study: bool = False
+
+    @property
+    def seeds(self) -> set[int]:
+        return {run.seed for run in self.runs} | self.outcomes.keys()
+
+
+def find_groups(folders: Sequence[Path]) -> list[Group]:
+    groups: list[Group] = []
+    seen: set[Path] = set()
+    for folder in folders:
+        if not folder.is_dir():
+            raise InputError(
+                f"{folder} is no folder. Name the --out of `qtool train` or `experiment`."
+            )
+        if not _search(folder.resolve(), groups, seen, depth=0):
+            raise InputError(
+                f"There is no run in {folder}, or up to {MAX_DEPTH} folders deep in it. Name the "
+                "--out of `qtool train` or `qtool experiment`, once a run there has begun."
+            )
+    groups = [group for group in groups if group.runs or group.outcomes]
+    for index, group in enumerate(groups):
+        if earlier := sum(other.name.partition(" #")[0] == group.name for other in groups[:index]):
+            group.name += f" #{earlier + 1}"
+    return groups
+
+
+def _search(folder: Path, groups: list[Group], seen: set[Path], depth: int) -> bool:
+    """Whether it has any run."""
+    if (folder / "run.json").is_file():
+        is_seed = folder.name.startswith("seed-")
+        return _add(folder, None, (folder.parent if is_seed else folder).name, groups, seen)
+    found = []
+    if manifest := Manifest.read(folder / EXPERIMENT):
+        for variant in manifest.arms:
+            groups.append(group := Group(variant.name, _of_the_recipe(variant.recipe)))
+            runs = _subfolders(folder / variant.folder)
+            found += [_add(run, group, variant.name, groups, seen) for run in runs]
+    elif (folder / STUDY).is_file():  # a trial and its confirmation must not be pooled
+        for trial in _subfolders(folder):
+            groups.append(group := Group(trial.name, {}, is_of_a_study=True))
+            found += [_add(run, group, trial.name, groups, seen) for run in _subfolders(trial)]
+            if group.runs:
+                group.tables = _of_the_recipe(group.runs[0].tables)
+            else:
+                groups.pop()
+    elif depth < MAX_DEPTH:
+        found = [_search(inner, groups, seen, depth + 1) for inner in _subfolders(folder)]
+    return any(found)
+
+
+def _subfolders(folder: Path) -> Iterator[Path]:
+    inner = (p for p in folder.glob("*") if p.name[0] != "." and p.is_dir() and not p.is_symlink())
+    return iter(sorted(inner, key=lambda path: (len(path.name), path.name)))  # seed-2, then seed-10
+
+
+def _add(path: Path, group: Group | None, name: str, groups: list[Group], seen: set[Path]) -> bool:
+    if path in seen:
+        return True
+    seen.add(path)
+    if len(seen) > MAX_RUNS:
+        raise InputError(
+            f"There are over {MAX_RUNS:,} runs, which is the limit. Name fewer folders."
+        )
+    try:
+        if not (path / "run.json").is_file():
+            outcome, seed = Outcome.read(path / OUTCOME), path.name.removeprefix("seed-")
+            if group and outcome and seed.isdigit():
+                group.outcomes[int(seed)] = outcome
+            return False
+        run = read_logs(path)
+    except InputError as error:
+        warnings.warn(f"{error} It is left out.", QtoolWarning, stacklevel=1)
+        return False
+    group = group or _group_for(run, name, groups)
+    group.runs.append(run)
+    if run.outcome and (run.outcome.error or run.outcome.score is not None):
+        group.outcomes[run.seed] = run.outcome
+    return True
+
+
+def _group_for(run: RunLogs, name: str, groups: list[Group]) -> Group:
+    """A second run of one seed is no further evidence, so it stands apart."""
+    tables = _of_the_recipe(run.tables)
+    for group in groups:
+        if not (
+            group.is_of_a_study or run.seed in group.seeds or differences(group.tables, tables)
+        ):
+            return group
+    groups.append(Group(name, tables))
+    return groups[-1]
+
+
+def _of_the_recipe(tables: dict[str, Any]) -> dict[str, Any]:
+    return {name: table for name, table in tables.items() if name not in _NOT_OF_THE_RECIPE}

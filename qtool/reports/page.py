@@ -15,13 +15,13 @@ import matplotlib
 import pandas as pd
 
 from qtool.errors import InputError
-from qtool.experiments import wording
-from qtool.experiments.experiment import Results, results_of
+from qtool.experiments import statistics
+from qtool.experiments.statistics import Results, results_of
 from qtool.recipe.differences import differences
 from qtool.recipe.inline import inline_toml
-from qtool.reports import agent_figures, curves, drawing, learning_figures
-from qtool.reports.drawing import Plate
-from qtool.reports.finding import Group
+from qtool.reports import curves, plots
+from qtool.reports.logs import Group
+from qtool.reports.plots import Plot
 from qtool.runs.atomic import WriteError, replacing, writing
 
 _DOTS_PER_INCH = 200
@@ -43,10 +43,10 @@ def write_report(
     try:
         with writing(figures := folder / "figures"):
             figures.mkdir(exist_ok=True)
-        with matplotlib.rc_context(drawing.STYLE), warnings.catch_warnings():
+        with matplotlib.rc_context(plots.STYLE), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
-            for plate in _plates(drawn, results, window):
-                sections.setdefault(plate.section, []).append(_save(plate, figures, file_format))
+            for plot in _plots(drawn, results, window):
+                sections.setdefault(plot.section, []).append(_save(plot, figures, file_format))
         _write_csv(pd.DataFrame(differing[1:], columns=differing[0]), figures / "differences.csv")
         template = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
         html = jinja2.Template(template, autoescape=True, trim_blocks=True).render(
@@ -55,9 +55,9 @@ def write_report(
             runs=runs,
             has_trials=has_trials,
             drawn=len(drawn),
-            scores=wording.table_of(results) if any(g.outcomes for g in groups) else None,
-            legend=wording.legend_of(results),
-            verdicts=list(wording.verdicts(results)),
+            scores=statistics.table_of(results) if any(g.outcomes for g in groups) else None,
+            legend=statistics.legend_of(results),
+            verdicts=list(statistics.verdicts(results)),
             differing=_upright(differing),
             sections=sections,
             window=window,
@@ -78,33 +78,33 @@ def _those_to_draw(groups: Sequence[Group], results: Results, window: int) -> li
         last = pd.Series([run.episodes["return"].tail(window).mean() for run in runs], dtype=float)
         return iqm is not None, iqm if iqm is not None else max(-1e308, last.mean())
 
-    best = sorted(range(len(groups)), key=merit)[-len(drawing.COLOURS) :]
+    best = sorted(range(len(groups)), key=merit)[-len(plots.COLOURS) :]
     return [groups[index] for index in sorted(best)]
 
 
-def _plates(groups: Sequence[Group], results: Results, window: int) -> Iterator[Plate]:
+def _plots(groups: Sequence[Group], results: Results, window: int) -> Iterator[Plot]:
     return chain(
-        learning_figures.scores(groups, {summary.name: summary for summary in results.recipes}),
-        learning_figures.by_every_axis(groups, window),
-        learning_figures.each_seed(groups, window),
-        learning_figures.within_a_run(groups, window),
-        agent_figures.values(groups, window),
-        agent_figures.maps(groups, window),
+        plots.scores(groups, {summary.name: summary for summary in results.recipes}),
+        plots.by_every_axis(groups, window),
+        plots.each_seed(groups, window),
+        plots.within_a_run(groups, window),
+        plots.values(groups, window),
+        plots.maps(groups, window),
     )
 
 
-def _save(plate: Plate, folder: Path, file_format: str) -> dict[str, Any]:
+def _save(plot: Plot, folder: Path, file_format: str) -> dict[str, Any]:
     """What the page needs of it."""
-    plate.figure.savefig(png := io.BytesIO(), format="png", dpi=_DOTS_PER_INCH)
-    with replacing(folder / f"{plate.name}.{file_format}") as partial:
+    plot.figure.savefig(png := io.BytesIO(), format="png", dpi=_DOTS_PER_INCH)
+    with replacing(folder / f"{plot.name}.{file_format}") as partial:
         if file_format == "png":
             partial.write_bytes(png.getvalue())
         else:
-            plate.figure.savefig(partial, dpi=_DOTS_PER_INCH)
-    first = [name for name in ("recipe", "seed") if name in plate.data]
-    _write_csv(plate.data[[*first, *plate.data.columns.drop(first)]], folder / f"{plate.name}.csv")
-    width = round(plate.figure.get_figwidth() * _CSS_PIXELS_PER_INCH)
-    return {"name": plate.name, "png": base64.b64encode(png.getvalue()).decode(), "width": width}
+            plot.figure.savefig(partial, dpi=_DOTS_PER_INCH)
+    first = [name for name in ("recipe", "seed") if name in plot.data]
+    _write_csv(plot.data[[*first, *plot.data.columns.drop(first)]], folder / f"{plot.name}.csv")
+    width = round(plot.figure.get_figwidth() * _CSS_PIXELS_PER_INCH)
+    return {"name": plot.name, "png": base64.b64encode(png.getvalue()).decode(), "width": width}
 
 
 def _write_csv(table: pd.DataFrame, path: Path) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from qtool.experiments import luggage
+from qtool.experiments import upload
 from tests.experiments.kit import held, started, wait_for, write_project
 from tests.helpers import QUICK, outcome
 
@@ -136,5 +136,5 @@ def test_only_the_code_that_is_imported_travels(tmp_path):
     for name, text in files.items():
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(text)
-    found = luggage.code_of({"env": {"wrappers": [{"id": f"{tmp_path / 'lab/env.py'}:Name"}]}})
+    found = upload.code_of({"env": {"wrappers": [{"id": f"{tmp_path / 'lab/env.py'}:Name"}]}})
     assert {path.stem for path in found} == {"__init__", "env", "maps", "named", "tools"}

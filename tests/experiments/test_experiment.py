@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import qtool
-from qtool.experiments.arms import read_arms
-from qtool.experiments.crew import LocalCrew
+from qtool.experiments.executor import LocalExecutor
+from qtool.experiments.experiment import read_variants
 from qtool.experiments.process import usable_cores
 from qtool.recipe.differences import changes_since
 from qtool.runs.formatting import number
@@ -110,21 +110,23 @@ def test_a_key_that_a_later_release_adds_is_no_change_at_its_default():
 
 
 def test_the_cores_are_shared_out(monkeypatch):
-    monkeypatch.setattr("qtool.experiments.crew.usable_cores", lambda: [0, 2, 4, 6, 7])
-    shares = LocalCrew(2)._shares
+    monkeypatch.setattr("qtool.experiments.executor.usable_cores", lambda: [0, 2, 4, 6, 7])
+    shares = LocalExecutor(2)._shares
     assert [shares.get(), shares.get()] == [[0, 4, 7], [2, 6]]
 
 
 def test_every_combination_of_varied_values_is_an_arm():
     vary = ["network.hidden=[8, 8],[4]", 'env.id = "Acrobot-v1", CartPole-v1']
-    arms = read_arms([str(QUICK)], [], vary)
-    assert [(arm.network.options.hidden, arm.env.options.id[0]) for arm in arms] == [
+    variants = read_variants([str(QUICK)], [], vary)
+    assert [
+        (variant.network.options.hidden, variant.env.options.id[0]) for variant in variants
+    ] == [
         ([8, 8], "A"),
         ([8, 8], "C"),
         ([4], "A"),
         ([4], "C"),
     ]
-    assert arms[3].name == "quick network.hidden=[4] env.id=CartPole-v1"
+    assert variants[3].name == "quick network.hidden=[4] env.id=CartPole-v1"
 
 
 @pytest.mark.parametrize(

@@ -2,10 +2,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from qtool.experiments import wording
-from qtool.experiments.experiment import results_of
+from qtool.experiments import statistics
 from qtool.experiments.jobs import Outcome
-from qtool.experiments.statistics import compare, interval, summarise
+from qtool.experiments.statistics import compare, interval, results_of, summarise
 
 
 def summary(scores, name="a"):
@@ -83,14 +82,14 @@ def test_equal_recipes_seldom_seem_to_differ(count):
 
 
 def test_only_recipes_of_one_environment_are_compared_and_few_seeds_are_said_to_be():
-    def arm(game, *scores):
+    def variant(game, *scores):
         tables = {"env": {"id": game}, "train": {}, "eval": {}}
         return tables, dict(enumerate(Outcome(score=score) for score in scores)), 2
 
     results = results_of(
-        {"a": arm("x", 1, 2), "b": arm("y", 5), "c": arm("x", 3, 4), "d": arm("x")}
+        {"a": variant("x", 1, 2), "b": variant("y", 5), "c": variant("x", 3, 4), "d": variant("x")}
     )
-    comparison, caution, unfinished = wording.verdicts(results)
+    comparison, caution, unfinished = statistics.verdicts(results)
     assert comparison.startswith("c beats a with probability 1.00: too few seeds to tell")
     assert "Under 5 seeds" in caution
     assert "not over yet: 3" in unfinished

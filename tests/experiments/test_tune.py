@@ -5,19 +5,19 @@ from pathlib import Path
 
 import pytest
 
-from qtool.experiments.crew import Crew
+from qtool.experiments.executor import Executor
 from qtool.experiments.jobs import OUTCOME, Job, Outcome, best_by_halfway
-from qtool.experiments.process import do_in_a_process
-from qtool.experiments.searchable import Searchable
+from qtool.experiments.process import run_in_subprocess
+from qtool.experiments.space import SearchSpace
 from qtool.recipe.reader import read_recipe
 from qtool.recipe.sources import from_overrides
-from qtool.reports.finding import find_groups
+from qtool.reports.logs import find_groups
 from tests.helpers import QUICK, quick_recipe
 
 RATE = "tune.optimizer.learning_rate={ low = 1e-6, high = 1, log = true }"
 
 
-class Formula(Crew):
+class Formula(Executor):
     """In the place of training, so that a search of many trials takes a moment. The best
     learning rate is 0.001, one above 0.2 fails, and a seed adds a hundredth of itself."""
 
@@ -41,8 +41,8 @@ class Formula(Crew):
 
 @pytest.fixture
 def formula(monkeypatch):
-    monkeypatch.setattr("qtool.experiments.planning.LocalCrew", lambda size: crew)
-    return (crew := Formula())
+    monkeypatch.setattr("qtool.experiments.planning.LocalExecutor", lambda size: executor)
+    return (executor := Formula())
 
 
 def tune(cli, trials, *words, out="out"):
@@ -131,8 +131,8 @@ def test_a_real_search_writes_a_recipe_that_trains_its_best_trial_again(cli):
 
 def test_a_hopeless_run_is_given_up_halfway():
     tables = quick_recipe({"train.steps": 30_000, "eval.every_steps": 1000}).to_tables()
-    job = Job(name="a", tables=tables, folder=Path("run"), episodes=1, hopeless_below=501)
-    do_in_a_process(job, threads=1, tell=lambda seen: None, must_stop=lambda: False)
+    job = Job(name="a", tables=tables, folder=Path("run"), episodes=1, prune_below=501)
+    run_in_subprocess(job, threads=1, tell=lambda seen: None, must_stop=lambda: False)
     assert (job.outcome().score, job.outcome().error) == (None, None)
     assert 15_000 < job.outcome().steps < 30_000
 
@@ -153,14 +153,14 @@ def test_what_a_key_holds_decides_whether_its_range_is_whole():
     ranges = {"agent.gamma": {"low": 0, "high": 1}, "train.steps": {"low": 1e3, "high": 1e4}}
     ranges |= {"env.kwargs.a": {"low": 0.0, "high": 1.0}, "env.kwargs.b": {"low": 0, "high": 9}}
     overrides = from_overrides({"tune": ranges, "env.kwargs.a": 0}, "")
-    searchable = Searchable(str(QUICK), [overrides])
-    assert [dimension.is_whole for dimension in searchable.space] == [False, True, False, True]
-    assert searchable.with_settings({"train.steps": 5000}).eval.every_steps == 2500
+    space = SearchSpace(str(QUICK), [overrides])
+    assert [dimension.is_whole for dimension in space.dimensions] == [False, True, False, True]
+    assert space.with_settings({"train.steps": 5000}).eval.every_steps == 2500
 
 
 def test_the_shipped_search_moves_alpha_the_start_of_beta_and_the_rate():
-    searchable = Searchable("mountaincar-per", [])
-    recipe = searchable.with_settings({d.key: d.extremes[0] for d in searchable.space})
+    space = SearchSpace("mountaincar-per", [])
+    recipe = space.with_settings({d.key: d.extremes[0] for d in space.dimensions})
     beta, rate = recipe.replay.options.beta, recipe.optimizer.core.learning_rate
     assert (recipe.replay.options.alpha, beta.start, rate.start) == (0.3, 0.2, 1e-4)
     assert (beta.end, beta.decay_episodes) == (1, 1500)

@@ -14,8 +14,7 @@ from PIL import Image
 
 import qtool
 from qtool.reports import curves
-from qtool.reports.finding import find_groups
-from qtool.reports.logs import read_logs
+from qtool.reports.logs import find_groups, read_logs
 from tests.helpers import QUICK, rows
 
 NAME = "=<script>[red]=1+1 $x$"

@@ -1,14 +1,21 @@
-"""What `train` and `resume` print when a run is over."""
+"""`qtool train` and `qtool resume`, and the summary that they print."""
+
+from os.path import expanduser
+from pathlib import Path
+from typing import Annotated
 
 import typer
 from rich.console import Console
 from rich.text import Text
 
-from qtool.cli.output import Output
-from qtool.cli.shell import command_line
+from qtool.cli import flags
+from qtool.cli.output import Output, command, command_line
 from qtool.plugin.references import names_a_file
+from qtool.recipe.reader import read_recipe
 from qtool.recipe.recipe import Recipe
+from qtool.runs import resuming
 from qtool.runs.formatting import duration, number
+from qtool.runs.launch import launch
 from qtool.runs.result import Run, run_to_json
 from qtool.runs.signals import SIGNALS
 
@@ -22,7 +29,55 @@ _ENDINGS = {
 }
 
 
-def conclude(output: Output, recipe: Recipe, run: Run) -> None:
+def train(
+    recipe: flags.Recipe,
+    set_: flags.Set = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Instead of the recipe's.")] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The run folder. Default: a new one under `runs/`."),
+    ] = None,
+    init_from: Annotated[
+        str | None, typer.Option(metavar="CHECKPOINT", help="Start from this one's weights.")
+    ] = None,
+    tensorboard: Annotated[
+        bool, typer.Option("--tensorboard", help="Also write event files for TensorBoard.")
+    ] = False,
+    backend: flags.Backend = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Train one agent."""
+    with command(as_json=as_json) as output:
+        by_flag = {"seed": seed, "backend": backend, "train.init_from": init_from}
+        by_flag["train.tensorboard"] = tensorboard or None
+        settings = read_recipe(recipe, flags.overrides(set_, by_flag))
+        _finish(output, settings, launch(settings, out and Path(expanduser(out)), output.console))
+
+
+def resume(
+    run_dir: Annotated[
+        Path, typer.Argument(metavar="RUN_DIR", help="The folder that `qtool train` wrote to.")
+    ],
+    set_: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set",
+            metavar="KEY=VALUE",
+            help="Change a limit, as in `--set train.steps=200000`.",
+            autocompletion=flags.complete_assignment,
+        ),
+    ] = None,
+    backend: flags.Backend = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Continue a stopped run exactly, or extend a finished one."""
+    with command(as_json=as_json) as output:
+        folder = Path(expanduser(run_dir))
+        recipe = resuming.read_run(folder, flags.overrides(set_, {"backend": backend}))
+        _finish(output, recipe, resuming.resume(recipe, folder, output.console))
+
+
+def _finish(output: Output, recipe: Recipe, run: Run) -> None:
     """Tell the result, and exit with a signal's status if one stopped the run."""
     _print_summary(output.console, recipe, run)
     output.json(run_to_json(run))

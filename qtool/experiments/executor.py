@@ -8,8 +8,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from functools import partial
 from typing import Any
 
-from qtool.experiments.jobs import Glimpse, Job, Outcome
-from qtool.experiments.process import do_in_a_process, usable_cores
+from qtool.experiments.jobs import Job, JobProgress, Outcome
+from qtool.experiments.process import run_in_subprocess, usable_cores
 from qtool.runs.signals import StopRequest
 
 _TICK_SECONDS = 0.25
@@ -17,24 +17,24 @@ _TICK_SECONDS = 0.25
 Task = Callable[[], Any]
 
 
-class Crew(ABC):
+class Executor(ABC):
     """Does tasks, `size` at a time, each on a thread that waits for its jobs."""
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.under_way: dict[str, tuple[Job, Glimpse]] = {}
+        self.running: dict[str, tuple[Job, JobProgress]] = {}
         """By the job's folder."""
         self.stop_reason: str | None = None
         self._stopping = threading.Event()
 
     def do(self, job: Job) -> Outcome | None:
-        """For a task to call. None if the crew was stopped first."""
+        """For a task to call. None if the executor was stopped first."""
         if self._stopping.is_set():
             return None
         try:
-            self._do(job, lambda seen: self.under_way.update({str(job.folder): (job, seen)}))
+            self._do(job, lambda seen: self.running.update({str(job.folder): (job, seen)}))
         finally:
-            self.under_way.pop(str(job.folder), None)
+            self.running.pop(str(job.folder), None)
         return job.outcome()
 
     def tasks_for(self, jobs: Iterable[Job]) -> Iterator[Task]:
@@ -42,7 +42,7 @@ class Crew(ABC):
         return (partial(lambda job: (job, self.do(job)), job) for job in jobs)
 
     @abstractmethod
-    def _do(self, job: Job, tell: Callable[[Glimpse], None]) -> None: ...
+    def _do(self, job: Job, tell: Callable[[JobProgress], None]) -> None: ...
 
     def work(self, tasks: Iterator[Task], tick: Callable[[], None]) -> Iterator[Any]:
         """Their results as they come. A task is asked for only when it can begin.
@@ -74,7 +74,7 @@ class Crew(ABC):
         """Let go of any connection."""
 
 
-class LocalCrew(Crew):
+class LocalExecutor(Executor):
     """Each job has its own share of the cores."""
 
     def __init__(self, size: int) -> None:
@@ -84,11 +84,11 @@ class LocalCrew(Crew):
         for place in range(size):
             self._shares.put(cores[place::size] if size <= len(cores) else [])
 
-    def _do(self, job: Job, tell: Callable[[Glimpse], None]) -> None:
+    def _do(self, job: Job, tell: Callable[[JobProgress], None]) -> None:
         cores = self._shares.get()
         try:
-            tell(Glimpse())
+            tell(JobProgress())
             threads, must_stop = len(cores) or 1, self._stopping.is_set
-            do_in_a_process(job, threads=threads, cores=cores, tell=tell, must_stop=must_stop)
+            run_in_subprocess(job, threads=threads, cores=cores, tell=tell, must_stop=must_stop)
         finally:
             self._shares.put(cores)

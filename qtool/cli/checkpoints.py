@@ -1,4 +1,4 @@
-"""`qtool eval`."""
+"""The commands that open a checkpoint: `qtool eval` and `qtool export`."""
 
 import os
 import sys
@@ -17,12 +17,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.table import Table
 from rich.text import Text
 
-from qtool.cli import completion, flags
-from qtool.cli.consent import asking
+from qtool.backend import BACKENDS
+from qtool.cli import flags
 from qtool.cli.output import command
-from qtool.errors import InputError, QtoolWarning
+from qtool.errors import InputError, QtoolWarning, suggest
+from qtool.export.exporting import export_checkpoint
 from qtool.runs.checkpoint import locate
 from qtool.runs.formatting import number
+from qtool.runs.loading import Consent
 from qtool.runs.scoring import score_checkpoint
 from qtool.training.evaluation import Score
 
@@ -47,7 +49,7 @@ def evaluate(
             "--set",
             metavar="env.KEY=VALUE",
             help="Change the environment's settings.",
-            autocompletion=completion.assignments,
+            autocompletion=flags.complete_assignment,
         ),
     ] = None,
     render: Annotated[bool, typer.Option("--render", help="Watch it play.")] = False,
@@ -75,7 +77,7 @@ def evaluate(
                 epsilon=epsilon,
                 changes=flags.assignments(set_),
                 backend=backend,
-                consent=asking("Evaluating", path, trust=trust),
+                consent=_ask_for_consent("Evaluating", path, trust=trust),
                 render=render,
                 video=video and Path(expanduser(video)),
                 show_progress=show_progress,
@@ -122,3 +124,61 @@ def _print_score(console: Console, path: Path, score: Score) -> None:
     for key, mean in score.info.items():
         table.add_row(Text(f"info: {key}"), number(mean))
     console.print(table)
+
+
+def export(
+    checkpoint: flags.Checkpoint,
+    out: Annotated[Path, typer.Option("-o", "--out", metavar="FILE.onnx", help="What to write.")],
+    policy: Annotated[
+        bool, typer.Option("--policy", help="Also take a mask, and give the best legal action.")
+    ] = False,
+    set_: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="network.kind=FILE", help="Where a file with your own layers is now."
+        ),
+    ] = None,
+    trust: flags.Trust = False,
+    backend: Annotated[
+        str | None,
+        typer.Option(
+            metavar="tensorflow|jax", help="Changes nothing: TensorFlow converts any checkpoint."
+        ),
+    ] = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Write a trained agent as ONNX, for programs without Keras."""
+    with command(as_json=as_json) as output:
+        if backend and backend not in BACKENDS:
+            raise InputError(f"qtool has no backend `{backend}`. {suggest(backend, BACKENDS)}")
+        moved = flags.assignments(set_).tables
+        for name, table in moved.items():
+            if name not in ("network", "agent") or not (
+                isinstance(table, dict) and list(table) == ["kind"]
+            ):
+                raise InputError("--set takes only network.kind and agent.kind here.")
+        path, out = locate(checkpoint), Path(expanduser(out))
+        consent = _ask_for_consent("Exporting", path, trust=trust)
+        exported = export_checkpoint(path, out, policy=policy, consent=consent, moved=moved)
+        rows = [
+            (label, "{name}: {dtype} [{0}]".format(", ".join(map(str, port["shape"])), **port))
+            for label, ports in (("Input", exported.inputs), ("Output", exported.outputs))
+            for port in ports
+        ]
+        rows.append(("Checked", f"onnxruntime is within {exported.difference:.1g} of Keras"))
+        output.console.print(Text(f"Wrote {out}", "bold"), soft_wrap=True)
+        for label, text in rows:
+            output.console.print(Text.assemble((f"{label:9}", "dim"), text), soft_wrap=True)
+        output.json({"out": str(out), **asdict(exported)})
+
+
+def _ask_for_consent(doing: str, path: Path, *, trust: bool) -> Consent:
+    def ask(risks: list[str]) -> None:
+        shown = ("".join(c if c.isprintable() else "?" for c in risk) for risk in risks)
+        notice = f"{doing} {path} would {' and '.join(shown)}."
+        if not (sys.stdin and sys.stdin.isatty()):
+            raise InputError(f"{notice} If you trust the checkpoint, add --trust.")
+        if not typer.confirm(f"{notice} Go on?", err=True):
+            raise InputError("Nothing was run.")
+
+    return (lambda risks: None) if trust else ask

@@ -1,53 +1,93 @@
+import gc
 import importlib
 import os
 import re
 import sys
 import textwrap
+import zlib
 
 import pytest
 import tomli_w
 from typer.testing import CliRunner
 
-from qtool.backend import BACKENDS, choose_backend, start_keras
+from qtool.backend import BACKENDS, choose_backend, prepare_for_keras, start_keras
 from qtool.cli import app
 from qtool.plugin import registry
-from tests.helpers import python
+from tests.helpers import REPOSITORY, python
 
-BACKEND_NEUTRAL = {"experiments", "reports", "advice", "conformance", "test_atari.py"}
-BACKEND_NEUTRAL |= {"test_docs.py", "test_conveniences.py", "test_schema.py", "screen"}
+# Folders and files that the quick suite runs on both backends. Single tests have the marker
+# `both_backends`. All other tests are quick on JAX, and in the slow suite on TensorFlow.
+ON_BOTH_BACKENDS = (
+    "tests/export",
+    "tests/learner",
+    "tests/plugins/test_agents.py",
+    "tests/plugins/test_convolutional.py",
+    "tests/plugins/test_dense.py",
+    "tests/promises",
+    "tests/recipe/test_optimizers.py",
+    "tests/training/test_overlap.py",
+)
+SLOW_PARTS = 30
 
 
 def pytest_addoption(parser):
     parser.addoption("--backend", choices=BACKENDS, help="default: KERAS_BACKEND, else tensorflow")
+    parser.addoption(
+        "--slow-sample",
+        metavar="COMMIT",
+        help=f"also run the one in {SLOW_PARTS} slow tests that this commit hash selects",
+    )
 
 
 def pytest_configure(config):
-    start_keras(choose_backend(config.getoption("--backend")))
+    # Most tests compile the same few small programs. Child processes inherit the cache.
+    os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(REPOSITORY / ".jax_cache"))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    backend = choose_backend(config.getoption("--backend"))
+    if config.getoption("numprocesses"):  # this process only hands tests to its workers
+        prepare_for_keras(backend)
+    else:
+        start_keras(backend)
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """What hardly touches a backend is quick on the first one only."""
-    if os.environ["KERAS_BACKEND"] != BACKENDS[0]:
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the markers
+def pytest_collection_modifyitems(config, items):
+    if os.environ["KERAS_BACKEND"] != "jax" and not config.getoption("file_or_dir"):
         for item in items:
-            if BACKEND_NEUTRAL & set(item.path.parts[-2:]):
+            is_listed = any(item.path.is_relative_to(REPOSITORY / p) for p in ON_BOTH_BACKENDS)
+            if not (is_listed or item.get_closest_marker("both_backends")):
                 item.add_marker(pytest.mark.slow)
+    if (commit := config.getoption("--slow-sample")) is not None:
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        for item in sample_of(slow, commit):
+            if not item.get_closest_marker("timeout"):  # such a test is too long for CI
+                item.add_marker(pytest.mark.sampled)
 
 
-def pytest_report_header():
-    return f"backend: {os.environ['KERAS_BACKEND']}"
+def sample_of(tests, commit):
+    """Return every SLOW_PARTS-th test, from an offset that the commit hash decides."""
+    return tests[zlib.crc32(commit.encode()) % SLOW_PARTS :: SLOW_PARTS]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no garbage collection searches all the imported modules again
+
+
+def pytest_report_header(config):
+    commit = config.getoption("--slow-sample")
+    return f"backend: {os.environ['KERAS_BACKEND']}" + f", --slow-sample={commit}" * bool(commit)
 
 
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("QTOOL_TRACEBACK", "FORCE_COLOR", "NO_COLOR", "TTY_COMPATIBLE"):
+    for name in ("QTOOL_TRACEBACK", "FORCE_COLOR", "NO_COLOR", "TTY_COMPATIBLE", "PYTEST_ADDOPTS"):
         monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture
 def write_recipe(tmp_path):
-    """Write tables, or text, to a file, and give its path."""
+    """Return a function that writes a recipe (a dict or TOML text) and returns its path."""
 
     def write(content, name="recipe.toml"):
         path = tmp_path / name
@@ -61,7 +101,7 @@ def write_recipe(tmp_path):
 
 @pytest.fixture
 def cli():
-    """The real command line, in this process."""
+    """Return a function that runs the real command line in this process."""
     return lambda *words: CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
 
 
@@ -93,7 +133,7 @@ def install(tmp_path, monkeypatch):
 
 @pytest.fixture
 def pip_install(tmp_path, monkeypatch):
-    """Without an index, so it fails if the package asks for anything by name."""
+    """Install a folder with pip. There is no index, so a package with dependencies fails."""
     site = tmp_path / "site-packages"
 
     def forget():

@@ -14,6 +14,7 @@ print(gc.isenabled())
 """
 
 
+@pytest.mark.both_backends
 def test_a_command_starts_keras_without_its_optional_imports_and_leaves_them_importable():
     result = python("-c", LEAN_START)
     assert result.stdout.splitlines() == ["['keras']", "True"], result.stderr

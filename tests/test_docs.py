@@ -40,6 +40,8 @@ SHORTENED = {
 NOT_RUN = re.compile("dino|dodge|--scheduler|atari-nature|atari-lambda")
 SLOW_PAGES = ("docs/atari.md", "docs/experiments.md", "docs/results.md")
 SLOW_PAGES += ("docs/screen.md", "plugins/example/README.md")
+PAGE_MARKS = dict.fromkeys(SLOW_PAGES, pytest.mark.slow)
+PAGE_MARKS["docs/export.md"] = pytest.mark.both_backends  # exporting needs TensorFlow
 
 
 def text(name):
@@ -87,7 +89,7 @@ def test_every_command_is_one_that_exists(name):
 @pytest.mark.parametrize(
     "name",
     [
-        pytest.param(name, marks=pytest.mark.slow if name in SLOW_PAGES else ())
+        pytest.param(name, marks=PAGE_MARKS.get(name, ()))
         for name in PAGES
         if BLOCK.search(text(name))
     ],

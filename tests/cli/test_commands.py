@@ -15,6 +15,7 @@ def faulty(fault):
     return ["--set", f"env.id={env('Faulty')}", "--set", f"env.kwargs.fault={fault}"]
 
 
+@pytest.mark.both_backends
 def test_train_then_the_eval_command_that_it_suggests(cli):
     trained = cli("train", QUICK, "--out", "[red]my rün", "--seed", 2)
     assert (trained.exit_code, trained.stderr) == (0, "")

@@ -54,11 +54,13 @@ print(random.random(), numpy.random.random())
     assert len({*first.stdout.split(), *second.stdout.split()}) == 4
 
 
+@pytest.mark.both_backends
 def test_another_process_is_quiet_and_trains_the_same_run():
     here = qtool.train(QUICK, out="here", quiet=True)
     backend = keras.backend.backend()
     flags = ["--out", "there", "--backend", backend]
-    result = python("-m", "qtool", "train", QUICK, *flags, KERAS_BACKEND="torch")
+    variables = {"KERAS_BACKEND": "torch", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    result = python("-m", "qtool", "train", QUICK, *flags, **variables)
     assert (result.returncode, result.stderr) == (0, "")
     assert f"on {backend}" in result.stdout
     assert "\x1b" not in result.stdout
@@ -66,6 +68,7 @@ def test_another_process_is_quiet_and_trains_the_same_run():
     assert (weights("there/last.keras") == weights("here/last.keras")).all()
 
 
+@pytest.mark.both_backends
 def test_the_backend_of_a_process_cannot_change():
     other = "jax" if keras.backend.backend() == "tensorflow" else "tensorflow"
     with pytest.raises(qtool.InputError, match=f"KERAS_BACKEND={other}"):
@@ -73,7 +76,10 @@ def test_the_backend_of_a_process_cannot_change():
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Windows cannot send these signals to one process")
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize(
+    ("number", "status"),
+    [pytest.param(signal.SIGINT, 130, marks=pytest.mark.both_backends), (signal.SIGTERM, 143)],
+)
 def test_a_signal_saves_and_exits_with_its_status(number, status):
     words = ["train", str(QUICK), "--out", "run", "--json", "--set", "train.steps=1e9"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

@@ -130,6 +130,7 @@ def test_a_plugin_may_refuse_what_it_is_not_made_for(cli, name):
     assert cli("plugins", "test", f"particular.py:{name}").stdout.endswith("\n6 passed\n")
 
 
+@pytest.mark.both_backends
 def test_a_network_may_be_a_function():
     for check in checks(f"{OWN_PARTS}:plain")[:2]:
         check.run()

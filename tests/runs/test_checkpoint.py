@@ -29,6 +29,7 @@ def lake(tmp_path_factory):
     return run.run_dir / "best.keras"
 
 
+@pytest.mark.both_backends
 def test_it_opens_in_plain_keras_on_the_other_backend_without_qtool(lake):
     network = {"layer_norm": True, "dueling": True}
     overrides = {"env.id": env("Composed"), "env.history": 2, "network": network}
@@ -66,6 +67,7 @@ def test_it_describes_itself_and_holds_no_pickle(lake):
     assert stored["versions"]["qtool"] == qtool.__version__
 
 
+@pytest.mark.both_backends
 def test_a_loaded_agent_gives_plain_actions_and_explains_a_wrong_observation(lake):
     agent = qtool.load(lake.parent)
     assert type(agent.act(np.int64(3))) is int

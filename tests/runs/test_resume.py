@@ -63,6 +63,7 @@ def broken_off(how, call):
             yield
 
 
+@pytest.mark.both_backends
 @pytest.mark.parametrize(
     "overrides",
     [

@@ -52,6 +52,7 @@ def train(name, agent, **overrides):
     return qtool.train(QUICK, overrides=SETTLING | overrides, quiet=True)
 
 
+@pytest.mark.both_backends
 @pytest.mark.filterwarnings("ignore:A new `kind`")
 @pytest.mark.parametrize(
     ("agent", "replay", "name"),
@@ -164,6 +165,7 @@ def noisy_runs(tmp_path_factory):
     return {name: run(agent).run_dir for name, agent in AGENTS.items()}
 
 
+@pytest.mark.both_backends
 def test_their_checkpoints_open_in_plain_keras_on_the_other_backend(noisy_runs):
     paths = [run / "last.keras" for run in noisy_runs.values()]
     other = "jax" if keras.backend.backend() == "tensorflow" else "tensorflow"

@@ -47,6 +47,7 @@ def train(name, replay=REPLAYS["uniform"], n_step=1, **overrides):
     return run, qtool.load(run.run_dir / "last.keras")
 
 
+@pytest.mark.both_backends
 @pytest.mark.parametrize(
     ("count", "n_step"),
     [(4, 3), *(pytest.param(*case, marks=SLOW) for case in [(1, 1), (1, 9), (4, 5)])],
@@ -56,6 +57,7 @@ def test_a_time_limit_is_no_end(replay, count, n_step):
     assert agent.q_values(0) == pytest.approx([10, 10], abs=0.01)
 
 
+@pytest.mark.both_backends
 def test_the_recipes_own_time_limit_is_no_end():
     run, agent = train("Endless", env__max_episode_steps=4)
     assert agent.q_values(0) == pytest.approx([10, 10], abs=0.01)
@@ -123,6 +125,7 @@ def test_advantage_learning_widens_the_gap_and_keeps_the_best_value(replay):
     assert agent.q_values(0) == pytest.approx([1, 1 - 0.25 / (1 - 0.5)], abs=0.01)
 
 
+@pytest.mark.both_backends
 def test_history_lets_an_agent_remember():
     run, agent = train(
         "Cue", env__history=3, env__count=2, eval__episodes=20, optimizer__learning_rate=0.1

@@ -19,6 +19,7 @@ def train(name, overrides):
     return qtool.train(QUICK, overrides={"env.id": env(name), **overrides}, quiet=True)
 
 
+@pytest.mark.both_backends
 @pytest.mark.parametrize("seed", [pytest.param(n, marks=SLOW if n > 5 else ()) for n in range(40)])
 def test_any_spaces_train_and_the_checkpoint_gives_the_learners_values(seed, tmp_path):
     history = 1 + seed % 2
@@ -49,6 +50,7 @@ def test_any_spaces_train_and_the_checkpoint_gives_the_learners_values(seed, tmp
     np.testing.assert_allclose(model(inputs)[0], expected, atol=1e-4)
 
 
+@pytest.mark.both_backends
 @pytest.mark.parametrize(
     ("kwargs", "channels"),
     [
@@ -68,6 +70,7 @@ def test_a_picture_of_any_layout_is_learned_from(kwargs, channels):
     assert model.input.shape[1:] == Spot(**kwargs).observation_space.shape
 
 
+@pytest.mark.both_backends
 @pytest.mark.parametrize(("dtype", "top"), [("uint8", 255), ("float32", 1)])
 def test_bytes_and_floats_are_scaled_once(dtype, top):
     overrides = {"env.id": env("Spot"), "env.kwargs": {"shape": [6, 6], "dtype": dtype}}
@@ -77,6 +80,7 @@ def test_bytes_and_floats_are_scaled_once(dtype, top):
     np.testing.assert_allclose(learner.q(white), [[36, 36]], rtol=1e-5)
 
 
+@pytest.mark.both_backends
 def test_running_normalisation_finds_the_statistics_and_they_travel_in_the_checkpoint():
     run = train("FarFromZero", {"network.normalize_inputs": True, "eval.episodes": 20})
     model = load_model(run.run_dir / "last.keras")

@@ -1,0 +1,20 @@
+"""The rules in conftest.py that choose which tests run."""
+
+from hashlib import sha1
+
+import pytest
+
+from tests.conftest import ON_BOTH_BACKENDS, sample_of
+from tests.helpers import REPOSITORY
+
+
+@pytest.mark.parametrize("path", ON_BOTH_BACKENDS)
+def test_a_path_that_is_listed_for_both_backends_exists(path):
+    assert (REPOSITORY / path).exists(), "Update ON_BOTH_BACKENDS in tests/conftest.py."
+
+
+def test_each_commit_runs_a_few_slow_tests_and_many_commits_run_them_all():
+    tests = list(range(600))
+    samples = [sample_of(tests, sha1(bytes(n)).hexdigest()) for n in range(300)]
+    assert set(map(len, samples)) == {20}
+    assert set().union(*samples) == set(tests)

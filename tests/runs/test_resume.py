@@ -163,7 +163,7 @@ def test_an_environment_that_cannot_be_brought_back_begins_a_new_episode_and_say
     overrides = {"env.id": env("Unseeded"), "env.max_episode_steps": 30, "eval.every_steps": 0}
     with broken_off(kill, 70):
         train("run", overrides)
-    with pytest.warns(qtool.QtoolWarning, match="2 of the environment's copies .* new episode"):
+    with pytest.warns(qtool.QtoolWarning, match="2 of the parallel environments .* new episode"):
         resume()
     ends = [(row["step"], row["length"]) for row in rows("run/episodes.csv") if row["copy"] == "0"]
     assert ends == [(str(step), "30") for step in (60, 160, 220, 280, 340, 400)]

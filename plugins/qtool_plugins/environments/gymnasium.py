@@ -1,26 +1,67 @@
-"""Gymnasium environments, stepped one copy after another."""
+"""The `gymnasium` environment kind. Gymnasium itself is imported only when one is made."""
 
-import warnings
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import starmap
+from typing import Any
 
 import numpy as np
+from pydantic import Field, field_validator, model_validator
 
 from qtool.plugin import (
     Array,
+    Count,
     Environment,
     EnvironmentSetup,
     Observations,
-    QtoolWarning,
+    Options,
+    Reference,
     RunError,
     Spaces,
     State,
     Steps,
     View,
+    warn,
 )
-from qtool_plugins.environments.gymnasium_copy import Copy
-from qtool_plugins.environments.gymnasium_options import GymnasiumOptions
+from qtool_plugins.environments.gymnasium_attributes import checked_copy, decode, encode
+from qtool_plugins.environments.gymnasium_resumable import ResumableEnv
+
+
+class WrapperOptions(Options):
+    id: Reference
+    """The wrapper's class or function, such as "gymnasium.wrappers:FlattenObservation" or
+    "my_file.py:Name"."""
+    kwargs: dict[str, Any] = Field(default={})
+    """Keyword arguments for the wrapper, which gets the environment as its first argument."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_a_bare_id(cls, value: Any) -> Any:
+        if not isinstance(value, str | dict):
+            raise ValueError('must be a table such as { id = "my_file.py:Name", kwargs = {} }')
+        return {"id": value} if isinstance(value, str) else value
+
+    @field_validator("id")
+    @classmethod
+    def _require_a_module(cls, reference: str) -> str:
+        if ":" not in reference:
+            place, _, name = reference.rpartition(".")
+            raise ValueError(f'must be written "{place or "gymnasium.wrappers"}:{name}"')
+        return reference
+
+
+class GymnasiumOptions(Options):
+    id: Reference
+    """The environment: a registered id such as "CartPole-v1" or "module:Env-v0", or a class or
+    function such as "my_env.py:MyEnv" or "package.module:factory"."""
+    max_episode_steps: Count | None = None
+    """Truncate an episode after this many steps. By default the environment's own time limit
+    applies; false removes it."""
+    kwargs: dict[str, Any] = Field(default={})
+    """Keyword arguments for the environment's constructor."""
+    wrappers: list[WrapperOptions] = Field(default=[], max_length=64)
+    """Gymnasium wrappers, applied in order outside the time limit, such as
+    [{ id = "gymnasium.wrappers:TimeAwareObservation", kwargs = {} }]."""
 
 
 class Gymnasium(Environment):
@@ -28,6 +69,7 @@ class Gymnasium(Environment):
 
     Options = GymnasiumOptions
     examples = ({"id": "CartPole-v1"}, {"id": "Taxi-v4", "max_episode_steps": 20})
+    supported_features = ("set_attributes",)
 
     @classmethod
     def preprocessing(cls, options: GymnasiumOptions) -> list[str]:
@@ -48,33 +90,35 @@ class Gymnasium(Environment):
         self.frames_per_second = env.metadata.get("render_fps") or self.frames_per_second
         self.solved_return = getattr(env.spec, "reward_threshold", None)
         envs = [env, *(make(options, None) for _ in range(setup.count - 1))]
-        self._copies = [Copy(env, self.spaces) for env in envs]
+        self._envs = [ResumableEnv(env, self.spaces) for env in envs]
+        self._attributes: dict[str, Any] = {}
+        """The latest values given to `set_attributes`."""
         self._masked: bool | None = None
         self._next_view: View | None = None
-        """What the copies of the last step show now, unless one of them needs a reset."""
+        """The view after the last step, kept for `observe` unless an environment needs a reset."""
 
     def reset(self, seeds: Sequence[int]) -> None:
         self._next_view = None
-        for copy, seed in zip(self._copies, seeds, strict=True):
-            copy.end_episode(next_seed=seed)
+        for env, seed in zip(self._envs, seeds, strict=True):
+            env.end_episode(next_seed=seed)
 
     def observe(self, copies: Array) -> View:
         if self._next_view is not None and self._next_view.copies is copies:
             self._view = self._next_view
             return self._view
         self._next_view = None
-        self._observed = [self._copies[index] for index in copies.tolist()]
-        for copy in self._observed:
-            if copy.is_over:
-                copy.begin_episode()
-        first = np.array([not copy.actions for copy in self._observed])
+        self._observed = [self._envs[index] for index in copies.tolist()]
+        for env in self._observed:
+            if env.is_over:
+                env.begin_episode(self._attributes)
+        first = np.array([not env.actions for env in self._observed])
         self._view = View(copies=copies, observations=self._observations(), first=first)
         return self._view
 
     def step(self, actions: Array) -> Steps:
-        outcomes = starmap(Copy.step, zip(self._observed, actions.tolist(), strict=True))
+        outcomes = starmap(ResumableEnv.step, zip(self._observed, actions.tolist(), strict=True))
         rewards, terminal, over, infos = zip(*outcomes, strict=True)
-        # Equal flags share one array, as nobody may write to what a record holds.
+        # Equal fields share one array, which is safe because records are read-only.
         true_rewards, episode_over = np.array(rewards), np.array(over)
         following = self._observations()
         self._next_view = None
@@ -96,7 +140,7 @@ class Gymnasium(Environment):
         )
 
     def _observations(self) -> Observations:
-        masks = [copy.mask for copy in self._observed if copy.mask is not None]
+        masks = [env.mask for env in self._observed if env.mask is not None]
         if self._masked is None:
             self._masked = bool(masks)
         if len(masks) != self._masked * len(self._observed):
@@ -104,41 +148,50 @@ class Gymnasium(Environment):
                 "The environment gives an `action_mask` at some times and not at others. "
                 "Put one in the `info` of `reset` and of every step that is not terminal."
             )
-        frames = self.spaces.stack([copy.leaves for copy in self._observed])
+        frames = self.spaces.stack([env.leaves for env in self._observed])
         return Observations(frames=frames, masks=np.array(masks) if masks else None)
+
+    def set_attributes(self, attributes: Mapping[str, Any]) -> None:
+        """Make every later episode begin with these values, and any episode without a step yet."""
+        for name in attributes:
+            self._envs[0].setter.check(name)
+        values = {name: checked_copy(name, value) for name, value in attributes.items()}
+        self._attributes = self._attributes | values  # a new dict: open episodes keep the old one
+        for env in self._envs:
+            env.restart_if_unplayed(self._attributes)
 
     def render(self) -> Array | None:
         try:
-            return self._copies[0].env.render()
+            return self._envs[0].env.render()
         except NotImplementedError:
             return None
 
     def get_state(self) -> State:
-        return {"copies": [copy.get_state() for copy in self._copies]}
+        state = {"copies": [env.get_state() for env in self._envs]}
+        return state | ({"attributes": encode(self._attributes)} if self._attributes else {})
 
     def set_state(self, state: State) -> None:
         self._next_view = None
+        self._attributes = decode(state.get("attributes", {}))
         failures = 0
-        for index, (copy, saved) in enumerate(zip(self._copies, state["copies"], strict=True)):
-            spare_seed = zlib.crc32(repr((index, saved)).encode()) >> 1
-            failures += not copy.restore(saved, spare_seed=spare_seed)
+        for index, (env, saved) in enumerate(zip(self._envs, state["copies"], strict=True)):
+            seed = zlib.crc32(repr((index, saved)).encode()) >> 1
+            failures += not env.restore(saved, fallback_seed=seed)
         if failures:
-            warnings.warn(
-                f"{failures} of the environment's copies did not come back to their saved "
-                "state when their actions were played again, so they begin a new episode. To "
+            warn(
+                f"{failures} of the parallel environments did not come back to their saved "
+                "state when their actions were replayed, so they begin a new episode. To "
                 "resume exactly, draw all random numbers from `self.np_random`, and keep nothing "
-                "from one episode to the next.",
-                QtoolWarning,
-                stacklevel=1,
+                "from one episode to the next."
             )
 
     def close(self) -> None:
-        for copy in self._copies:
-            copy.env.close()
+        for env in self._envs:
+            env.env.close()
 
 
 def _is_harmless(wrapper: str) -> bool:
-    """Gymnasium's own wrappers only compute, but for those that record to files."""
+    """Whether the wrapper is one of Gymnasium's own, other than those that record to files."""
     from gymnasium import wrappers
 
     place, _, name = wrapper.rpartition(":")

@@ -1,4 +1,4 @@
-"""From an id to a Gymnasium environment, or to a message that says why not."""
+"""Makes a Gymnasium environment from a recipe's options, or explains why that fails."""
 
 import difflib
 import inspect
@@ -6,7 +6,6 @@ import math
 import os
 import re
 import traceback
-import warnings
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
@@ -15,21 +14,20 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from qtool.plugin import InputError, QtoolWarning, import_reference, require_packages, suggest
-from qtool_plugins.environments import minatar
-from qtool_plugins.environments.gymnasium_any_api import adapt, takes
-from qtool_plugins.environments.gymnasium_options import GymnasiumOptions, WrapperOptions
+from qtool.plugin import InputError, import_reference, require_packages, suggest, warn
+from qtool_plugins.environments.gymnasium import GymnasiumOptions, WrapperOptions
+from qtool_plugins.environments.gymnasium_adapters import MinAtarAdapter, adapt, takes
 
 _PACKAGES = {"Box2D": "gymnasium[box2d]", "mujoco": "gymnasium[mujoco]", "pygame": "pygame-ce"}
 _WITH_STATISTICS = {
     "gymnasium.wrappers:NormalizeObservation": "network.normalize_inputs",
     "gymnasium.wrappers:NormalizeReward": "env.reward_scale",
 }
-_NO_LIMIT = -1  # as Gymnasium writes it
+_NO_LIMIT = -1  # what gymnasium.make takes for no time limit
 
 
 def make(options: GymnasiumOptions, render_mode: str | None) -> Any:
-    """A new environment, inside its time limit and then its wrappers."""
+    """Make one environment, and wrap it in its time limit and then in the recipe's wrappers."""
     limit = options.max_episode_steps
     if limit is None and "max_episode_steps" in options.model_fields_set:
         limit = _NO_LIMIT
@@ -45,22 +43,18 @@ def make(options: GymnasiumOptions, render_mode: str | None) -> Any:
                 import_reference(f"{place}:__name__")  # importing it registers its environments
             env = _from_registry(_spec(name), options.kwargs, limit, render_mode)
             if name.startswith("MinAtar/"):
-                env = minatar.WellBehaved(env)
+                env = MinAtarAdapter(env)
         for wrapper in options.wrappers:
             env = _wrap(env, wrapper)
     except (gymnasium.error.DependencyNotInstalled, ModuleNotFoundError) as error:
         named = {module: package for module, package in _PACKAGES.items() if module in str(error)}
         require_packages(f"`{options.id}`", named)
-        raise _something_missing(options.id, error) from error
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        raise InputError(
+            f"`{options.id}` needs something that is missing: {error} ({frame.filename}, line "
+            f"{frame.lineno}). Install it, or put it beside the file."
+        ) from error
     return env
-
-
-def _something_missing(env_id: str, error: Exception) -> InputError:
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    return InputError(
-        f"`{env_id}` needs something that is missing: {error} ({frame.filename}, line "
-        f"{frame.lineno}). Install it, or put it beside the file."
-    )
 
 
 def time_limit(env: Any) -> int | None:
@@ -69,7 +63,7 @@ def time_limit(env: Any) -> int | None:
 
 
 def grid_shape(env: Any) -> tuple[int, int] | None:
-    """As FrozenLake and CliffWalking tell it."""
+    """Read a grid world's rows and columns from the attributes that Gymnasium's own ones use."""
     base, space = env.unwrapped, env.observation_space
     shape = getattr(base, "shape", (getattr(base, "nrow", 0), getattr(base, "ncol", 0)))
     match shape, space:
@@ -99,8 +93,8 @@ def _from_code(factory: Any, kwargs: dict[str, Any], limit: int | None, mode: st
 def _create(factory: Any, kwargs: dict[str, Any], render_mode: str | None) -> Any:
     if not callable(factory):
         raise InputError(
-            "It must name a subclass of `gymnasium.Env` or a function, so that each copy can be "
-            f"made anew, but is a {type(factory).__name__}."
+            "It must name a subclass of `gymnasium.Env` or a function, so that qtool can make "
+            f"several environments, but is a {type(factory).__name__}."
         )
     _check_kwargs(factory, kwargs, "env.kwargs")
     if render_mode and takes(factory, "render_mode"):
@@ -120,7 +114,7 @@ def _from_registry(
     if mode and creator.__module__.startswith("gymnasium."):
         require_packages(f"Drawing `{spec.id}`", {"pygame": "pygame-ce"})
     given = deepcopy(kwargs) | ({"render_mode": mode} if mode else {})
-    spec = replace(spec, order_enforce=False)  # a check at every step that qtool cannot fail
+    spec = replace(spec, order_enforce=False)  # saves a check at every step
     try:
         return gymnasium.make(spec, max_episode_steps=limit, disable_env_checker=True, **given)
     except (KeyError, TypeError, ValueError, AssertionError) as error:
@@ -129,11 +123,9 @@ def _from_registry(
 
 def _wrap(env: Any, options: WrapperOptions) -> Any:
     if instead := _WITH_STATISTICS.get(options.id):
-        warnings.warn(
+        warn(
             f"The statistics of {options.id} are not saved, so evaluation, a resumed run and the "
-            f"checkpoint would each get other numbers. Use {instead} instead.",
-            QtoolWarning,
-            stacklevel=1,
+            f"checkpoint would each get other numbers. Use {instead} instead."
         )
     try:
         wrapper = import_reference(options.id)
@@ -147,7 +139,7 @@ def _wrap(env: Any, options: WrapperOptions) -> Any:
         raise InputError(f"the wrapper `{options.id}`: {error}") from error
     except (TypeError, ValueError, AssertionError, AttributeError) as error:
         if not options.id.startswith("gymnasium."):
-            raise  # the user's own code, where the file and the line say more
+            raise  # in the user's own code, the file and line say more than a message
         raise InputError(
             f"the wrapper `{options.id}` does not fit this environment or its kwargs: {error!r}"
         ) from error
@@ -159,7 +151,11 @@ def _spec(env_id: str) -> EnvSpec:
         require_packages(f"`{env_id}`", {"ale_py": "ale-py"})
         import ale_py  # noqa: F401  (registers the games)
     if env_id.lower().startswith("minatar"):
-        minatar.register_games()
+        require_packages("MinAtar", {"minatar": "minatar"})
+        from minatar.gym import register_envs
+
+        if "MinAtar/Breakout-v1" not in gymnasium.registry:
+            register_envs()
     registry = gymnasium.registry
     if env_id in registry:
         return registry[env_id]
@@ -169,7 +165,7 @@ def _spec(env_id: str) -> EnvSpec:
     near = [newest.id] if newest else difflib.get_close_matches(env_id[:100], registry, n=1)
     raise InputError(
         f"Gymnasium has no environment `{env_id}`. "
-        + (f"Did you mean `{near[0]}`?" if near else 'Your own is named as "my_env.py:MyEnv".')
+        + (f"Did you mean `{near[0]}`?" if near else 'Name your own as "my_env.py:MyEnv".')
     )
 
 

@@ -1,4 +1,4 @@
-"""Learning from each fresh step, and from windows of recent episodes."""
+"""A replay buffer that learns from each new step, and from windows of recent episodes."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -15,35 +15,38 @@ from qtool.plugin import (
     Progress,
     QFunction,
     Replay,
+    Ring,
     Setup,
     State,
     StepCount,
     Steps,
 )
-from qtool_plugins.replay.episode_index import EpisodeIndex
 from qtool_plugins.replay.uniform import UniformOptions
+
+_OPEN = np.iinfo(np.int64).max  # the end position of an unfinished episode
 
 
 class EpisodesOptions(UniformOptions):
     recent_episodes: Count = Field(default=1000, le=100_000)
-    """Windows come from this many of the latest episodes, as far as the capacity holds them."""
+    """Sample windows from this many of the latest episodes, as far as they are still stored."""
     window_steps: Count = Field(default=4, le=65_536)
-    """The length of a window. As many are drawn as fill train.batch_size."""
+    """The number of consecutive steps in a window. Windows are sampled to fill train.batch_size."""
     windows_every_steps: StepCount | None = None
-    """Add the windows to one update after every so many steps. Left out: to every update."""
+    """Add windows to only one update per this many steps. By default every update has them."""
     windows_delay_steps: StepCount = 0
-    """Learn from fresh steps alone up to this step."""
+    """Until this step, learn only from new steps and sample no windows."""
     summed_loss: bool = False
-    """Descend the sum of the samples' losses, not their mean."""
+    """Minimize the sum of the samples' losses instead of their mean."""
 
 
 class Episodes(Replay):
-    """Each fresh step once, beside windows of consecutive steps from recent episodes.
+    """Learns from each new step once, and from windows of consecutive steps in recent episodes.
 
-    An update has rows for its share of the fresh steps, and then train.batch_size for windows.
+    A minibatch holds its share of the new steps, followed by train.batch_size rows of windows.
     """
 
     Options = EpisodesOptions
+    supported_features = ("extras",)
 
     @classmethod
     def conflicts(cls, options: EpisodesOptions, plan: Plan) -> Iterator[str]:
@@ -102,7 +105,7 @@ class Episodes(Replay):
             yield slots, batch
 
     def _fresh_shares(self, sizes: list[int]) -> list[Array]:
-        """How many fresh steps each update takes: as nearly the same number as can be."""
+        """Divide the new steps among the updates as evenly as possible."""
         updates = sum(sizes)
         steps = min(updates * self.setup.every_steps // self.setup.updates, len(self._fresh))
         shares = np.diff(np.arange(updates + 1) * steps // max(updates, 1))
@@ -111,7 +114,7 @@ class Episodes(Replay):
         ]
 
     def _windows_due(self, progress: Progress) -> int:
-        """How many of the coming updates have windows."""
+        """Return how many of the coming updates get windows."""
         elapsed = progress.steps - max(self.options.windows_delay_steps, self.setup.warmup_steps)
         if elapsed <= 0:
             return 0
@@ -120,7 +123,7 @@ class Episodes(Replay):
         return elapsed // self.options.windows_every_steps - self._window_updates
 
     def _draw_windows(self, updates: int) -> Array:
-        """[updates, B]: positions, or −1 past the end of an episode that is shorter than one."""
+        """Draw positions [updates, B], with −1 where an episode is shorter than its window."""
         rng, count, rows = self.setup.rng, self.ring.count, self.setup.batch_size
         length = self.options.window_steps
         starts, ends = self._index.draw(rng, (updates, -(-rows // length), 1))
@@ -141,3 +144,39 @@ class Episodes(Replay):
         self._index.set_state(state["index"])
         self._fresh = deque(state["fresh"], self._fresh.maxlen)
         self._steps, self._window_updates = state["steps"], state["window_updates"]
+
+
+class EpisodeIndex:
+    """The spans of positions that the latest episodes, finished or not, take up in a `Ring`."""
+
+    def __init__(self, ring: Ring, size: int) -> None:
+        self._ring = ring
+        self._spans = np.zeros((size, 2), np.int64)
+        """Each episode's start and (exclusive) end. Episode n is in row n % size."""
+        self._current = np.full(ring.count, -size - 1)
+        """[N]: the number of each environment's latest episode."""
+
+    def begin(self, positions: Array, previous_ends: Array) -> None:
+        """Record that episodes begin at `positions`, and where the ones before them ended."""
+        size = len(self._spans)
+        for position, previous_end in zip(positions.tolist(), previous_ends.tolist(), strict=True):
+            copy, number = position % self._ring.count, max(self._current.max() + 1, 0)
+            if self._current[copy] >= number - size:
+                self._spans[self._current[copy] % size, 1] = previous_end
+            self._spans[number % size] = position, _OPEN
+            self._current[copy] = number
+
+    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        """Draw episodes uniformly, and return the starts and ends of their stored parts."""
+        starts, ends = self._spans.T
+        copies = starts % self._ring.count
+        starts = np.maximum(starts, self._ring.oldest[copies])
+        ends = np.minimum(ends, self._ring.cursors[copies])
+        chosen = rng.choice(np.flatnonzero(starts < ends), shape)
+        return starts[chosen], ends[chosen]
+
+    def get_state(self) -> State:
+        return {"spans": self._spans, "current": self._current}
+
+    def set_state(self, state: State) -> None:
+        self._spans[...], self._current[...] = state["spans"], state["current"]

@@ -19,28 +19,28 @@ from qtool.plugin import (
     as_written,
 )
 from qtool_plugins.replay import returns
-from qtool_plugins.replay.values import evaluate_blocks
 
 
 class LambdaCacheOptions(Options):
     trace: Literal["peng", "watkins"] = "peng"
-    """Watkins's return is cut before an action that is not greedy now. Peng's goes on."""
+    """The kind of λ-return. "watkins" stops before an action that is not greedy under the current
+    network; "peng" continues through it."""
     trace_lambda: float | str = "median"
-    """λ, from 0 to 1. Or "median": at each step the median return of 21 values of λ.
-    Or "max_td": in each block the largest λ that stays within `max_td`."""
+    """λ, from 0 to 1. "median" uses at each step the median of the returns for 21 values of λ.
+    "max_td" uses in each block the largest λ whose error stays within `max_td`."""
     max_td: float = Field(default=0.01, gt=0)
-    """The most that the mean of (return − V)² may be, with trace_lambda = "max_td"."""
+    """The limit on a block's mean of (return − V)², with trace_lambda = "max_td"."""
     n_step: Count | None = Field(default=None, le=1000)
-    """Use n-step returns instead of λ-returns."""
+    """Use n-step returns with this n instead of λ-returns."""
     block_steps: Count = Field(default=100, le=100_000)
     """The length of a block of consecutive steps. No return reaches past its block."""
     priority: FractionSchedule = as_written(0.0)
-    """Draw a sample 1 + this as often if its error is above the median, 1 − this if below:
-    a schedule, such as { start = 0.1, end = 0 }."""
+    """The strength p of prioritization: a sample has weight 1 + p if its error is above the median,
+    and 1 − p if it is below. A number or a schedule, such as { start = 0.1, end = 0 }."""
 
     @field_validator("trace_lambda", mode="plain")
     @classmethod
-    def _is_a_lambda(cls, value: Any) -> float | str:
+    def _check_lambda(cls, value: Any) -> float | str:
         if value in ("median", "max_td"):
             return value
         if type(value) in (int, float) and 0 <= value <= 1:
@@ -48,7 +48,7 @@ class LambdaCacheOptions(Options):
         raise ValueError('must be a number from 0 to 1, "median" or "max_td"')
 
     @model_validator(mode="after")
-    def _all_is_used(self) -> Self:
+    def _refuse_unused_options(self) -> Self:
         fields = type(self).model_fields
         changed = {name for name in fields if getattr(self, name) != fields[name].default}
         if self.n_step and (unused := sorted(changed & {"trace", "trace_lambda"})):
@@ -62,37 +62,30 @@ class LambdaCacheOptions(Options):
 
 
 class LambdaCache(Replay):
-    """Computes λ-returns over blocks of consecutive steps, then spends them as minibatches.
+    """Computes λ-returns over blocks of consecutive steps, and samples minibatches from them.
 
-    Each round of updates has a new cache, of as many samples as the round takes.
+    The cache is rebuilt for each round of updates, with as many samples as the round needs.
     """
 
     Options = LambdaCacheOptions
     gives = "targets"
-    glossary = {"priority": Metric(help="Where `replay.priority` stands.", is_headline=True)}
+    supported_features = ("extras",)
+    glossary = {"priority": Metric(help="The current `replay.priority`.", is_headline=True)}
     examples = ({}, {"trace": "watkins", "trace_lambda": 0.8, "priority": 0.1})
 
     def batches(
         self, sizes: list[int], q: QFunction, progress: Progress
     ) -> Iterator[tuple[Array, Batch]]:
-        ring, samples = self.ring, sum(sizes) * self.setup.batch_size
+        samples = sum(sizes) * self.setup.batch_size
         length = min(self.options.block_steps, samples)
         cached = self._draw_blocks(-(-samples // length), length)
         targets, errors = self._targets(cached, q)
         order = self._order(errors.ravel(), samples, self.options.priority.at(progress))
-        for rows in np.split(order.reshape(sum(sizes), -1), np.cumsum(sizes)[:-1]):
-            slots = cached.ravel()[rows]
-            batch = Batch(
-                observations=ring.observations(slots),
-                actions=ring.actions[slots],
-                targets=targets.ravel()[rows],
-            )
-            self.count_sampled(slots)
-            yield slots, batch
+        yield from returns.target_batches(self, cached.ravel(), targets.ravel(), order, sizes)
 
     def _draw_blocks(self, blocks: int, length: int) -> Array:
-        """[T, M] slots. A block that comes to its copy's newest step goes on at the oldest, so
-        that every step is as likely as any other and a short memory needs no case of its own."""
+        """Draw [T, M] slots. A block that reaches its environment's newest step wraps around to the
+        oldest, so every step is equally likely and a nearly empty buffer is no special case."""
         ring = self.ring
         firsts = ring.draw(self.setup.rng, (blocks, 1))
         oldest = ring.oldest[firsts % ring.count]
@@ -104,9 +97,9 @@ class LambdaCache(Replay):
         return slots[is_step & (is_step.cumsum(axis=1) <= length)].reshape(blocks, length).T.copy()
 
     def _targets(self, slots: Array, q: QFunction) -> tuple[Array, Array]:
-        """[T, M] twice: the returns, and how far Q is from them."""
+        """Compute the returns [T, M] and their absolute differences from Q."""
         options = self.options
-        blocks, chosen = evaluate_blocks(self.ring, slots, q, self.setup.gamma)
+        blocks, chosen = returns.evaluate_blocks(self.ring, slots, q, self.setup.gamma)
         if options.trace == "watkins":
             blocks.linked[:-1] &= chosen[1:] == blocks.values[1:]
         if options.n_step:
@@ -120,7 +113,7 @@ class LambdaCache(Replay):
         return targets, np.abs(targets - chosen)
 
     def _order(self, errors: Array, samples: int, priority: float) -> Array:
-        """Which samples to learn from, shuffled. Evenly spaced draws take each of equals once."""
+        """Choose the samples by systematic sampling, which at priority 0 takes each once."""
         rng = self.setup.rng
         running = np.cumsum(1 + priority * np.sign(errors - np.median(errors)))
         draws = (np.arange(samples) + rng.random()) * (running[-1] / samples)

@@ -18,8 +18,11 @@ from qtool.plugin import (
     State,
     as_written,
 )
-from qtool_plugins.replay.sum_tree import SumTree
 from qtool_plugins.replay.uniform import UniformOptions
+
+# A level of the sum tree costs a few NumPy calls whatever its width, so the tree is shallow.
+_CHILDREN = 32
+_MAX_TOP_WIDTH = 1024
 
 
 class Beta(FractionSchedule):
@@ -29,25 +32,27 @@ class Beta(FractionSchedule):
 
 class PrioritizedOptions(UniformOptions):
     alpha: Fraction = 0.6
-    """A step's priority is (|its last error| + error_offset) to this power. 0 is uniform."""
+    """The exponent α in priority = (|TD error| + error_offset)^α. 0 samples uniformly."""
     beta: Beta = as_written({"start": 0.4, "end": 1.0})
-    """How fully the importance weights undo the bias of drawing by priority: a schedule."""
+    """The exponent β of the importance weights, as a number or a schedule. 1 fully corrects the
+    bias of prioritized sampling."""
     importance_weights: bool = True
-    """Weigh each sample by (N·P)^−β over the largest such weight in its minibatch."""
+    """Multiply each sample's loss by (N·P)^−β, divided by the largest weight in its minibatch."""
     error_offset: float = Field(default=1e-6, ge=1e-30, le=1e30)
-    """Lets a step without error be drawn again."""
+    """A constant added to each |TD error|, so that a step with no error can still be sampled."""
 
 
 class Prioritized(Replay):
-    """Draws steps in proportion to their last error.
+    """Samples steps in proportion to their latest TD error.
 
-    The K minibatches of one compiled call are all drawn before it, so the last of them has not
-    heard the errors of the K − 1 before.
+    The K minibatches of one compiled call are all sampled before the call, so the priorities
+    change only once every K updates.
     """
 
     Options = PrioritizedOptions
+    supported_features = ("extras",)
     glossary = {
-        "beta": Metric(help="Where `replay.beta` stands.", label="β", is_headline=True),
+        "beta": Metric(help="The current `replay.beta`.", label="β", is_headline=True),
         "highest_priority": Metric(
             help="The priority that a new step gets.", label="highest priority {}", beside="beta"
         ),
@@ -83,9 +88,9 @@ class Prioritized(Replay):
         self._tree.set(ids.ravel(), priorities)
 
     def _admit_new_steps(self) -> None:
-        """Give them the highest priority so far, and take the priority of those they replaced."""
+        """Give new steps the highest priority so far, and overwritten steps a priority of 0."""
         ring = self.ring
-        ends = ring.cursors + ring.history * ring.count  # the slots just ahead are forgotten
+        ends = ring.cursors + ring.history * ring.count  # the slots just ahead hold no steps
         slots = ring.between(np.maximum(self._admitted, ring.oldest), ends)
         self._tree.set(slots, ring.is_step[slots] * self._highest)
         self._admitted = ring.cursors.copy()
@@ -102,3 +107,53 @@ class Prioritized(Replay):
         super().set_state(state)
         self._highest, self._admitted = state["highest"], np.array(state["admitted"])
         self._tree.set_all(state["priorities"])
+
+
+class SumTree:
+    """A tree of partial sums of priorities, updated and searched a whole batch at a time.
+
+    A parent is always recomputed from its children in float64, so rounding errors do not build up.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._levels: list[Array] = []
+        """The levels from the leaves up, each of shape [parents, children]."""
+        width = size
+        while width > _MAX_TOP_WIDTH or not self._levels:
+            width = -(-width // _CHILDREN)
+            self._levels.append(np.zeros((width, _CHILDREN)))
+        self._top = np.zeros(width)
+        self._flat = [*(level.ravel() for level in self._levels), self._top]
+        self.leaves = self._flat[0][:size]
+        """The priorities. Change them only through `set` or `set_all`."""
+
+    def set(self, indexes: Array, priorities: Array) -> None:
+        """Set priorities. If an index occurs twice, its last priority is used."""
+        self.leaves[indexes] = priorities
+        for level, above in zip(self._levels, self._flat[1:], strict=True):
+            indexes = indexes // _CHILDREN
+            above[indexes] = level.take(indexes, 0).sum(axis=1)
+
+    def set_all(self, priorities: Array) -> None:
+        self.leaves[...] = priorities
+        for level, above in zip(self._levels, self._flat[1:], strict=True):
+            above[: len(level)] = level.sum(axis=1)
+
+    def find(self, shares: Array) -> Array:
+        """Find the leaves at which the cumulative sum passes these shares (0 to 1) of the total.
+
+        A leaf with priority 0 is never returned, however the sums round.
+        """
+        running = self._top.cumsum()
+        wanted = np.minimum(shares.ravel() * running[-1], np.nextafter(running[-1], 0))
+        nodes = running.searchsorted(wanted, side="right")
+        wanted -= running[nodes] - self._top[nodes]
+        rows = np.arange(len(nodes))
+        for level in reversed(self._levels):
+            children = level.take(nodes, 0)
+            running = children.cumsum(axis=1)
+            wanted = np.minimum(np.maximum(wanted, 0), np.nextafter(running[:, -1], 0))
+            chosen = (running > wanted[:, None]).argmax(axis=1)
+            wanted -= running[rows, chosen] - children[rows, chosen]
+            nodes = nodes * _CHILDREN + chosen
+        return nodes.reshape(shares.shape)

@@ -1,4 +1,4 @@
-"""Learning from the latest steps alone, as PQN does (Gallici et al. 2025)."""
+"""Learning from only the latest steps, as in PQN (Gallici et al. 2025)."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -18,23 +18,23 @@ from qtool.plugin import (
     State,
     Steps,
 )
-from qtool_plugins.replay.returns import lambda_returns
-from qtool_plugins.replay.values import evaluate_blocks
+from qtool_plugins.replay.returns import evaluate_blocks, lambda_returns, target_batches
 
 
 class RolloutOptions(Options):
     trace_lambda: Fraction = 0.65
-    """λ of Peng's return: 0 is one step, and 1 goes to the end of the rollout."""
+    """λ of Peng's Q(λ) return: 0 gives one-step targets, and 1 sums to the end of the rollout."""
 
 
 class Rollout(Replay):
     """Computes λ-returns over the steps since the last updates, learns from them and drops them.
 
-    The updates go through them in epochs, each in a new order. replay.capacity is not used.
+    Each epoch goes through the steps in a new order. replay.capacity is not used.
     """
 
     Options = RolloutOptions
     gives = "targets"
+    supported_features = ("extras",)
 
     @classmethod
     def conflicts(cls, options: RolloutOptions, plan: Plan) -> Iterator[str]:
@@ -45,7 +45,7 @@ class Rollout(Replay):
             )
 
     def __init__(self, options: RolloutOptions, setup: Setup) -> None:
-        # A time limit takes a second slot, and might come at every step.
+        # A truncated step takes a second slot, and every step might be truncated.
         super().__init__(options, replace(setup, capacity=2 * (setup.every_steps + setup.count)))
         self._starts = self.ring.cursors.copy()
         self._steps = 0
@@ -59,22 +59,17 @@ class Rollout(Replay):
     def batches(
         self, sizes: list[int], q: QFunction, progress: Progress
     ) -> Iterator[tuple[Array, Batch]]:
-        ring, samples = self.ring, sum(sizes) * self.setup.batch_size
+        samples = sum(sizes) * self.setup.batch_size
         fresh, targets = self._take_the_rollout(q)
         epochs = [self.setup.rng.permutation(len(fresh)) for _ in range(-(-samples // len(fresh)))]
-        order = np.concatenate(epochs)[:samples].reshape(sum(sizes), -1)
-        for rows in np.split(order, np.cumsum(sizes)[:-1]):
-            slots = fresh[rows]
-            self.count_sampled(slots)
-            observations, actions = ring.observations(slots), ring.actions[slots]
-            yield slots, Batch(observations=observations, actions=actions, targets=targets[rows])
+        yield from target_batches(self, fresh, targets, np.concatenate(epochs)[:samples], sizes)
 
     def _take_the_rollout(self, q: QFunction) -> tuple[Array, Array]:
-        """[n] twice: the slots of its steps, and their returns."""
+        """Return the slots [n] of the steps since the last call, and their λ-returns [n]."""
         ring = self.ring
         starts, self._starts = np.maximum(self._starts, ring.oldest), ring.cursors.copy()
         positions = starts + np.arange(0, (ring.cursors - starts).max(), ring.count)[:, None]
-        # A copy with fewer steps is filled up with its newest frame, which is no step.
+        # An environment with fewer steps is padded with its newest slot, which holds no step.
         slots = np.minimum(positions, ring.cursors) % ring.size
         blocks, _ = evaluate_blocks(ring, slots, q, self.setup.gamma)
         is_step = ring.is_step[slots]

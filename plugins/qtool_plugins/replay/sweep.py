@@ -1,29 +1,30 @@
-"""A memory of Q-vectors that is refreshed from the newest step to the oldest."""
+"""A replay buffer that stores Q-values, and updates them backwards through each episode."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from qtool.plugin import Array, Batch, Options, Progress, QFunction, Replay, Setup, State
-from qtool_plugins.replay.values import evaluate
+from qtool_plugins.replay.returns import evaluate, target_batch
 
 _STRETCH_STEPS = 256
 
 
 class Sweep(Replay):
-    """Stores Q beside each state and backs rewards up through whole episodes at once.
+    """Stores Q-values with each state, and propagates rewards back through whole episodes.
 
-    A state's vector comes from the network when the state is new, and never again. Before
+    The network computes a state's Q-values only once, when the state is new. Before
     sampling, Q[k, a_k] ← r_k + γ(1 − d_k) · max Q[k+1], from the newest step to the oldest.
     """
 
     gives = "targets"
-    examples = ({"capacity": 24},)  # in a larger one, old values go stale
+    supported_features = ("extras",)
+    examples = ({"capacity": 24},)  # in a larger buffer, old values go stale
 
     def __init__(self, options: Options, setup: Setup) -> None:
         super().__init__(options, setup)
         self._values = np.zeros((self.ring.size, setup.spaces.actions.count), np.float32)
-        """−∞ for an illegal action."""
+        """The stored Q-values, with −∞ for an illegal action."""
         self._swept = self.ring.cursors.copy()
 
     def batches(
@@ -37,25 +38,19 @@ class Sweep(Replay):
             self._swept = ring.cursors.copy()
         for size in sizes:
             slots = ring.draw(self.setup.rng, (size, self.setup.batch_size))
-            actions = ring.actions[slots]
-            targets = self._values[slots, actions]
-            self.count_sampled(slots)
-            yield (
-                slots,
-                Batch(observations=ring.observations(slots), actions=actions, targets=targets),
-            )
+            yield target_batch(self, slots, self._values[slots, ring.actions[slots]])
 
     def _evaluate_new_states(self, grown: Array, q: QFunction) -> None:
-        """All at once: the network has not changed since they came."""
+        """Evaluate all new states together: the network has not changed since they were added."""
         ring = self.ring
-        # The frame that was newest has its vector, unless an episode's first has taken its slot.
+        # The previously newest slot has its values, unless a new episode has overwritten it.
         is_known = ring.depth[self._swept % ring.size] > 0
         starts = np.maximum(self._swept + is_known * ring.count, ring.oldest)
         slots = ring.between(starts[grown], ring.cursors[grown] + ring.count)
         self._values[slots] = evaluate(ring, slots, q)
 
     def _sweep(self, starts: Array, ends: Array) -> None:
-        """Back up from `ends` to `starts`, and on through that episode while anything changes."""
+        """Back up from `ends` to `starts`, and further back in the episode while values change."""
         ring = self.ring
         while starts.size:
             oldest = ring.oldest[starts % ring.count]
@@ -68,7 +63,7 @@ class Sweep(Replay):
             starts = ends = starts[has_changed & (ring.depth[slots] > 0) & (starts > oldest)]
 
     def _back_up(self, starts: Array, ends: Array) -> None:
-        """One pass over a span of each of some copies. The vectors at `ends` stay as they are."""
+        """Make one backward pass over a span per environment. The values at `ends` are kept."""
         ring = self.ring
         slots = ring.between(starts, ends + ring.count)
         is_renewed = ring.is_step[slots]

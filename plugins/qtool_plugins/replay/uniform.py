@@ -1,4 +1,4 @@
-"""Experience replay in which every stored step is as likely as any other."""
+"""The standard replay buffer, with uniform sampling."""
 
 from collections.abc import Iterator
 
@@ -9,13 +9,14 @@ from qtool.plugin import Array, Batch, Count, Options, Progress, QFunction, Repl
 
 class UniformOptions(Options):
     n_step: Count = Field(default=1, le=1000)
-    """Sum this many rewards before bootstrapping. A few more than 1 spread a reward faster."""
+    """The n of n-step returns: how many rewards are summed before bootstrapping."""
 
 
 class Uniform(Replay):
     """Draws stored steps uniformly, with replacement."""
 
     Options = UniformOptions
+    supported_features = ("extras",)
     examples = ({}, {"n_step": 3})
 
     def batches(

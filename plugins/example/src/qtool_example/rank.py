@@ -35,6 +35,7 @@ class Rank(Replay):
     """Draws steps by the rank of their last error, so that no outlier takes over."""
 
     Options = RankOptions
+    supported_features = ("extras",)  # `ring.transitions` passes them on
 
     def __init__(self, options: RankOptions, setup: Setup) -> None:
         super().__init__(options, setup)

@@ -1,4 +1,4 @@
-"""Environments that are written to the old Gym API, wholly or in part."""
+"""Adapters that make old-style Gym environments and MinAtar behave as Gymnasium specifies."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -6,9 +6,12 @@ from functools import wraps
 from typing import Any
 
 import gymnasium
+import numpy as np
 from gymnasium import spaces
 
 from qtool.plugin import InputError, RunError
+
+_MINATAR_PIXELS_PER_CELL = 32
 
 
 def takes(function: Callable[..., Any], name: str) -> bool:
@@ -17,17 +20,19 @@ def takes(function: Callable[..., Any], name: str) -> bool:
 
 
 def adapt(env: Any, render_mode: str | None) -> gymnasium.Env[Any, Any]:
-    """Any object with `reset`, `step` and two spaces, as a Gymnasium environment."""
+    """Turn any object with `reset`, `step` and the two spaces into a Gymnasium environment."""
     if not all(callable(getattr(env, method, None)) for method in ("reset", "step")):
         raise InputError(
             "It must name a subclass of `gymnasium.Env`, or a function that returns an "
             f"instance of one, but gives {type(env).__name__}."
         )
-    return _AnyApi(env if isinstance(env, gymnasium.Env) else _Foreign(env), env, render_mode)
+    return _OldApiAdapter(
+        env if isinstance(env, gymnasium.Env) else _Foreign(env), env, render_mode
+    )
 
 
 class _Foreign(gymnasium.Env[Any, Any]):
-    """Stands for an object of another class, where Gymnasium's wrappers insist on their own."""
+    """Holds an object that is no `gymnasium.Env`, which Gymnasium's wrappers would refuse."""
 
     def __init__(self, env: Any) -> None:
         self.foreign = env
@@ -36,8 +41,8 @@ class _Foreign(gymnasium.Env[Any, Any]):
         return getattr(self.__dict__.get("foreign"), name)
 
 
-class _AnyApi(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Takes a `reset` without a seed or an `info`, and a `step` with four values or five."""
+class _OldApiAdapter(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Accepts a `reset` without a seed or an `info`, and a `step` that returns 4 or 5 values."""
 
     def __init__(self, base: gymnasium.Env[Any, Any], env: Any, render_mode: str | None) -> None:
         super().__init__(base)
@@ -48,26 +53,26 @@ class _AnyApi(gymnasium.Wrapper[Any, Any, Any, Any]):
         )
         self.observation_space = _space(env, "observation_space")
         self.action_space = _space(env, "action_space")
-        # An environment that was not told its mode draws only when it is asked to.
-        self._untold_mode = None if getattr(env, "render_mode", None) else render_mode
-        if self._untold_mode:
+        # An environment whose constructor took no render mode gets the mode here and in `render`.
+        self._late_mode = None if getattr(env, "render_mode", None) else render_mode
+        if self._late_mode:
             getattr(env, "unwrapped", env).render_mode = render_mode
-        self._is_watched, self._has_drawn = render_mode == "human", False
+        self._is_watched, self._has_rendered = render_mode == "human", False
         if self._is_watched:
-            self._notice_drawing(getattr(env, "unwrapped", env))
+            self._track_rendering(getattr(env, "unwrapped", env))
 
-    def _notice_drawing(self, env: Any) -> None:
-        """Some draw in `step`, as Gymnasium asks, and some only when `render` is called."""
+    def _track_rendering(self, env: Any) -> None:
+        """Note each call of `render`: some environments call it in `step`, and others do not."""
         draw = getattr(env, "render", None)
         if draw is None or getattr(draw, "__func__", None) is gymnasium.Env.render:
             raise InputError("It has no `render` method, so there is nothing to watch.")
 
         @wraps(draw)
-        def noticed(*arguments: Any, **keywords: Any) -> Any:
-            self._has_drawn = True
+        def tracked(*arguments: Any, **keywords: Any) -> Any:
+            self._has_rendered = True
             return draw(*arguments, **keywords)
 
-        env.render = noticed
+        env.render = tracked
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         if self._takes_a_seed:
@@ -76,7 +81,7 @@ class _AnyApi(gymnasium.Wrapper[Any, Any, Any, Any]):
             if seed is not None and callable(getattr(self._env, "seed", None)):
                 self._env.seed(seed)
             elif seed is not None:
-                gymnasium.Env.reset(self.env.unwrapped, seed=seed)  # for its `np_random`
+                gymnasium.Env.reset(self.env.unwrapped, seed=seed)  # seeds its `np_random`
             result = self._env.reset()
         if isinstance(result, tuple) and len(result) == 2 and result[1] is None:
             return result[0], {}
@@ -90,14 +95,14 @@ class _AnyApi(gymnasium.Wrapper[Any, Any, Any, Any]):
         return not (isinstance(last, spaces.Dict) and set(last.spaces) <= set(result[1]))
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        self._has_drawn = False
+        self._has_rendered = False
         result = self._env.step(action)
         if not (isinstance(result, tuple | list) and len(result) in (4, 5)):
             raise RunError(
                 f"The environment's `step` returned {repr(result)[:80]}. It must return "
                 "(observation, reward, terminated, truncated, info)."
             )
-        if self._is_watched and not self._has_drawn:
+        if self._is_watched and not self._has_rendered:
             self.render()
         info = result[-1] or {}
         if not isinstance(info, Mapping):
@@ -112,8 +117,8 @@ class _AnyApi(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def render(self) -> Any:
         draw = getattr(self._env, "render", None)
-        if draw and self._untold_mode and takes(draw, "mode"):
-            return draw(mode=self._untold_mode)
+        if draw and self._late_mode and takes(draw, "mode"):
+            return draw(mode=self._late_mode)
         return draw() if draw else None
 
     def close(self) -> None:
@@ -131,7 +136,7 @@ def _space(env: Any, name: str) -> gymnasium.Space[Any]:
 
 
 def _converted(space: Any) -> Any:
-    """A space of the old `gym` package, as Gymnasium's."""
+    """Convert a space of the old `gym` package to Gymnasium's."""
     match "" if isinstance(space, gymnasium.Space) else type(space).__name__:
         case "Box":
             return spaces.Box(space.low, space.high, space.shape, space.dtype)
@@ -146,3 +151,24 @@ def _converted(space: Any) -> Any:
         case "Dict":
             return spaces.Dict({key: _converted(part) for key, part in space.spaces.items()})
     return space
+
+
+class MinAtarAdapter(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Makes a MinAtar game resume exactly, and enlarges its image for videos.
+
+    The game's own random number generator is private, so it is seeded from `np_random` at every
+    reset. Its last action is cleared, or a sticky action would carry over into the next episode.
+    """
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
+        base: Any = self.unwrapped
+        gymnasium.Env.reset(base, seed=seed)
+        base.game.last_action = 0
+        return self.env.reset(seed=int(base.np_random.integers(2**31)))
+
+    def render(self) -> Any:
+        cells = self.env.render()
+        if cells is None:
+            return None
+        image = (255 * np.asarray(cells)).astype(np.uint8)
+        return image.repeat(_MINATAR_PIXELS_PER_CELL, 0).repeat(_MINATAR_PIXELS_PER_CELL, 1)

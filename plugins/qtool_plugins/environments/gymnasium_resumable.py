@@ -1,0 +1,154 @@
+"""One Gymnasium environment, which records its episode so that a resumed run can replay it."""
+
+import random
+from array import array
+from typing import Any
+
+import numpy as np
+
+from qtool.plugin import Array, RunError, Spaces, State
+from qtool_plugins.environments.gymnasium_attributes import AttributeSetter, decode, encode, is_same
+
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+
+
+class ResumableEnv:
+    """An environment and the record of its latest episode.
+
+    An environment cannot be saved without pickle, but an episode can: the seed, the attributes and
+    the states of the random number generators at its reset, and the actions taken since.
+    """
+
+    def __init__(self, env: Any, spaces: Spaces) -> None:
+        self.env = env
+        self.setter = AttributeSetter(env)
+        self.is_over = True
+        self.actions = array("h")
+        self.leaves: list[Array] = []
+        self.mask: Array | None = None
+        self._spaces = spaces
+        self._next_seed: int | None = None
+        self._origin: State = {}
+        self._attributes: dict[str, Any] = {}
+        """The values from `set_attributes` with which the latest episode began."""
+        self._total_reward = 0.0
+
+    def end_episode(self, next_seed: int | None) -> None:
+        self.is_over = True
+        self._next_seed = next_seed
+
+    def begin_episode(self, attributes: dict[str, Any]) -> None:
+        if attributes:
+            self.setter.apply(attributes)
+        self._attributes, seed = attributes, self._next_seed
+        self._origin = {"seed": seed, "generators": _get_generators(self.env)}
+        observation, info = self.env.reset(seed=seed)
+        self.leaves = self._spaces.read(observation)
+        self.mask = self._spaces.read_mask(observation, info)
+        self.is_over, self._next_seed = False, None
+        self.actions, self._total_reward = array("h"), 0.0
+
+    def restart_if_unplayed(self, attributes: dict[str, Any]) -> None:
+        """Repeat the reset of an episode that has no step yet, if it began with other values."""
+        if self.is_over or self.actions:
+            return
+        used = {name: self._attributes.get(name, self.setter.get(name)) for name in attributes}
+        if not is_same(used, attributes):
+            self._rewind(self._origin, attributes)
+            self.begin_episode(attributes)
+
+    def _rewind(self, origin: State, attributes: dict[str, Any]) -> None:
+        self.setter.apply(attributes)  # first, because a property's setter may draw random numbers
+        _set_generators(self.env, origin["generators"])
+        self.end_episode(origin["seed"])
+
+    def step(self, action: int) -> tuple[float, bool, bool, dict[str, Any]]:
+        """Return the reward, `terminated`, `terminated or truncated`, and the `info`."""
+        result = self.env.step(self._spaces.actions.decode(action))
+        observation, reward, terminated, truncated, info = result
+        self.actions.append(action)
+        self.leaves = self._spaces.read(observation)
+        try:
+            reward = float(reward.item() if isinstance(reward, np.ndarray) else reward)
+            self.is_over = bool(terminated or truncated)
+        except (TypeError, ValueError) as error:
+            raise RunError(
+                "The environment's `step` must give one number as the reward and two booleans "
+                f"after it, but gave {repr(result[1:4])[:200]}."
+            ) from error
+        if not terminated:  # a terminal state needs no mask, and often has none
+            self.mask = self._spaces.read_mask(observation, info)
+        self._total_reward += reward
+        return reward, bool(terminated), self.is_over, info
+
+    def get_state(self) -> State:
+        if self._next_seed is not None:
+            return {"next_seed": self._next_seed}
+        return {
+            "origin": self._origin,
+            "actions": np.array(self.actions),
+            "leaves": self.leaves,
+            "total_reward": self._total_reward,
+            "is_over": self.is_over,
+        } | ({"attributes": encode(self._attributes)} if self._attributes else {})
+
+    def restore(self, state: State, *, fallback_seed: int) -> bool:
+        """Replay the saved episode, and return whether it ended up in the saved state.
+
+        If it did not, the next episode begins from `fallback_seed`. A finished episode is replayed
+        too, because that shows whether the environment is reproducible.
+        """
+        attributes = decode(state.get("attributes", {}))
+        if "next_seed" in state:
+            self.setter.apply(attributes)
+            self.end_episode(state["next_seed"])
+            return True
+        self._rewind(state["origin"], attributes)
+        globals_before = _global_generator_states()
+        self.begin_episode(attributes)
+        for action in state["actions"].tolist():
+            if self.is_over or not (self.mask is None or self.mask[action]):
+                break
+            self.step(action)
+        outcome = len(self.actions), self._total_reward, self.is_over
+        matches = outcome == (len(state["actions"]), state["total_reward"], state["is_over"])
+        # A draw from a global generator cannot be repeated, even if its effect has not shown yet.
+        matches = matches and _global_generator_states() == globals_before
+        if matches and all(map(np.array_equal, self.leaves, state["leaves"])):
+            return True
+        self.end_episode(fallback_seed)
+        return False
+
+
+def _generators(env: Any) -> dict[str, Any]:
+    """Find `np_random` and any other random number generator among the environment's attributes."""
+    owner = vars(env.unwrapped).get("foreign", env.unwrapped)
+    return {name: rng for name, rng in vars(owner).items() if isinstance(rng, _GENERATORS)}
+
+
+def _get_generators(env: Any) -> State:
+    return {name: _state_of(rng) for name, rng in _generators(env).items()}
+
+
+def _state_of(rng: Any) -> Any:
+    if isinstance(rng, np.random.Generator):
+        return rng.bit_generator.state
+    return rng.get_state(legacy=False) if isinstance(rng, np.random.RandomState) else rng.getstate()
+
+
+def _set_generators(env: Any, states: State) -> None:
+    for name, rng in _generators(env).items():
+        if name not in states:
+            continue
+        if isinstance(rng, np.random.Generator):
+            rng.bit_generator.state = states[name]
+        elif isinstance(rng, np.random.RandomState):
+            rng.set_state(states[name])
+        else:
+            version, words, spare_normal = states[name]
+            rng.setstate((version, tuple(words), spare_normal))
+
+
+def _global_generator_states() -> object:
+    _, words, *rest = np.random.get_state()  # noqa: NPY002
+    return random.getstate(), np.asarray(words).tobytes(), rest

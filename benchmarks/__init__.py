@@ -1,1 +1,1 @@
-"""Speed and long learning, which do not belong in the tests. See docs/results.md."""
+"""Measurements of speed and learning that take too long for the tests. See docs/results.md."""

@@ -1,4 +1,4 @@
-"""Running qtool as a user does, in a process of its own."""
+"""Run qtool in a subprocess, as a user does, and format the measurements."""
 
 import json
 import os
@@ -14,7 +14,7 @@ WORKLOADS = Path(__file__).parent / "workloads"
 
 
 def run(*command: object) -> tuple[str, float]:
-    """What a command prints, and the seconds that it takes."""
+    """Run a command, and return its stdout and its duration in seconds."""
     started = time.perf_counter()
     result = subprocess.run([str(word) for word in command], capture_output=True, encoding="utf-8")
     if result.returncode:
@@ -23,7 +23,7 @@ def run(*command: object) -> tuple[str, float]:
 
 
 def qtool(*words: object) -> tuple[dict[str, Any], float]:
-    """The JSON document of a qtool command, and the seconds that it takes."""
+    """Run a qtool command with --json, and return its document and its duration in seconds."""
     printed, seconds = run(sys.executable, "-m", "qtool", *words, "--json")
     return json.loads(printed), seconds
 

@@ -1,6 +1,7 @@
-"""Memory and speed along a run of ten times the usual length: python -m benchmarks.endurance
+"""Measure memory and speed during a long run: python -m benchmarks.endurance
 
-The small workload, with its evaluations and saves turned on, is watched from outside.
+It trains the small workload in a subprocess for ten times its usual length, with evaluations and
+saves turned on.
 """
 
 import argparse
@@ -29,7 +30,7 @@ def main() -> None:
         words += [word for setting in settings for word in ("--set", setting)]
         resident = watch(words, Path(out), lambda process: process.memory_info().rss, 0.2)
         rows = [{"step": "0", "seconds": "0"}, *reports(Path(out))]
-    print(f"On {backend}, {machine()}. The replay is full at {recipe.plan.capacity:,} steps.")
+    print(f"On {backend}, {machine()}. The replay buffer holds {recipe.plan.capacity:,} steps.")
     print(f"{'up to step':>12}{'steps/s':>10}{'peak MB':>10}")
     for part, (before, after) in enumerate(pairwise(rows)):
         rate = usual / (float(after["seconds"]) - float(before["seconds"]))

@@ -1,4 +1,4 @@
-"""The exact value of a FrozenLake policy, by dynamic programming."""
+"""Compute the exact value of a FrozenLake policy, by dynamic programming."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import gymnasium
 
 
 def exact_value(policy: Sequence[int]) -> float:
-    """The probability that it reaches the goal from the start within the time limit."""
+    """Return the probability that the policy reaches the goal within the time limit."""
     env: Any = gymnasium.make("FrozenLake-v1")
     outcomes = [env.unwrapped.P[state][action] for state, action in enumerate(policy)]
     values = [0.0] * len(policy)

@@ -1,8 +1,8 @@
-"""How well a recipe learns over several seeds: python -m benchmarks.learning RECIPE
+"""Measure how well a recipe learns over several seeds: python -m benchmarks.learning RECIPE
 
-Each seed is a whole `qtool train` command, and its best.keras is then scored afresh. Beside
-that score stand the greedy mean of the last weights, the mean of the last training episodes, and
-the episode at which the run was solved.
+Each seed is trained by its own `qtool train` command. `score` is the mean return of best.keras on
+new episodes, `final` is the greedy return of the final weights, `training` is the mean return of
+the last training episodes, and `solved` is the episode at which the run met its goal.
 """
 
 import argparse
@@ -24,7 +24,7 @@ COLUMNS = ("score", "final", "training", "solved", "steps", "seconds")
 
 
 def score(recipe: str, folder: Path, episodes: int) -> float:
-    """The exact value on the usual FrozenLake; elsewhere the mean of fresh episodes."""
+    """Score best.keras: exactly on the standard FrozenLake, otherwise by playing new episodes."""
     if read_recipe(recipe).env.options == read_recipe("frozenlake").env.options:
         agent = load(folder)
         return exact_value([agent.act(state) for state in range(16)])
@@ -36,9 +36,9 @@ def main() -> None:
     parser.add_argument("recipe")
     parser.add_argument("--seeds", type=int, default=10)
     parser.add_argument(
-        "--first-seed", type=int, default=1000, help="recipes are tuned on lower ones"
+        "--first-seed", type=int, default=1000, help="The recipes were tuned on seeds below 1000."
     )
-    parser.add_argument("--episodes", type=int, default=100, help="of the score")
+    parser.add_argument("--episodes", type=int, default=100, help="Episodes played for a score.")
     parser.add_argument("--backend", choices=BACKENDS, default="tensorflow")
     arguments = parser.parse_args()
     importing = statistics.median(run(sys.executable, "-c", "import keras")[1] for _ in range(3))

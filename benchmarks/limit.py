@@ -1,7 +1,8 @@
-"""The time of a run with no loop around its parts: python -m benchmarks.limit RECIPE BACKEND
+"""Time a run's parts without the training loop: python -m benchmarks.limit RECIPE BACKEND
 
-Prints the seconds of a run's steps in the bare environment, and of its updates when as many as
-possible are fused and all are given the same batch. Nothing is compiled in that time.
+It prints the seconds that the run's steps take in the bare environment, and the seconds that its
+updates take on one reused batch, with as many as possible in each compiled call. Compilation is not
+timed. The sum gives the ceiling on speed that `benchmarks.speed` reports.
 """
 
 import json
@@ -34,7 +35,7 @@ def seconds_per_call(function: Callable[[], object]) -> float:
 
 
 def seconds_per_step(recipe: Recipe) -> float:
-    if is_atari(recipe):  # with the shrinking of its frames, which is the plugin's work
+    if is_atari(recipe):  # step through the plugin, so that resizing the frames is timed too
         with closing(make_environment(recipe.env)) as game:
             game.reset([0])
             return seconds_per_call(lambda: game.step(game.observe(np.arange(1)).copies))

@@ -1,4 +1,4 @@
-"""How much sooner an experiment ends with a job for each core: python -m benchmarks.parallel"""
+"""Measure an experiment's speed-up from parallel jobs: python -m benchmarks.parallel"""
 
 import argparse
 import tempfile
@@ -23,7 +23,7 @@ def main() -> None:
         seconds.append(taken)
         scores.append(result["recipes"][0]["scores"])
         print(f"--jobs {jobs}: {taken:.1f} s", flush=True)
-    same = "the same" if scores[0] == scores[1] else "OTHER"
+    same = "the same" if scores[0] == scores[1] else "DIFFERENT"
     print(f"{seconds[0] / seconds[1]:.2f} times as fast, with {same} scores")
 
 

@@ -1,4 +1,4 @@
-"""Trains a peer's DQN once. `peers.py` runs this file in the peers' own environment."""
+"""Train Stable-Baselines3's or SBX's DQN once. `peers.py` runs this file in their own venv."""
 
 import json
 import os
@@ -21,7 +21,7 @@ def dqn_class(peer: str, threads: int) -> Any:
         return DQN
     from stable_baselines3 import DQN
 
-    # The first optimizer imports much of PyTorch, which a rate of steps must not include.
+    # Creating the first optimizer imports much of PyTorch, so do that before the timer starts.
     torch.optim.Adam([torch.zeros(1, requires_grad=True)])
     return DQN
 
@@ -32,15 +32,15 @@ def atari(game: str, seed: int) -> Any:
     return VecFrameStack(make_atari_env(f"{game}NoFrameskip-v4", seed=seed), 4)
 
 
-class Umpire:
-    """Called after each step. It ends the run by qtool's rule: two evaluations in a row pass."""
+class StepCallback:
+    """Start the timer, and stop as qtool does: when two evaluations in a row reach the goal."""
 
     def __init__(self, job: dict[str, Any]) -> None:
         self._job, self._goal = job, job["goal"]
         self.started, self.is_solved = time.perf_counter(), False
         if self._goal:
-            copies, seed = self._goal["copies"], 10_000 * (job["settings"]["seed"] + 1)
-            self._env = make_vec_env(job["env"], copies, seed=seed)
+            num_envs, seed = self._goal["num_envs"], 10_000 * (job["settings"]["seed"] + 1)
+            self._env = make_vec_env(job["env"], num_envs, seed=seed)
 
     def __call__(self, model: Any) -> bool:
         step = model.num_timesteps
@@ -60,13 +60,13 @@ def main() -> None:
     job = json.loads(sys.argv[1])
     dqn, settings = dqn_class(job["peer"], job["threads"]), job["settings"]
     env = atari(job["env"], settings["seed"]) if job["is_atari"] else job["env"]
-    umpire = Umpire(job)
+    callback = StepCallback(job)
     model = dqn("CnnPolicy" if job["is_atari"] else "MlpPolicy", env, device="cpu", **settings)
-    has_a_say = job["goal"] or job["timed_from_step"]
-    model.learn(job["steps"], (lambda *_: umpire(model)) if has_a_say else None)
-    seconds = time.perf_counter() - umpire.started
+    needs_callback = job["goal"] or job["timed_from_step"]
+    model.learn(job["steps"], (lambda *_: callback(model)) if needs_callback else None)
+    seconds = time.perf_counter() - callback.started
     print(
-        json.dumps({"steps": model.num_timesteps, "seconds": seconds, "solved": umpire.is_solved})
+        json.dumps({"steps": model.num_timesteps, "seconds": seconds, "solved": callback.is_solved})
     )
 
 

@@ -1,4 +1,4 @@
-"""Stable-Baselines3 and SBX: installing them, and giving them a recipe's settings."""
+"""Install and run the peers, Stable-Baselines3 and SBX, with the settings of a qtool recipe."""
 
 import argparse
 import json
@@ -19,14 +19,16 @@ _FEWEST_UNITS = 16
 
 
 def add_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--peer-python", type=Path, help="a Python that has the peers already")
+    parser.add_argument(
+        "--peer-python", type=Path, help="A Python that has Stable-Baselines3 and SBX installed."
+    )
 
 
 def install() -> Path:
-    """The Python of a virtual environment that has them."""
+    """Install the peers in a virtual environment, and return its Python."""
     folder = HERE / ".peers"
     python = folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
-    print(f"Making sure that the peers are installed in {folder}", file=sys.stderr)
+    print(f"Installing Stable-Baselines3 and SBX in {folder}", file=sys.stderr)
     run(sys.executable, "-m", "venv", folder)
     run(python, "-m", "pip", "install", "torch==2.13.0")
     run(python, "-m", "pip", "install", *_PACKAGES)
@@ -34,7 +36,7 @@ def install() -> Path:
 
 
 def settings(peer: str, recipe: Recipe, seed: int) -> dict[str, Any]:
-    """A recipe in the terms of the peer's DQN, whose optimizer is Adam too."""
+    """Translate a recipe into arguments for the peer's DQN, which also uses Adam."""
     tables = recipe.to_tables()
     train, exploration = tables["train"], tables["exploration"]
     steps_per_sync = train["target_sync_updates"] * train["every_steps"] // train["updates"]
@@ -56,7 +58,7 @@ def settings(peer: str, recipe: Recipe, seed: int) -> dict[str, Any]:
         arguments["max_grad_norm"] = tables["optimizer"]["clip_norm"]
     else:  # SBX clips no gradient, and always has two hidden layers
         hidden = hidden or [_FEWEST_UNITS] * 2
-    if peer == SBX or not is_atari(recipe):  # the other's CNN ends in its 512 units already
+    if peer == SBX or not is_atari(recipe):  # SB3's CNN already ends in 512 dense units
         arguments["policy_kwargs"] = {"net_arch": hidden}
     return arguments
 
@@ -80,7 +82,7 @@ class Peer:
         timed_from_step: int = 0,
         goal: dict[str, float] | None = None,
     ) -> tuple[dict[str, Any], float]:
-        """Its steps, its timed seconds and whether it solved; and the whole command's seconds."""
+        """Train once, and return the job's result and the whole command's duration in seconds."""
         job = {
             "peer": self.name,
             "threads": self.threads,
@@ -95,8 +97,8 @@ class Peer:
         return json.loads(printed.splitlines()[-1]), seconds
 
 
-def at_its_best(name: str, python: Path, recipe: Recipe) -> tuple[Peer, float]:
-    """With the threads that are fastest in a short trial after compiling, and its rate there."""
+def fastest_peer(name: str, python: Path, recipe: Recipe) -> tuple[Peer, float]:
+    """Return the peer with the thread count that is fastest in a short trial, and its steps/s."""
     length = 40 if is_atari(recipe) else 800
     start = recipe.train.warmup_steps + length
     rates = {}
@@ -105,5 +107,5 @@ def at_its_best(name: str, python: Path, recipe: Recipe) -> tuple[Peer, float]:
         rates[peer] = (result["steps"] - start) / result["seconds"]
     best = max(rates, key=rates.__getitem__)
     tried = ", ".join(f"{rate:,.0f} with {peer.threads}" for peer, rate in rates.items())
-    print(f"{recipe.name}: {name}'s steps/s by its threads: {tried}", file=sys.stderr)
+    print(f"{recipe.name}: {name}'s steps/s by thread count: {tried}", file=sys.stderr)
     return best, rates[best]

@@ -1,6 +1,6 @@
-"""What priorities cost as a replay grows: python -m benchmarks.priorities
+"""Time prioritized replay as the replay buffer grows: python -m benchmarks.priorities
 
-Times drawing 64 slots from a full sum tree and giving them new priorities.
+It times sampling 64 transitions from a full sum tree and updating their priorities.
 """
 
 import statistics
@@ -32,7 +32,7 @@ def main() -> None:
         tree.set_all(rng.exponential(size=len(tree.leaves)))
     turns = [[microseconds(tree, rng) for tree in trees] for _ in range(REPEATS)]
     medians = [statistics.median(times) for times in zip(*turns, strict=True)]
-    print(f"Drawing and updating {BATCH} priorities on {machine()}: median of {REPEATS}")
+    print(f"Sampling and updating {BATCH} priorities on {machine()}: median of {REPEATS}")
     for capacity, median in zip(CAPACITIES, medians, strict=True):
         print(f"capacity {capacity:9,}{median:8.0f} us{median / medians[0]:6.2f}x")
 

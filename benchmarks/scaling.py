@@ -1,7 +1,8 @@
-"""What priorities, copies and a larger replay cost: python -m benchmarks.scaling
+"""Measure how single settings change the time per step: python -m benchmarks.scaling
 
-Each is the small workload with a setting changed. All are built in one process, and then take
-turns of a few thousand steps, so that a busy moment of the machine falls on all alike.
+The variants of the small workload have prioritized replay, 16 parallel environments, or a larger
+replay buffer. All are built in one process and take turns of a few thousand steps, so that
+changes in the machine's speed affect them equally.
 """
 
 import argparse
@@ -22,16 +23,16 @@ TURNS, TURN_STEPS, SETTLING_STEPS = 20, 2000, 6000
 PLAYING = ("environment", "acting")
 ALL = (*PLAYING, "replay", "learning")
 CHANGES: dict[str, tuple[dict[str, object], tuple[str, ...]]] = {
-    "as it is": ({}, ALL),
+    "unchanged": ({}, ALL),
     "prioritized": ({"replay.kind": "prioritized"}, ALL),
-    "16 copies, playing": ({"env.count": 16}, PLAYING),
-    "1,000,000 stored": ({"replay.capacity": 10**6, "train.warmup_steps": 10**6}, ALL),
+    "16 envs, act + step": ({"env.count": 16}, PLAYING),
+    "buffer of 1,000,000": ({"replay.capacity": 10**6, "train.warmup_steps": 10**6}, ALL),
 }
-"""The settings, and the phases of a step whose time is compared."""
+"""Each variant's settings, and the phases of a step whose time is compared."""
 
 
 def play(loop: Loop, steps: int) -> dict[str, float]:
-    """Microseconds per step, by phase."""
+    """Train for some steps, and return the microseconds per step of each phase."""
     loop.stopwatch.lap("waiting")
     loop.stopwatch.seconds.clear()
     end = loop.progress.steps + steps
@@ -40,7 +41,7 @@ def play(loop: Loop, steps: int) -> dict[str, float]:
 
 
 def settled(settings: dict[str, object], backend: str) -> Loop:
-    """Past its warm-up, its compilation and the fall of its ε."""
+    """Build a training loop, and run it past its warm-up, its compilation and the decay of ε."""
     everything = {"backend": backend, "train.steps": 2 * 10**6, "exploration.decay_steps": 5000}
     recipe = read_recipe(RECIPE, [from_overrides(everything | settings, "the benchmark")])
     loop = assemble(recipe, make_environment(recipe.env))
@@ -59,13 +60,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", choices=BACKENDS, default="tensorflow")
     backend = parser.parse_args().backend
-    print(f"On {backend}, {machine()}. The command peaks at {peak_megabytes(backend):,.0f} MB.")
+    print(f"On {backend}, {machine()}. Peak memory is {peak_megabytes(backend):,.0f} MB.")
     loops = {name: settled(settings, backend) for name, (settings, _) in CHANGES.items()}
     turns = [{name: play(loop, TURN_STEPS) for name, loop in loops.items()} for _ in range(TURNS)]
-    print(f"Median of {TURNS} turns: the ratio (its quartiles), and microseconds per step")
+    print(f"Median of {TURNS} turns: relative time per step (quartiles), and microseconds by phase")
     for name, (_, phases) in CHANGES.items():
         low, middle, high = quantiles(
-            sum(turn[name][p] for p in phases) / sum(turn["as it is"][p] for p in phases)
+            sum(turn[name][p] for p in phases) / sum(turn["unchanged"][p] for p in phases)
             for turn in turns
         )
         costs = ", ".join(f"{p} {median(turn[name][p] for turn in turns):.0f}" for p in ALL)

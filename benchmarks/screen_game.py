@@ -1,6 +1,6 @@
-"""A game on the screen, from scratch to 20 greedy games: python -m benchmarks.screen_game dino
+"""Train a screen game, then play 20 greedy games: python -m benchmarks.screen_game dino
 
-It plays in real time, so nothing else may compute meanwhile.
+The game runs in real time, so keep the machine otherwise idle.
 """
 
 import argparse
@@ -22,7 +22,7 @@ PARTS = 10
 
 
 def megabytes(processes: list[psutil.Process]) -> float:
-    """Shared pages count for each process that has them, which is enough to show a trend."""
+    """Sum the resident memory. Shared pages count once per process, which still shows a trend."""
     total = 0
     for process in processes:
         with suppress(psutil.Error):
@@ -30,20 +30,20 @@ def megabytes(processes: list[psutil.Process]) -> float:
     return total / 1e6
 
 
-def of_the_run_and_its_games(run: psutil.Process) -> tuple[float, float]:
+def run_and_game_memory(run: psutil.Process) -> tuple[float, float]:
     return megabytes([run]), megabytes(run.children(recursive=True))
 
 
-def print_the_course(out: Path, memory: dict[int, list[tuple[float, float]]]) -> None:
+def print_progress(out: Path, memory: dict[int, list[tuple[float, float]]]) -> None:
     table, rows = csv.writer(sys.stdout, delimiter="\t", lineterminator="\n"), reports(out)
     logged = ["step", "seconds", "mean_return", "game_rate", "late_share", "skipped_updates"]
     table.writerow([*logged, "run_mb", "games_mb"])
     for part in range(PARTS):
         first, end = len(rows) * part // PARTS, len(rows) * (part + 1) // PARTS
         samples = [sample for report in range(first, end) for sample in memory[report]]
-        figures = [float(rows[end - 1].get(column) or 0) for column in logged]
-        figures += map(statistics.median, zip(*samples, strict=True))
-        table.writerow(f"{figure:g}" for figure in figures)
+        values = [float(rows[end - 1].get(column) or 0) for column in logged]
+        values += map(statistics.median, zip(*samples, strict=True))
+        table.writerow(f"{value:g}" for value in values)
 
 
 def main() -> None:
@@ -56,9 +56,9 @@ def main() -> None:
     print(f"On {given.backend}, {machine()}.", flush=True)
     words = ["train", given.recipe, "--out", str(given.out), "--seed", str(given.seed)]
     started = time.perf_counter()
-    memory = watch([*words, "--backend", given.backend], given.out, of_the_run_and_its_games, 3)
+    memory = watch([*words, "--backend", given.backend], given.out, run_and_game_memory, 3)
     print(f"The command took {(time.perf_counter() - started) / 60:.1f} minutes.")
-    print_the_course(given.out, memory)
+    print_progress(given.out, memory)
     sys.stdout.flush()
     print(json.dumps(qtool("eval", given.out, "--trust", "--episodes", 20)[0]))
 

@@ -1,7 +1,7 @@
-"""From the command to a solved agent, beside Stable-Baselines3: python -m benchmarks.solving
+"""Compare the time to solve a task with Stable-Baselines3: python -m benchmarks.solving
 
-qtool trains its shipped recipe, and the peer has RL Zoo's settings. The recipe's rule stops both:
-two evaluations in a row, on fresh episodes, reach its goal. Start-up and evaluations are timed.
+qtool trains its shipped recipe, and Stable-Baselines3 uses RL Zoo's settings. Both stop when two
+evaluations in a row reach the recipe's eval.stop_at. The time includes start-up and evaluations.
 """
 
 import argparse
@@ -23,8 +23,8 @@ FIRST_SEED = 1000
 def compare(name: str, peer_python: Path, seeds: int, most_seconds: float) -> None:
     ours, zoo = read_recipe(name), read_recipe(peers.HERE / "zoo" / f"{name}.toml")
     goal = ours.eval.model_dump(include={"every_steps", "episodes", "stop_at"})
-    goal |= {"copies": ours.eval_env.core.count, "most_seconds": most_seconds}
-    peer, _ = peers.at_its_best(peers.SB3, peer_python, zoo)
+    goal |= {"num_envs": ours.eval_env.core.count, "most_seconds": most_seconds}
+    peer, _ = peers.fastest_peer(peers.SB3, peer_python, zoo)
     runs = defaultdict(list)
     for seed in range(FIRST_SEED, FIRST_SEED + seeds):
         result, seconds = peer.train(zoo, seed, goal=goal)
@@ -49,12 +49,15 @@ def main() -> None:
     parser.add_argument("--recipes", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument(
-        "--most-seconds", type=float, default=math.inf, help="give up on a peer's run after this"
+        "--most-seconds",
+        type=float,
+        default=math.inf,
+        help="Stop a Stable-Baselines3 run after this many seconds.",
     )
     peers.add_flag(parser)
     arguments = parser.parse_args()
     peer_python = arguments.peer_python or peers.install()
-    print(f"Seconds on {machine()}: the median, and each seed. * ended unsolved.")
+    print(f"Seconds on {machine()}: the median, then each seed. * marks an unsolved run.")
     for name in arguments.recipes:
         compare(name, peer_python, arguments.seeds, arguments.most_seconds)
 

@@ -1,9 +1,9 @@
-"""Steps per second beside Stable-Baselines3 and SBX: python -m benchmarks.speed
+"""Compare steps per second with Stable-Baselines3 and SBX: python -m benchmarks.speed
 
-All have the same network, batch and number of updates, but SBX cannot be linear and gets 16-16
-units on `online`. They are timed from building the network to the last update, compilation
-included and imports not; on Atari, from the end of the warm-up. The runs take turns, so that a
-busy moment of the machine falls on all alike.
+All use the same network, batch size and number of updates, except that SBX has no linear network
+and uses two layers of 16 units on `online`. A run is timed from building the network (on Atari,
+from the end of the warm-up) to the last update, which includes compilation but not imports. The
+runs are interleaved, so that changes in the machine's speed affect them equally.
 """
 
 import argparse
@@ -22,8 +22,8 @@ from qtool.backend import BACKENDS, is_installed
 from qtool.recipe.reader import read_recipe
 
 NAMES = ("small", "online", "zoo", "pong")
-HOPELESS = 1 / 3
-"""A peer whose trial stays below this share of the other's rate is not run in full."""
+MIN_RELATIVE_SPEED = 1 / 3
+"""A peer is not run in full if its short trial is below this fraction of the other peer's speed."""
 
 
 def our_seconds(path: Path, seed: int, backend: str, from_step: int) -> float:
@@ -37,8 +37,8 @@ def compare(path: Path, peer_python: Path, repeats: int) -> None:
     recipe, backends = read_recipe(path), list(filter(is_installed, BACKENDS))
     start = untimed_steps(recipe)
     steps = (recipe.train.steps or 0) - start
-    trials = dict(peers.at_its_best(name, peer_python, recipe) for name in peers.PEERS)
-    rivals = [peer for peer in trials if trials[peer] > HOPELESS * max(trials.values())]
+    trials = dict(peers.fastest_peer(name, peer_python, recipe) for name in peers.PEERS)
+    rivals = [peer for peer in trials if trials[peer] > MIN_RELATIVE_SPEED * max(trials.values())]
     rates = defaultdict(list)
     for seed in range(repeats):
         for peer in rivals:
@@ -50,12 +50,12 @@ def compare(path: Path, peer_python: Path, repeats: int) -> None:
     for name, measured in rates.items():
         print(f"{path.stem:8}{name:19}{spread(measured):>30}{median(measured) / to_beat:6.1f}x")
     for peer in trials.keys() - rivals:
-        print(f"{path.stem:8}{peer.name:19}{trials[peer]:30,.0f}   in its trial alone")
+        print(f"{path.stem:8}{peer.name:19}{trials[peer]:30,.0f}   short trial only")
     for backend in backends:
         parts = json.loads(run(sys.executable, "-m", "benchmarks.limit", path, backend)[0])
         limit = steps / sum(parts.values())
         print(
-            f"{path.stem:8}{f'limit, {backend}':19}{limit:30,.0f}{limit / to_beat:6.1f}x"
+            f"{path.stem:8}{f'ceiling, {backend}':19}{limit:30,.0f}{limit / to_beat:6.1f}x"
             f"   {parts['steps']:.1f} s of steps + {parts['updates']:.1f} s of updates",
             flush=True,
         )

@@ -1,4 +1,4 @@
-"""Measuring a training run from outside, as it goes."""
+"""Take measurements of a training subprocess while it runs."""
 
 import csv
 import subprocess
@@ -24,7 +24,7 @@ def reports(folder: Path) -> list[dict[str, str]]:
 def watch(
     words: list[str], out: Path, measure: Callable[[psutil.Process], Sample], every_seconds: float
 ) -> dict[int, list[Sample]]:
-    """Run a qtool command. The samples are grouped by the number of reports in `out` until then."""
+    """Run a qtool command and sample `measure`, keyed by the number of progress.csv rows so far."""
     samples = defaultdict(list)
     process = psutil.Popen([sys.executable, "-m", "qtool", *words], stdout=subprocess.DEVNULL)
     while process.poll() is None:

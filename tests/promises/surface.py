@@ -1,13 +1,18 @@
-"""All that a program, a recipe or a plugin may rely on, a line each.
+"""Everything that a program, a recipe or a plugin may rely on, one fact to a line.
 
 After adding to it: python -m tests.promises.surface
+The lines that begin with "json" come from json_keys.py, which has to run the commands.
 """
 
 import inspect
 import re
+from math import inf
 from pathlib import Path
+from types import UnionType
+from typing import Annotated, Union, get_args, get_origin
 
 import typer
+from pydantic.fields import FieldInfo
 
 import qtool
 import qtool.plugin
@@ -28,7 +33,7 @@ MADE_BY_QTOOL = {"TrainedAgent", "Check", "Ring", "Run", "Shell", "NetworkCall"}
 
 
 def needs(name, required):
-    """On one line, so that a further one changes it, and is no mere addition."""
+    """List what is required on one line, so that a new requirement shows as a changed line."""
     return f"{name} needs {', '.join(sorted(required)) or 'nothing'}"
 
 
@@ -72,6 +77,42 @@ def python_names():
                 yield from members(name, value)
 
 
+def interval(lower, upper):
+    """Write the tightest of some bounds, each a pair (value, is_excluded), as in "(0, 1]"."""
+    low, excludes_low = max([(-inf, True), *lower])
+    high, excludes_high = min([(inf, True), *upper], key=lambda bound: (bound[0], not bound[1]))
+    ends = ", ".join(str(end).removesuffix(".0") for end in (low, high))
+    return f"{'(' if excludes_low else '['}{ends}{')' if excludes_high else ']'}"
+
+
+def bounds(annotation, constraints=()):
+    """Describe the declared ranges of a type's numbers and lengths. Empty if it has neither.
+
+    A number without bounds is described too, so that a new bound shows as a changed line.
+    """
+
+    def declared(name, is_excluded=False):
+        return [(getattr(c, name), is_excluded) for c in constraints if hasattr(c, name)]
+
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        inner, *extras = arguments
+        own = [c for e in extras for c in (e.metadata if isinstance(e, FieldInfo) else [e])]
+        return bounds(inner, [*constraints, *own])
+    if origin in (Union, UnionType):
+        return " or ".join(sorted(filter(None, (bounds(a, constraints) for a in arguments))))
+    if annotation in (int, float):
+        lower, upper = declared("ge") + declared("gt", True), declared("le") + declared("lt", True)
+        return f"{annotation.__name__} in {interval(lower, upper)}"
+    items = ", ".join(filter(None, map(bounds, arguments))) if origin else ""
+    if origin is tuple:
+        return items and f"({items})"
+    if origin in (list, dict):
+        length = interval([(0, False), *declared("min_length")], declared("max_length"))
+        return f"{origin.__name__} with a length in {length}" + f" of ({items})" * bool(items)
+    return ""
+
+
 def flags(name, command):
     yield needs(
         name,
@@ -84,8 +125,11 @@ def flags(name, command):
     for p in command.params:
         default = "" if p.default is None or p.required else f" = {p.default}"
         is_flag = p.opts[0][0] == "-"
+        lower, upper = ([] if end is None else [(end, False)] for end in (p.min, p.max))
         for word in p.opts + p.secondary_opts if is_flag else [p.metavar]:
             yield f"{name} {word}{default}"
+            if lower or upper:
+                yield f"{name} {word} takes a number in {interval(lower, upper)}"
     for word, inner in getattr(command, "commands", {}).items():
         yield from flags(f"{name} {word}", inner)
 
@@ -96,8 +140,10 @@ def keys(place, options):
         default = "" if about["default"] is None else f" = {inline_toml(about['default'])}"
         yield f"{place}{key}{default}"
         yield from (f"{place}{key} may be {choice}" for choice in about["choices"] or ())
-        annotation = options.model_fields[key].annotation
-        for inner in (annotation, *getattr(annotation, "__args__", ())):
+        field = options.model_fields[key]
+        if allowed := bounds(field.annotation, field.metadata):
+            yield f"{place}{key} takes {allowed}"
+        for inner in (field.annotation, *getattr(field.annotation, "__args__", ())):
             if inspect.isclass(inner) and issubclass(inner, Options):
                 yield from keys(f"{place}{key}.", inner)
 
@@ -124,9 +170,16 @@ def surface():
     return {f"{label} {line}" for label, lines in parts.items() for line in lines}
 
 
-def recorded():
-    return set(SNAPSHOT.read_text("utf-8").splitlines())
+def recorded(*, of_json=False):
+    lines = SNAPSHOT.read_text("utf-8").splitlines()
+    return {line for line in lines if line.startswith("json ") == of_json}
+
+
+def record(lines):
+    """Add lines to surface.txt. None is ever removed."""
+    every = recorded() | recorded(of_json=True) | lines
+    SNAPSHOT.write_text("".join(f"{line}\n" for line in sorted(every)), "utf-8")
 
 
 if __name__ == "__main__":
-    SNAPSHOT.write_text("".join(f"{line}\n" for line in sorted(recorded() | surface())), "utf-8")
+    record(surface())

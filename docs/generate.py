@@ -19,7 +19,7 @@ _NOTICE = "<!-- Generated from the declarations by `python -m docs.generate`. --
 
 def reference() -> Iterator[str]:
     yield from ("# Reference", "", _NOTICE, "")
-    yield "Every key of a [recipe](recipes.md). A table has the core's keys, and the options of"
+    yield "Every key of a [recipe](recipes.md). A table has qtool's own keys, and the options of"
     yield "the plugin that its `kind` picks. `qtool plugins` also lists those of other packages.\n"
     yield from ("## At the top", "")
     yield from _keys(_described(TopLevel), "")
@@ -34,6 +34,14 @@ def reference() -> Iterator[str]:
             rows = {"kind": kind | {"required": False, "choices": None}, **rows}
         yield from _keys(rows, f"{table}.")
         yield from _optimizers() if table == "optimizer" else _plugins(table)
+    yield from ("## [callbacks.NAME]", "")
+    yield "One table for each [callback](callbacks.md), with a name of your choice. Its other keys"
+    yield "are the callback's `Options`, or else the named parameters of its constructor."
+    yield "`callbacks.NAME = false` turns an inherited callback off.\n"
+    about = 'An installed callback, or your own "file.py:Name". Left out: NAME.'
+    kind = {"default": None, "help": about, "required": False, "choices": None}
+    yield from _keys({"kind": kind}, "callbacks.NAME.")
+    yield from _plugins("callbacks")
 
 
 def _built_in() -> list[registry.Entry]:
@@ -41,7 +49,7 @@ def _built_in() -> list[registry.Entry]:
 
 
 def _plugins(table: str) -> Iterator[str]:
-    """A plugin that only adds to another's options does not repeat them."""
+    """Describe a table's built-in plugins, without repeating options that one inherits."""
     entries = [entry for entry in _built_in() if TABLES[entry.category] == table]
     for entry in entries:
         yield from (f"### {table}: `{entry.name}`", "", entry.summary, "")
@@ -66,7 +74,7 @@ def _optimizers() -> Iterator[str]:
 
 
 def _described(options: type[Options]) -> dict[str, dict[str, Any]]:
-    """With the keys of inner tables. A schedule's are in recipes.md."""
+    """Describe options and their nested tables, except schedules, which recipes.md covers."""
     rows = {}
     for key, about in describe(options).items():
         rows[key], annotation = about, options.model_fields[key].annotation
@@ -100,11 +108,11 @@ def _table(headings: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> Iterat
 
 def metrics() -> Iterator[str]:
     yield from ("# Metrics", "", _NOTICE, "")
-    yield "The columns of `progress.csv`, which are also the figures of the live table. A cell"
-    yield "is empty until its figure exists. Returns are the environment's true ones, never scaled"
+    yield "The columns of `progress.csv`, which are also the metrics of the live table. A cell"
+    yield "is empty until its metric exists. Returns are the environment's true ones, never scaled"
     yield "or clipped. The other logs are under [formats](formats.md#the-run-folder).\n"
     yield from _table(("Column", "Meaning"), ((f"`{n}`", m.help) for n, m in glossary.CORE.items()))
-    yield from ("## Of the plugins", "")
+    yield from ("## Metrics of the plugins", "")
     owners: dict[tuple[str, Metric, str], list[str]] = {}
     for entry in _built_in():
         for name, metric in glossary_of(entry.plugin).items():

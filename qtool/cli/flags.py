@@ -13,7 +13,7 @@ from qtool.plugin.options import Options, describe
 from qtool.recipe.declarations import CORE, kinds_of
 from qtool.recipe.inline import inline_toml
 from qtool.recipe.sources import Source, from_overrides, parse_assignment, shipped_recipes
-from qtool.recipe.tables import TopLevel
+from qtool.recipe.tables import ENV_ALIASES, TopLevel
 
 
 def complete_recipe(incomplete: str) -> list[str]:
@@ -44,7 +44,11 @@ def _values_by_key() -> dict[str, list[str]]:
         for options in (core, *kinds.values()):
             for name, about in describe(options).items():
                 values.setdefault(prefix + name, _values(about["choices"], about["default"]))
-    return values
+    for kind, options in kinds_of("callbacks").items():
+        values[f"callbacks.{kind}"] = ["{}", "false"]
+        for name, about in describe(options).items():
+            values[f"callbacks.{kind}.{name}"] = _values(about["choices"], about["default"])
+    return {f"env.{alias}": values[f"env.{key}"] for alias, key in ENV_ALIASES.items()} | values
 
 
 def _values(choices: list[object] | None, default: object) -> list[str]:

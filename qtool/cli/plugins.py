@@ -82,7 +82,8 @@ def _to_json(entry: Entry) -> dict[str, Any]:
 
 def _print_plugins(console: Console) -> None:
     for category, entries in groupby(installed(), key=lambda entry: entry.category):
-        console.rule(Text(f"{category}: the kinds of [{TABLES[category]}]", "bold"), align="left")
+        table = "callbacks.NAME" if category == "callbacks" else TABLES[category]
+        console.rule(Text(f"{category}: the kinds of [{table}]", "bold"), align="left")
         for entry in entries:
             provider = (f" ({entry.provider})", "dim")
             console.print(Text.assemble((entry.kind, "bold cyan"), provider, "  ", entry.summary))

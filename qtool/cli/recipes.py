@@ -28,6 +28,7 @@ from qtool.recipe.reader import read_for_evaluation, read_recipe
 from qtool.recipe.recipe import Recipe
 from qtool.recipe.schema import recipe_schema
 from qtool.recipe.sources import from_overrides, shipped_recipes
+from qtool.recipe.tables import ENV_ALIASES
 from qtool.runs.atomic import check_can_write, replacing
 from qtool.runs.formatting import number
 from qtool.training.memory import gigabytes
@@ -63,7 +64,8 @@ def init(
         if os.path.lexists(path):
             raise InputError(f"{path} exists, and is never overwritten. Name another with -o.")
         resolved = choice.to_table()
-        table = {key: resolved[key] for key in ("id", *given.tables.get("env", ()))}
+        keys = (k if k in resolved else ENV_ALIASES[k] for k in given.tables.get("env", ()))
+        table = {key: resolved[key] for key in ("id", *keys)}
         text = starter_recipe(table | {"id": _seen_from(path.parent, table["id"])}, probe(choice))
         try:
             path.parent.mkdir(parents=True, exist_ok=True)

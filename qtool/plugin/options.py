@@ -1,4 +1,4 @@
-"""The one declaration of a table's keys, which both validates and documents them."""
+"""The base class of option declarations, which both validate and document a table's keys."""
 
 import re
 from collections.abc import Callable
@@ -14,18 +14,18 @@ from pydantic_core import to_jsonable_python
 DEFAULT_RUN_STEPS = 100_000
 PERCENT = r"(\d{1,6}(?:\.\d+)?) ?%"
 KEEP_THE_TYPE = ("_read_booleans", "_refuse_boolean")
-"""The validators here that run first and read no short form."""
+"""The "before" validators that accept no short form, so the schema keeps the field's type."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Surroundings:
-    """What a value may depend on beyond its own table. Validators get it as their context."""
+class ValidationContext:
+    """What validators know about the rest of the recipe. They get it as `info.context`."""
 
     run_steps: int = DEFAULT_RUN_STEPS
     has_step_limit: bool = True
     run_episodes: int | None = None
     folder_of: Callable[[str], Path] = lambda text: Path.cwd()
-    """The folder of the recipe that wrote a text in this table."""
+    """Returns the folder of the recipe file that wrote a given string in this table."""
 
 
 class Options(BaseModel):
@@ -58,24 +58,24 @@ class Options(BaseModel):
         return {
             name: _to_toml(getattr(self, name))
             for name, field in type(self).model_fields.items()
-            # Left out and turned off can differ: an environment's own limit, or none at all.
+            # Keep an explicit false: "no time limit" differs from "the environment's own limit".
             if getattr(self, name) is not None
             or field.default is not None
             or name in self.model_fields_set
         }
 
     def _as_value(self) -> Any:
-        """How a recipe writes these options as the value of a key, where that can be shorter."""
+        """Return these options as a recipe writes them. A subclass may use a short form."""
         return self._to_table()
 
 
 def to_table(options: Options) -> dict[str, Any]:
-    """What a recipe would hold to give exactly these options."""
+    """Return the TOML table that would give exactly these options."""
     return options._to_table()
 
 
 def describe(options: type[Options]) -> dict[str, dict[str, Any]]:
-    """Each option's help, default and choices, as JSON values."""
+    """Return each option's help, default and choices, as JSON values."""
     options.model_rebuild()
     return {
         name: {
@@ -91,7 +91,7 @@ def describe(options: type[Options]) -> dict[str, dict[str, Any]]:
 
 
 def as_written(default: Any) -> Any:
-    """A default in a recipe's terms, such as "20%", which is validated like a value in one."""
+    """Declare a default in the form that a recipe would write, such as "20%"."""
     return Field(default=default)
 
 
@@ -111,32 +111,33 @@ def _to_toml(value: Any) -> Any:
 
 
 def _refuse_boolean(value: Any) -> Any:
-    """Pydantic would take `true` for 1 and `false` for 0."""
+    """Refuse true and false, which pydantic would convert to 1 and 0."""
     if isinstance(value, bool):
         raise ValueError("needs a value, not true or false")
     return value
 
 
 def read_percent(value: Any) -> float | None:
-    """20 for "20%"."""
+    """Return 20 for "20%", or None if the value is not a percentage."""
     found = isinstance(value, str) and re.fullmatch(PERCENT, value)
     return float(found[1]) if found else None
 
 
 def resolve_share(value: Any, info: ValidationInfo) -> Any:
+    """Convert a percentage of the run, such as "20%", to a number of steps."""
     if (percent := read_percent(value)) is not None:
-        steps = (info.context or Surroundings()).run_steps * percent / 100
+        steps = (info.context or ValidationContext()).run_steps * percent / 100
         return max(round(steps), 1) if steps else 0
     if isinstance(value, float) and 0 < value <= 1:
-        raise ValueError(f'counts steps; write a share of the run as "{100 * value:g}%"')
+        raise ValueError(f'counts steps; write a fraction of the run as "{100 * value:g}%"')
     return value
 
 
 Count = Annotated[int, Field(ge=1, le=10**15), BeforeValidator(_refuse_boolean)]
-"""A whole number from 1."""
+"""A whole number that is at least 1."""
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 """A number from 0 to 1."""
 
 StepCount = Annotated[int, Field(ge=0, le=10**15), BeforeValidator(resolve_share)]
-"""A number of steps, or a share of `train.steps` such as "20%"."""
+"""A number of steps, or a percentage of `train.steps` such as "20%"."""

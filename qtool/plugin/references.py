@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, ValidationInfo
 
 from qtool.errors import InputError, suggest
-from qtool.plugin.options import Surroundings
+from qtool.plugin.options import ValidationContext
 from qtool.plugin.user_files import import_file, is_installed
 
 
@@ -18,7 +18,7 @@ def names_a_file(reference: Any) -> bool:
 
 
 def anchor(reference: str, folder: Path) -> str:
-    """With the path of its file, if it has one, made absolute."""
+    """Make the path in a "file.py:Name" absolute, taking it as relative to the folder."""
     if reference.endswith(".py"):
         raise ValueError(f'must also name what to use from the file, as in "{reference}:MyClass"')
     place, _, name = reference.rpartition(":")
@@ -34,15 +34,15 @@ def anchor(reference: str, folder: Path) -> str:
 
 
 def _anchor(reference: str, info: ValidationInfo) -> str:
-    return anchor(reference, (info.context or Surroundings()).folder_of(reference))
+    return anchor(reference, (info.context or ValidationContext()).folder_of(reference))
 
 
 Reference = Annotated[str, AfterValidator(_anchor)]
-"""Text in which the path of a `file.py:Name` is relative to the recipe that wrote it."""
+"""A string that may be a "file.py:Name", whose path is relative to the recipe that wrote it."""
 
 
 def _absolute(path: str, info: ValidationInfo) -> str:
-    folder = (info.context or Surroundings()).folder_of(path)
+    folder = (info.context or ValidationContext()).folder_of(path)
     return str((folder / expanduser(path)).resolve())
 
 
@@ -51,9 +51,14 @@ FilePath = Annotated[str, AfterValidator(_absolute)]
 
 
 def import_reference(reference: str) -> Any:
-    """The object that a reference names."""
+    """Import and return the object that a "file.py:Name" or a "module:name" refers to."""
     place, _, name = reference.rpartition(":")
     module = import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+    if place == "__main__" and not hasattr(module, name):
+        raise InputError(
+            f"`{name}` was defined in the script or notebook that began the run. "
+            f'Define it here too, or put it in a file and write "my_file.py:{name}".'
+        )
     if not hasattr(module, name):
         public = [key for key, value in vars(module).items() if key[0] != "_" and callable(value)]
         raise InputError(f"{place} has no `{name}`. {suggest(name, public)}")

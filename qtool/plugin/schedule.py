@@ -1,21 +1,20 @@
-"""A number that changes as a run goes on."""
+"""Schedules: numbers that change during a run, such as the learning rate or ε."""
 
 import math
-import warnings
 from bisect import bisect_right
 from itertools import pairwise
 from typing import Any, Literal, Self
 
 from pydantic import ValidationInfo, field_validator, model_validator
 
-from qtool.errors import QtoolWarning
+from qtool.errors import warn
 from qtool.experience.records import Progress
 from qtool.plugin.options import (
     Count,
     Fraction,
     Options,
     StepCount,
-    Surroundings,
+    ValidationContext,
     as_written,
     read_percent,
 )
@@ -27,7 +26,7 @@ _REPLACES = {
 
 
 class Schedule(Options):
-    """Goes from `start` to `end` and stays there, or follows `points`.
+    """A number that moves from `start` to `end` and stays there, or that follows `points`.
 
     A recipe may give a plain number instead, or a plain list of points.
     """
@@ -37,15 +36,15 @@ class Schedule(Options):
     end: float
     """The value once the decay is over."""
     decay_steps: StepCount = as_written("100%")
-    """How long the way from start to end takes."""
+    """The number of steps over which the value moves from `start` to `end`."""
     delay_steps: StepCount = 0
-    """How long the value stays at start before it begins to move."""
+    """The number of steps for which the value stays at `start` before it begins to move."""
     decay_episodes: Count | None = None
-    """How long the way takes in episodes, instead of in steps."""
+    """The number of episodes over which the value moves. It replaces `decay_steps`."""
     shape: Literal["linear", "exponential", "cosine", "constant"] = "linear"
-    """The curve from start to end."""
+    """The shape of the curve from `start` to `end`."""
     points: list[tuple[StepCount, float]] | None = None
-    """Straight lines through [[step, value], ...], instead of all the above."""
+    """Interpolate linearly through [[step, value], ...]. It replaces the schedule's other keys."""
 
     @model_validator(mode="before")
     @classmethod
@@ -66,7 +65,7 @@ class Schedule(Options):
             return {"start": 0, "end": 0, **value}
         if value.get("shape") == "constant" and "start" in value:
             return {"end": value["start"], **value}
-        run = info.context or Surroundings()
+        run = info.context or ValidationContext()
         percent = read_percent(value.get("decay_steps", cls.model_fields["decay_steps"].default))
         if run.has_step_limit or not percent or value.get("decay_episodes"):
             return value
@@ -82,7 +81,7 @@ class Schedule(Options):
         return points
 
     @model_validator(mode="after")
-    def _is_a_curve(self) -> Self:
+    def _check_the_curve(self) -> Self:
         if self.shape == "exponential" and min(self.start, self.end) <= 0:
             raise ValueError("needs a start and an end above 0 to be exponential")
         if any(a[0] > b[0] for a, b in pairwise(self.points or ())):
@@ -96,8 +95,9 @@ class Schedule(Options):
         return min(values), max(values)
 
     def at(self, progress: Progress) -> float:
+        """Return the value at this point of the run."""
         if self.points:
-            return _on_lines(self.points, progress.steps)
+            return _interpolate(self.points, progress.steps)
         elapsed, length = progress.steps - self.delay_steps, self.decay_steps
         if self.decay_episodes:
             elapsed, length = progress.episodes, self.decay_episodes
@@ -130,20 +130,18 @@ class FractionSchedule(Schedule):
     end: Fraction
     """The value once the decay is over."""
     points: list[tuple[StepCount, Fraction]] | None = None
-    """Straight lines through [[step, value], ...], instead of all the above."""
+    """Interpolate linearly through [[step, value], ...]. It replaces the schedule's other keys."""
 
 
-def _without_a_step_limit(table: dict[str, Any], percent: float, run: Surroundings) -> Any:
-    """A share of a run that is so many episodes long is a share of those."""
+def _without_a_step_limit(table: dict[str, Any], percent: float, run: ValidationContext) -> Any:
+    """In a run that is limited by episodes, take a percentage as one of the episodes."""
     if run.run_episodes and not table.get("delay_steps"):
         episodes = max(round(run.run_episodes * percent / 100), 1)
         return {**table, "decay_steps": 0, "decay_episodes": episodes}
     if percent >= 100:
-        warnings.warn(
-            f"A schedule is to last the whole run, which has no train.steps. It takes "
-            f"{run.run_steps:,} steps for that. Give the schedule its own `decay_steps`.",
-            QtoolWarning,
-            stacklevel=1,
+        warn(
+            f"A schedule should last the whole run, but there is no train.steps, so it assumes "
+            f"{run.run_steps:,} steps. Give the schedule its own `decay_steps`."
         )
     return table
 
@@ -153,20 +151,18 @@ def _is_on(value: Any) -> bool:
 
 
 def _without_replaced(table: dict[str, Any]) -> dict[str, Any]:
-    """Not an error, because a recipe cannot take back the keys of one that it extends."""
+    """Drop the keys that another replaces. Only warn, as a recipe may have inherited them."""
     for key, names in _REPLACES.items():
         if _is_on(table.get(key)) and (unused := [n for n in names if _is_on(table.get(n))]):
-            warnings.warn(
+            warn(
                 f"A schedule with `{key}` does not use {', '.join(unused)}. "
-                f"Leave those out, or set `{key}` to false.",
-                QtoolWarning,
-                stacklevel=1,
+                f"Leave those out, or set `{key}` to false."
             )
             table = {name: value for name, value in table.items() if name not in unused}
     return table
 
 
-def _on_lines(points: list[tuple[int, float]], step: int) -> float:
+def _interpolate(points: list[tuple[int, float]], step: int) -> float:
     passed = bisect_right(points, step, key=lambda point: point[0])
     if passed in (0, len(points)):
         return points[-1 if passed else 0][1]

@@ -1,4 +1,4 @@
-"""The contract between the command line and a package that adds commands to it."""
+"""The interface that the command line offers to a package that adds commands to it."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -13,13 +13,13 @@ if TYPE_CHECKING:
 
 
 class Shell(Protocol):
-    """The `obj` of the context of a Typer app in the entry-point group `qtool.commands`."""
+    """What a Typer app in the entry-point group `qtool.commands` gets as `context.obj`."""
 
     def running(self) -> AbstractContextManager["Console"]:
-        """Within it, a warning is a line, and a failure is one message and an exit status."""
+        """Open a context that prints warnings and errors briefly, and sets the exit status."""
 
     def read_env(self, recipe: str, sets: Sequence[str]) -> tuple[type[Environment], Options]:
-        """The plugin and the options of a recipe's [env], after the `--set` flags."""
+        """Return the plugin and the options of a recipe's [env], with `--set` flags applied."""
 
     def command_line(self, name: str, path: Path) -> str:
-        """How this user would type a qtool command on a path."""
+        """Return the line that this user would type to run a qtool command on a path."""

@@ -1,4 +1,4 @@
-"""Importing a user's file, as if it were run in its own folder."""
+"""Imports a user's file as if it were run in its own folder."""
 
 import hashlib
 import importlib
@@ -17,7 +17,7 @@ ROOT_VARIABLE = "QTOOL_FILES_ROOT"
 """On a cluster's worker, the folder that stands for the root of the user's disk."""
 
 imported: dict[Path, ModuleType] = {}
-"""The files that have run, oldest first."""
+"""The user's files that have been imported, oldest first."""
 _roots: set[Path] = set()
 
 
@@ -26,13 +26,13 @@ def below(root: Path, path: Path) -> Path:
 
 
 def on_this_machine(path: Path) -> Path:
-    """Recipes and checkpoints keep the user's own paths, so that they work when they are back."""
+    """Map a path on the user's machine, as recipes store it, to its copy on a cluster's worker."""
     root = os.environ.get(ROOT_VARIABLE)
     return below(Path(root), path) if root else path
 
 
 def packages_and_root(path: Path) -> tuple[list[Path], Path]:
-    """The packages around a file, the innermost first, and the folder that they are found in."""
+    """Return the packages that enclose a file, innermost first, and the folder above them."""
     packages = list(takewhile(lambda up: (up / "__init__.py").is_file(), path.parents))
     return packages, (packages[-1] if packages else path).parent
 
@@ -47,27 +47,27 @@ def import_file(path: Path) -> ModuleType:
             )
         packages, root = packages_and_root(path)
         parts = path.with_suffix("").relative_to(root).parts
-        with _searching(path.parent), _searching(root):
-            if packages and all(map(str.isidentifier, parts)) and _home_of(parts[0]) == root:
+        with _first_on_sys_path(path.parent), _first_on_sys_path(root):
+            if packages and all(map(str.isidentifier, parts)) and _folder_of(parts[0]) == root:
                 imported[path] = importlib.import_module(".".join(parts).removesuffix(".__init__"))
             else:
-                imported[path] = _run_alone(path)
+                imported[path] = _import_standalone(path)
     return imported[path]
 
 
 def is_installed(module: str) -> bool:
-    """Rather than missing, or found only because a user's file was imported from beside it."""
-    return _home_of(module) not in {None, *_roots}
+    """Return whether a module is installed, and not merely beside one of the user's files."""
+    return _folder_of(module) not in {None, *_roots}
 
 
-def _home_of(module: str) -> Path | None:
-    """The folder in which Python finds a top-level module or package."""
+def _folder_of(module: str) -> Path | None:
+    """Return the folder in which Python finds a top-level module or package."""
     if not (spec := importlib.util.find_spec(module)):
         return None
     return Path(next(iter(spec.submodule_search_locations or [spec.origin or ""]))).resolve().parent
 
 
-def _run_alone(path: Path) -> ModuleType:
+def _import_standalone(path: Path) -> ModuleType:
     # Named by its whole path, so that a file called `random.py` replaces no other module.
     name = f"_qtool_user_{hashlib.sha256(bytes(path)).hexdigest()[:16]}"
     spec = importlib.util.spec_from_file_location(name, path)
@@ -79,9 +79,9 @@ def _run_alone(path: Path) -> ModuleType:
 
 
 @contextmanager
-def _searching(folder: Path) -> Iterator[None]:
-    """The folder comes first while the file runs. Later it is last, so it hides no library."""
-    _forget_namesakes_of(folder)
+def _first_on_sys_path(folder: Path) -> Iterator[None]:
+    """Put a folder first on `sys.path`, and afterwards last, where it hides no library."""
+    _unload_clashing_modules(folder)
     _roots.add(folder)
     for place in (str(folder), str(Path.cwd())):
         if place not in sys.path:
@@ -94,8 +94,8 @@ def _searching(folder: Path) -> Iterator[None]:
         sys.path.remove(str(folder))
 
 
-def _forget_namesakes_of(folder: Path) -> None:
-    """Else a second project in this process would get the first one's `config.py`."""
+def _unload_clashing_modules(folder: Path) -> None:
+    """Unload other projects' modules, such as `config`, whose names this folder also uses."""
     for name, module in list(sys.modules.items()) if _roots - {folder} else ():
         top = name.partition(".")[0]
         if (folder / f"{top}.py").is_file() or (folder / top).is_dir():

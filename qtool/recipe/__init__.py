@@ -1,1 +1,1 @@
-"""From TOML to validated, frozen settings, without Keras."""
+"""Turns TOML into validated, frozen settings. Nothing here imports Keras."""

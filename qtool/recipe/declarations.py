@@ -1,8 +1,8 @@
-"""All that a recipe can hold: for the schema, the shell's completion and the manual."""
+"""Lists the keys that a recipe can have, for the schema, shell completion and the manual."""
 
 from qtool.plugin import registry
 from qtool.plugin.options import Options
-from qtool.recipe.kinds import SLOTS
+from qtool.recipe.kinds import SLOTS, TABLES
 from qtool.recipe.optimizers import OPTIMIZERS, optimizer_options
 from qtool.recipe.tables import EvalTable, TrainTable
 
@@ -11,13 +11,11 @@ CORE: dict[str, type[Options]] = {
     "train": TrainTable,
     "eval": EvalTable,
 }
-"""By table, the keys that the core owns."""
+"""The keys that qtool itself declares, by table."""
 
 
 def kinds_of(table: str) -> dict[str, type[Options]]:
-    """The options of each `kind` that is installed."""
-    if table not in SLOTS:
-        return {}
-    if (category := SLOTS[table].category) is None:
+    """Return the options of each installed `kind` of a table."""
+    if table == "optimizer":
         return {name.lower(): optimizer_options(name) for name in OPTIMIZERS}
-    return {e.kind: e.options for e in registry.installed() if e.category == category}
+    return {e.kind: e.options for e in registry.installed() if TABLES[e.category] == table}

@@ -1,4 +1,4 @@
-"""Values as TOML on one line, which tomli-w does not write."""
+"""Formats values as one-line TOML, which tomli-w cannot do."""
 
 import json
 from typing import Any
@@ -18,7 +18,7 @@ def inline_toml(value: Any) -> str:
 
 
 def brief_toml(value: Any) -> str:
-    """Cut to fit in a message."""
+    """Format a value as one-line TOML, shortened to fit in a message."""
     text = inline_toml(value)
     return text if len(text) <= 80 else f"{text[:77]}..."
 

@@ -1,28 +1,36 @@
-"""Which tables have a `kind`, and what a `kind` picks."""
+"""Resolves a table's `kind` to an installed plugin, an optimizer or the user's own code."""
 
+import inspect
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from qtool.errors import InputError
-from qtool.plugin import registry
-from qtool.plugin.options import Options
-from qtool.plugin.references import anchor, names_a_file
+from qtool.plugin import Network, Options, Tensor, registry
+from qtool.plugin.references import anchor, import_reference, names_a_file
+from qtool.plugin.user_files import is_installed
 from qtool.recipe import tables
 from qtool.recipe.optimizers import find_optimizer, optimizer_options
-from qtool.recipe.own_kinds import load_own
+from qtool.recipe.sources import Key
+
+_OTHER_FORMS = {
+    "networks": ", or a function from a Keras tensor to features",
+    "environments": ". A Gymnasium environment is named by env.id instead",
+}
 
 
 @dataclass(frozen=True)
 class Kind:
-    """A plugin, or an optimizer, and the options that it declares."""
+    """A plugin or an optimizer, and the options that it declares."""
 
     name: str
     options: type[Options]
     plugin: Any
-    """The plugin's class; of one of Keras's optimizers, the name of its class."""
+    """The plugin's class. For one of Keras's optimizers, the name of its class."""
     provider: str | None = None
-    """The distribution that brought the plugin. None for a user's file, and for an optimizer."""
+    """The package that provides the plugin. None for the user's own code and for an optimizer."""
 
     @property
     def is_built_in(self) -> bool:
@@ -31,47 +39,99 @@ class Kind:
 
 @dataclass(frozen=True)
 class Slot:
-    """A table of a recipe that picks its `kind`."""
+    """Describes a table that has a `kind`: qtool's own keys in it, and its default `kind`."""
 
     core: type[Options]
     default: str
     category: str | None
-    """Of plugins. None for the optimizer."""
+    """The category of plugins that the table picks from. None for the optimizer."""
 
     def pick(self, kind: Any = None, folder: Path = Path()) -> Kind:
-        """A user's file, relative to the folder, is imported."""
+        """Resolve a `kind`. A "file.py:Name", which is relative to the folder, is imported."""
         kind = self.default if kind is None else kind
         if not isinstance(kind, str):
             raise InputError(f'It must be a name, such as "{self.default.rpartition(":")[2]}".')
         if kind.endswith(".py"):
             raise InputError(f'It must also name what to use from the file: "{kind}:Name".')
         if names_a_file(kind):
-            reference = anchor(kind, folder)
-            plugin, options = load_own(reference, self.category)
-            return Kind(reference, options, plugin)
+            return _import_kind(anchor(kind, folder), self.category)
         if self.category is None:
             name = find_optimizer(kind)
             return Kind(name.lower(), optimizer_options(name), name)
-        entry = registry.find(self.category, kind)
-        return Kind(entry.stored_kind, entry.options, entry.plugin, entry.provider)
-
-    def core_keys(self, kind: Kind) -> set[str]:
-        """The plugin keeps a key that the core has too, so that a new core key breaks none."""
-        return set(self.core.model_fields) - set(kind.options.model_fields)
-
-
-def without_our_name(kind: Any) -> Any:
-    """A stored `uniform` is `qtool:uniform`, which it must be called once the name is shared."""
-    return kind.removeprefix(f"{registry.BUILT_IN}:") if isinstance(kind, str) else kind
+        try:
+            entry = registry.find(self.category, kind)
+        except InputError:
+            if self.category != "callbacks" or not _names_a_module(kind):
+                raise
+        else:
+            return Kind(entry.stored_kind, entry.options, entry.plugin, entry.provider)
+        return _import_kind(kind, self.category)
 
 
 SLOTS = {
     "env": Slot(tables.EnvTable, "qtool:gymnasium", "environments"),
     "network": Slot(tables.NetworkTable, "qtool:mlp", "networks"),
     "replay": Slot(tables.ReplayTable, "qtool:uniform", "replay"),
-    "exploration": Slot(tables.ExplorationTable, "qtool:linear", "exploration"),
+    "exploration": Slot(Options, "qtool:linear", "exploration"),
     "agent": Slot(tables.AgentTable, "qtool:dqn", "agents"),
     "optimizer": Slot(tables.OptimizerTable, "adam", None),
 }
-TABLES = {slot.category: name for name, slot in SLOTS.items() if slot.category}
-"""By the category of their plugins."""
+TABLES = {s.category: name for name, s in SLOTS.items() if s.category} | {"callbacks": "callbacks"}
+"""The name of the table for each category of plugins."""
+
+
+def slot_at(key: Key) -> Slot:
+    """Describe the table at a key such as ("agent",). A callback's name is its default `kind`."""
+    return Slot(Options, str(key[-1]), "callbacks") if key[0] == "callbacks" else SLOTS[str(key[0])]
+
+
+def without_our_name(kind: Any) -> Any:
+    """Remove the prefix "qtool:", which a `kind` needs only if another package shares its name."""
+    return kind.removeprefix(f"{registry.BUILT_IN}:") if isinstance(kind, str) else kind
+
+
+def _names_a_module(kind: str) -> bool:
+    """Return whether `kind` is a "module:Name", which a class becomes in a recipe from Python."""
+    module = kind.rpartition(":")[0]
+    package = module.partition(".")[0]
+    return package in sys.modules or (package.isidentifier() and is_installed(package))
+
+
+def _import_kind(reference: str, category: str | None) -> Kind:
+    """Import the user's own plugin or optimizer, and check that it has the right base class."""
+    found = import_reference(reference)
+    if category is None:
+        if "BaseOptimizer" not in [base.__name__ for base in getattr(found, "__mro__", ())]:
+            raise InputError("It must name a subclass of `keras.optimizers.Optimizer`.")
+        options = registry.options_from_signature(found, without=("learning_rate", "name"))
+        return Kind(reference, options, found)
+    contract = registry.CONTRACTS[category]
+    if contract is Network and inspect.isfunction(found):
+        found = _network_from_function(found)
+    if not (isinstance(found, type) and issubclass(found, contract)):
+        base, others = f"qtool.plugin.{contract.__name__}", _OTHER_FORMS.get(category, "")
+        raise InputError(f"It must name a subclass of `{base}`{others}.")
+    if missing := sorted(getattr(found, "__abstractmethods__", ())):
+        raise InputError(f"`{found.__name__}` must define {' and '.join(missing)}.")
+    options = registry.options_of(found)
+    if not (isinstance(options, type) and issubclass(options, Options)):
+        raise InputError("Its `Options` must be a subclass of `qtool.plugin.Options`.")
+    return Kind(reference, options, found)
+
+
+def _network_from_function(build: Callable[..., Tensor]) -> type[Network]:
+    first, *_ = [*inspect.signature(build).parameters, None]
+    if first is None:
+        raise InputError("The function must take a Keras tensor, and return features made of it.")
+
+    class FromFunction(Network):
+        Options = registry.options_from_signature(build, without=(first,))
+
+        def picture(self, image: Tensor) -> Tensor:
+            is_alone = len(self.setup.spaces.leaves) == 1
+            return image if is_alone else super().picture(image)
+
+        def body(self, encoded: Tensor) -> Tensor:
+            return build(encoded, **dict(self.options))
+
+    return FromFunction

@@ -1,4 +1,4 @@
-"""Pydantic's complaints, reworded to give the key and the fix."""
+"""Rewords pydantic's validation errors so that they give the key and the fix."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -10,10 +10,10 @@ from qtool.errors import nearest, suggest
 from qtool.plugin import registry
 from qtool.plugin.options import Options
 from qtool.recipe.declarations import CORE
-from qtool.recipe.draft import Key
 from qtool.recipe.inline import brief_toml
 from qtool.recipe.kinds import TABLES
-from qtool.recipe.tables import TopLevel
+from qtool.recipe.sources import Key, dotted
+from qtool.recipe.tables import ENV_ALIASES, TopLevel
 
 _REQUIREMENTS = {
     "greater_than": "must be above {gt:,}",
@@ -30,16 +30,13 @@ _REQUIREMENTS = {
 }
 
 
-def dotted(key: Key) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key)[1:]
-
-
 def unknown_key(key: Key, known: Iterable[str]) -> str:
-    name, known = str(key[-1]), list(known)
-    homes = _homes(name, besides=key[0] if len(key) > 1 else "")
+    """Word the message for an unknown key, with the nearest known key or the right table."""
+    name, known = str(key[-1]), [*known, *(ENV_ALIASES if key[:-1] == ("env",) else ())]
+    places = _places_for(name, besides=key[0] if len(key) > 1 else "")
     is_variant = name.lower().replace("-", "_") in known
-    if homes and not is_variant and len(key) <= 2:
-        advice = f"It belongs {' or '.join(homes)}."
+    if places and not is_variant and len(key) <= 2:
+        advice = f"It belongs {' or '.join(places)}."
         if match := nearest(name, known):
             advice += f" Or did you mean `{match}`?"
     else:
@@ -47,26 +44,28 @@ def unknown_key(key: Key, known: Iterable[str]) -> str:
     return f"unknown key `{dotted(key)}`. {advice}"
 
 
-def _homes(name: str, besides: str | int) -> list[str]:
-    """The places where a key of this name would be right."""
-    homes = [
-        f"in [{n}]" for n, model in CORE.items() if name in model.model_fields and n != besides
-    ]
+def _places_for(name: str, besides: str | int) -> list[str]:
+    """List the places in a recipe where a key of this name would be valid."""
+    key = ENV_ALIASES.get(name, name)
+    places = [f"in [{n}]" for n, core in CORE.items() if key in core.model_fields and n != besides]
     if besides and name in (*TopLevel.model_fields, "extends"):
-        homes.append("at the top of the recipe file, before any table")
-    return homes + [
+        places.append("at the top of the recipe file, before any table")
+    return places + [
         f'in [{TABLES[entry.category]}] with kind = "{entry.kind}"'
+        if entry.category != "callbacks"
+        else f"in [callbacks.{entry.name}]"
         for entry in registry.installed()
         if name in entry.options.model_fields
     ]
 
 
 def chief_problem(error: ValidationError) -> ErrorDetails:
-    """A misspelt key is often why another is missing, so it is the one to name."""
+    """Pick the error to report: an unknown key if any, as a typo often causes the others."""
     return min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
 
 
 def explain(table: Key, model: type[Options], problem: ErrorDetails) -> str:
+    """Word the message for one validation error of a table."""
     key, value = (*table, *problem["loc"]), problem["input"]
     context: Mapping[str, Any] = problem.get("ctx", {})
     owner = _owner(model, problem["loc"])
@@ -75,11 +74,7 @@ def explain(table: Key, model: type[Options], problem: ErrorDetails) -> str:
     if problem["type"] == "missing":
         field = owner.model_fields.get(str(key[-1]))
         help_text = " ".join((field.description or "").split()) if field else ""
-        return (
-            f"{dotted(key)} is missing. Add it: {help_text}"
-            if field
-            else f"{dotted(key)} is missing."
-        )
+        return f"{dotted(key)} is missing." + (f" Add it: {help_text}" if help_text else "")
     if problem["type"] == "literal_error":
         choices = re.findall(r"'([^']*)'", context["expected"])
         fault = f"is not known. {suggest(str(value), choices) if choices else problem['msg']}"
@@ -96,7 +91,7 @@ def explain(table: Key, model: type[Options], problem: ErrorDetails) -> str:
 
 
 def _owner(model: type[Options], location: Key) -> type[Options]:
-    """The innermost declaration on the way to a key."""
+    """Find the nested `Options` class that declares the key at a location."""
     for part in location[:-1]:
         if field := model.model_fields.get(str(part)):
             for candidate in (field.annotation, *get_args(field.annotation)):

@@ -1,7 +1,4 @@
-"""Keras's optimizers and their options, written out so that a typo is found without Keras.
-
-A test holds this table to the installed Keras.
-"""
+"""Keras's optimizers and their options, listed so that a typo is found without importing Keras."""
 
 from functools import cache
 from typing import Any
@@ -13,6 +10,7 @@ from qtool.plugin.options import Options
 
 _MOMENTS = {"beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-7}
 
+# A test checks this table against the installed Keras.
 OPTIMIZERS: dict[str, dict[str, Any]] = {
     "Adadelta": {"rho": 0.95, "epsilon": 1e-7},
     "Adafactor": {
@@ -61,7 +59,7 @@ _DECAY_RATES = {"beta_1", "beta_2", "adam_beta_1", "adam_beta_2", "rho", "moment
 
 
 def find_optimizer(kind: str) -> str:
-    """The name of the Keras class, from a `kind` in any case."""
+    """Return the name of the Keras class for a `kind`, ignoring case and underscores."""
     names = {name.lower(): name for name in OPTIMIZERS}
     if (name := names.get(kind.lower().replace("_", ""))) is None:
         raise InputError(f"Keras has no optimizer `{kind}`. {suggest(kind, names)}")

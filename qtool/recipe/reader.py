@@ -1,29 +1,27 @@
-"""Reading and validating a recipe."""
+"""Reads and validates a recipe."""
 
-import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from qtool.backend import if_keras_is_imported
-from qtool.errors import QtoolWarning
-from qtool.plugin.options import DEFAULT_RUN_STEPS, Options, Surroundings
+from qtool.errors import warn
+from qtool.plugin.options import DEFAULT_RUN_STEPS, Options, ValidationContext
 from qtool.recipe.combinations import reconcile
-from qtool.recipe.draft import Draft, Key
-from qtool.recipe.kinds import SLOTS
+from qtool.recipe.config import MergedConfig
+from qtool.recipe.kinds import SLOTS, slot_at
 from qtool.recipe.messages import chief_problem, explain, unknown_key
 from qtool.recipe.recipe import Choice, Recipe
-from qtool.recipe.sources import Source, locate, read_files
+from qtool.recipe.sources import Key, Source, locate, read_files
 from qtool.recipe.tables import EnvTable, EvalTable, Limits, TopLevel, TrainTable
 
 Model = TypeVar("Model", bound=Options)
 
 
 def read_recipe(recipe: str | Path, overrides: Sequence[Source] = ()) -> Recipe:
-    """The recipe at a path, or the shipped one of that name, with overrides laid over it."""
+    """Read the recipe at a path, or the shipped one of that name, and apply the overrides."""
     path = locate(recipe)
     return read_sources(path.stem, read_files(path), overrides)
 
@@ -32,111 +30,123 @@ def read_sources(name: str, files: Sequence[Source], overrides: Sequence[Source]
     sources = [*files, *overrides]
     backends = [source.tables["backend"] for source in sources if "backend" in source.tables]
     with if_keras_is_imported(backends[-1] if backends else None):  # by a plugin or a user's file
-        draft = Draft(sources, main=files[-1])
-        result = _Reader(draft).recipe(name)
-    if draft.dropped:
-        warnings.warn(
-            f"A new `kind` drops the old one's options: {', '.join(draft.dropped)}. "
-            "Set again any that the new one has too.",
-            QtoolWarning,
-            stacklevel=1,
+        config = MergedConfig(sources, main=files[-1])
+        result = _Reader(config).recipe(name)
+    if config.dropped:
+        warn(
+            f"A new `kind` drops the old one's options: {', '.join(config.dropped)}. "
+            "Set again any that the new one has too."
         )
     return result
 
 
 def read_tables(name: str, tables: dict[str, Any]) -> Recipe:
-    """From what `Recipe.to_tables` gave."""
+    """Read a recipe back from the result of `Recipe.to_tables`."""
     return read_sources(name, [Source(name, Path(), tables)])
 
 
 def read_for_evaluation(
     stored: Source, overrides: Sequence[Source]
 ) -> tuple[Choice[EnvTable], EvalTable]:
-    """Only the environment of a stored recipe, so that no other plugin need be installed."""
-    draft = Draft([stored], main=stored)
-    changes = _Reader(draft).plain("eval", EvalTable).env
-    as_evaluated = draft.with_env(changes) if changes else draft
-    reader = _Reader(as_evaluated.with_sources(overrides))
-    return reader.choice("env"), reader.plain("eval", EvalTable)
+    """Read only [env] and [eval], so that no other plugin or callback is imported or needed."""
+    config = MergedConfig([stored], main=stored)
+    if _Reader(config).validate(("eval",), EvalTable).env:
+        config = config.with_eval_env()
+    reader = _Reader(config.with_sources(overrides))
+    return reader.choice(("env",)), reader.validate(("eval",), EvalTable)
 
 
 class _Reader:
-    def __init__(self, draft: Draft, limits: Limits | None = None) -> None:
-        self._draft = draft
+    def __init__(self, config: MergedConfig, limits: Limits | None = None) -> None:
+        self._config = config
         self._limits = limits or Limits()
 
     def recipe(self, name: str) -> Recipe:
-        draft = self._draft
-        tables = [*SLOTS, "train", "eval", "tune"]
-        self._refuse_unknown((), draft.tables, [*TopLevel.model_fields, "extends", *tables])
-        if "extends" in draft.tables:
-            raise draft.error(("extends",), "`extends` can only be written in a recipe file.")
-        top = self._validate((), TopLevel, _only(draft.tables, set(TopLevel.model_fields)))
-        limits = _only(draft.table("train"), set(Limits.model_fields))
-        self._limits = self._validate(("train",), Limits, limits)
-        choices = {table: self.choice(table) for table in SLOTS}
-        evaluation = self.plain("eval", EvalTable)
+        config = self._config
+        tables = [*SLOTS, "train", "eval", "callbacks", "tune"]
+        self._refuse_unknown((), [*TopLevel.model_fields, "extends", *tables])
+        if "extends" in config.tables:
+            raise config.error(("extends",), "`extends` can only be written in a recipe file.")
+        top = self.validate((), TopLevel, set(TopLevel.model_fields))
+        self._limits = self.validate(("train",), Limits, set(Limits.model_fields))
+        choices = {table: self.choice((table,)) for table in SLOTS}
+        eval_env = choices["env"]
+        if self.validate(("eval",), EvalTable).env:
+            config.resolve_aliases(("eval", "env"), config.with_eval_env().kind(("env",)))
+            eval_env = _Reader(config.with_eval_env(), self._limits).choice(("env",))
+        config.resolve_aliases(("tune",), choices["env"].kind)
         recipe = Recipe(
             name=name,
             seed=top.seed,
             backend=top.backend,
-            train=self.plain("train", TrainTable),
-            eval=evaluation,
-            eval_env=choices["env"],
-            tune=draft.table("tune"),
+            train=self.validate(("train",), TrainTable),
+            eval=self.validate(("eval",), EvalTable),
+            eval_env=eval_env,
+            callbacks=self._callbacks(),
+            tune=config.table(("tune",)),
             **choices,
         )
-        if evaluation.env:
-            eval_env = _Reader(draft.with_env(evaluation.env), self._limits).choice("env")
-            recipe = replace(recipe, eval_env=eval_env)
-        return reconcile(recipe, draft)
+        return reconcile(recipe, config)
 
-    def plain(self, name: str, model: type[Model]) -> Model:
-        table = self._draft.table(name)
-        self._refuse_unknown((name,), table, list(model.model_fields))
-        return self._validate((name,), model, table)
-
-    def choice(self, name: str) -> Choice[Any]:
-        slot, table, kind = SLOTS[name], self._draft.table(name), self._draft.kind(name)
-        core_keys, option_keys = slot.core_keys(kind), set(kind.options.model_fields)
-        self._refuse_unknown((name,), table, ["kind", *core_keys, *option_keys])
-        writers = {self._draft.source_of((name, key)).label: None for key in table}
+    def choice(self, key: Key) -> Choice[Any]:
+        """Validate a table that has a `kind`."""
+        config = self._config
+        core, kind = slot_at(key).core, config.kind(key)
+        config.resolve_aliases(key, kind)
+        # A key that both declare goes to the plugin, so that a new key of qtool's breaks no plugin.
+        option_keys = set(kind.options.model_fields)
+        core_keys = set(core.model_fields) - option_keys
+        self._refuse_unknown(key, ["kind", *core_keys, *option_keys])
+        writers = {config.source_of((*key, name)).label: None for name in config.table(key)}
         choice = Choice(
             kind=kind,
-            core=self._validate((name,), slot.core, _only(table, core_keys)),
-            options=self._validate((name,), kind.options, _only(table, option_keys)),
-            origin=" and ".join(writers) or self._draft.source_of((name,)).label,
+            core=self.validate(key, core, core_keys),
+            options=self.validate(key, kind.options, option_keys),
+            origin=" and ".join(writers) or config.source_of(key).label,
         )
-        return _with_copies_that_can_run(choice) if name == "env" else choice
+        return _with_count_capped(choice) if key == ("env",) else choice
 
-    def _refuse_unknown(self, table: Key, values: dict[str, Any], known: list[str]) -> None:
-        for key in values:
-            if key not in known:
-                raise self._draft.error((*table, key), unknown_key((*table, key), known))
-
-    def _validate(self, table: Key, model: type[Model], values: dict[str, Any]) -> Model:
-        surroundings = Surroundings(
+    def validate(self, table: Key, model: type[Model], only: set[str] | None = None) -> Model:
+        """Validate the table at a key, or `only` some keys of it."""
+        config = self._config
+        values = {k: v for k, v in config.table(table).items() if only is None or k in only}
+        context = ValidationContext(
             run_steps=self._limits.steps or DEFAULT_RUN_STEPS,
             has_step_limit=bool(self._limits.steps),
             run_episodes=self._limits.episodes,
-            folder_of=lambda text: self._draft.folder_of(table, text),
+            folder_of=lambda text: config.folder_of(table, text),
         )
         try:
-            return model.model_validate(values, context=surroundings)
+            return model.model_validate(values, context=context)
         except ValidationError as error:
             problem = chief_problem(error)
             key = (*table, *problem["loc"])
-            raise self._draft.error(key, explain(table, model, problem)) from None
+            problem["loc"] = config.as_written(key)[len(table) :]
+            raise config.error(key, explain(table, model, problem)) from None
+
+    def _callbacks(self) -> dict[str, Choice[Any]]:
+        tables = self._config.tables.get("callbacks") or {}
+        if not isinstance(tables, dict) or any(
+            "." in name or not (isinstance(table, dict) or table is False)
+            for name, table in tables.items()
+        ):
+            raise self._config.error(
+                ("callbacks",),
+                "each callback needs its own table with a name of your choice, [callbacks.NAME], "
+                'that has its options and kind = "file.py:Name". With --set, write '
+                "callbacks.NAME.kind=file.py:Name, or callbacks.NAME=false to turn one off.",
+            )
+        return {n: self.choice(("callbacks", n)) for n in tables if tables[n] is not False}
+
+    def _refuse_unknown(self, table: Key, known: list[str]) -> None:
+        for name in self._config.table(table):
+            if name not in known:
+                raise self._config.error((*table, name), unknown_key((*table, name), known))
 
 
-def _with_copies_that_can_run(env: Choice[Any]) -> Choice[Any]:
+def _with_count_capped(env: Choice[Any]) -> Choice[Any]:
     most = env.kind.plugin.most_copies(env.options)
     if most is None or env.core.count <= most:
         return env
-    message = f"env.count is lowered to {most}: no more copies of `{env.kind.name}` can run so."
-    warnings.warn(message, QtoolWarning, stacklevel=1)
+    warn(f"env.count is lowered to {most}, the most that `{env.kind.name}` can run in parallel.")
     return env.with_core(count=most)
-
-
-def _only(table: dict[str, Any], keys: set[str]) -> dict[str, Any]:
-    return {key: value for key, value in table.items() if key in keys}

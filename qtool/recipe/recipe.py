@@ -1,4 +1,4 @@
-"""A whole recipe, validated."""
+"""A validated recipe."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, Self, TypeVar
@@ -6,7 +6,9 @@ from typing import Any, Generic, Self, TypeVar
 import tomli_w
 
 from qtool.backend import Backend
+from qtool.errors import InputError
 from qtool.plugin.base import Plan
+from qtool.plugin.callback import Callback
 from qtool.plugin.options import Options, to_table
 from qtool.recipe import tables
 from qtool.recipe.kinds import SLOTS, Kind
@@ -16,15 +18,15 @@ Core = TypeVar("Core", bound=Options)
 
 @dataclass(frozen=True, kw_only=True)
 class Choice(Generic[Core]):
-    """A table that picks a plugin."""
+    """A validated table that picks a plugin: its `kind` and its keys."""
 
     kind: Kind
     core: Core
-    """The keys that the core owns."""
+    """The keys that qtool declares for this table, whatever its `kind`."""
     options: Options
-    """The keys that the plugin owns."""
+    """The keys that the plugin declares."""
     origin: str = field(default="", compare=False)
-    """Where it was written, for a message about what the plugin then finds wrong."""
+    """The sources that wrote the table. Later error messages begin with this."""
 
     def create(self, setup: Any) -> Any:
         return self.kind.plugin(self.options, setup)
@@ -33,9 +35,8 @@ class Choice(Generic[Core]):
         return replace(self, core=self.core.model_copy(update=changes))
 
     def to_table(self) -> dict[str, Any]:
-        core = to_table(self.core)
-        for key in self.kind.options.model_fields:
-            core.pop(key, None)
+        own = self.kind.options.model_fields
+        core = {key: value for key, value in to_table(self.core).items() if key not in own}
         return {"kind": self.kind.name, **to_table(self.options), **core}
 
 
@@ -47,18 +48,20 @@ class Recipe:
     env: Choice[tables.EnvTable]
     network: Choice[tables.NetworkTable]
     replay: Choice[tables.ReplayTable]
-    exploration: Choice[tables.ExplorationTable]
+    exploration: Choice[Options]
     agent: Choice[tables.AgentTable]
     optimizer: Choice[tables.OptimizerTable]
     train: tables.TrainTable
     eval: tables.EvalTable
     eval_env: Choice[tables.EnvTable]
-    """[env] with [eval.env] laid over it."""
+    """[env], with the overrides in [eval.env]."""
+    callbacks: dict[str, Choice[Options]]
+    """The callbacks that are turned on, by name, in the order written."""
     tune: dict[str, Any]
 
     @property
     def plugins(self) -> dict[str, Choice[Any]]:
-        """By table."""
+        """The environment, network, replay buffer, exploration and agent, by table."""
         return {name: getattr(self, name) for name, slot in SLOTS.items() if slot.category}
 
     @property
@@ -75,15 +78,28 @@ class Recipe:
             batches_hold=self.replay.kind.plugin.gives,
         )
 
+    def make_callbacks(self) -> dict[str, Callback]:
+        """Construct the recipe's callbacks, by name."""
+        callbacks = {}
+        for name, choice in self.callbacks.items():
+            cls, keywords = choice.kind.plugin, choice.options.model_dump(exclude_unset=True)
+            try:
+                callbacks[name] = cls(choice.options) if cls.Options else cls(**keywords)
+            except InputError as error:
+                raise type(error)(f"{choice.origin}: callbacks.{name}: {error}") from error
+        return callbacks
+
     def to_tables(self) -> dict[str, Any]:
-        """Every setting, with shares as steps and paths made absolute."""
+        """Return every setting, with percentages converted to steps and paths made absolute."""
         eval_env = self.eval_env.to_table()
+        callbacks = {name: choice.to_table() for name, choice in self.callbacks.items()}
         return {
             "seed": self.seed,
             **({"backend": self.backend} if self.backend else {}),
             **{name: getattr(self, name).to_table() for name in SLOTS},
             "train": to_table(self.train),
             "eval": to_table(self.eval) | {"env": {key: eval_env[key] for key in self.eval.env}},
+            **({"callbacks": callbacks} if callbacks else {}),
             **({"tune": self.tune} if self.tune else {}),
         }
 

@@ -1,4 +1,4 @@
-"""A JSON Schema of recipes, for editors. It lets through what only qtool can judge."""
+"""Builds a JSON Schema of recipes, for editors. It leaves the harder checks to qtool."""
 
 from typing import Any
 
@@ -8,13 +8,13 @@ from qtool.plugin.options import KEEP_THE_TYPE, PERCENT, Options, resolve_share
 from qtool.recipe.declarations import CORE, kinds_of
 from qtool.recipe.kinds import SLOTS, without_our_name
 from qtool.recipe.sources import shipped_recipes
-from qtool.recipe.tables import TopLevel
+from qtool.recipe.tables import ENV_ALIASES, TopLevel
 
 Schema = dict[str, Any]
 
 
 class _AsWritten(GenerateJsonSchema):
-    """Pydantic describes values as they are once read, and an editor sees them as typed."""
+    """Describes values as a recipe writes them, not as they are after validation."""
 
     def nullable_schema(self, schema: Any) -> Schema:
         return {"anyOf": [self.generate_inner(schema["schema"]), {"const": False}]}
@@ -41,15 +41,15 @@ class _AsWritten(GenerateJsonSchema):
 
 
 def _of_any_type(schema: Schema) -> Schema:
-    """A validator reads short forms, such as a number for a schedule. The long one is checked."""
+    """Allow any type, as a validator reads short forms such as a number for a schedule."""
     if "anyOf" in schema:
         return schema | {"anyOf": list(map(_of_any_type, schema["anyOf"]))}
     return {key: value for key, value in schema.items() if key != "type"}
 
 
 def recipe_schema() -> Schema:
-    models = {TopLevel: None} | dict.fromkeys(CORE.values())
-    models |= dict.fromkeys(model for table in CORE for model in kinds_of(table).values())
+    models = dict.fromkeys([TopLevel, Options, *CORE.values()])
+    models |= dict.fromkeys(model for table in _WITH_KINDS for model in kinds_of(table).values())
     for model in models:
         model.model_rebuild()
     references, definitions = _AsWritten().generate_definitions(
@@ -59,6 +59,8 @@ def recipe_schema() -> Schema:
         model: definitions[references[model, "validation"]["$ref"].rpartition("/")[2]]["properties"]
         for model in models
     }
+    env = keys[CORE["env"]]
+    keys[CORE["env"]] = env | {alias: env[name] for alias, name in ENV_ALIASES.items()}
     extends = {"type": "string", "examples": list(shipped_recipes())}
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
@@ -69,6 +71,7 @@ def recipe_schema() -> Schema:
             **keys[TopLevel],
             "extends": {"description": "The recipe to start from.", "anyOf": [extends, _OFF]},
             **{table: _table(table, keys) for table in CORE},
+            "callbacks": _callbacks(keys),
             "tune": {"description": "What `qtool tune` searches.", "type": "object"},
         },
         "if": {"required": ["extends"]},
@@ -77,37 +80,52 @@ def recipe_schema() -> Schema:
     }
 
 
+_WITH_KINDS = (*SLOTS, "callbacks")
 _OFF = {"const": False}
 _WITHOUT_A_KIND = {"not": {"required": ["kind"]}}
 
 
 def _table(table: str, keys: dict[type[Options], Schema]) -> Schema:
-    core, kinds = keys[CORE[table]], kinds_of(table)
-    if not kinds:
+    core, kinds = keys[CORE.get(table, Options)], kinds_of(table)
+    if table not in _WITH_KINDS:
         return {"type": "object", "properties": core, "additionalProperties": False}
     options = {name for model in kinds.values() for name in keys[model]}
     kind = {
         "description": 'The plugin, or your own "file.py:Name".',
-        "default": without_our_name(SLOTS[table].default),
-        "anyOf": [{"enum": list(kinds)}, {"type": "string", "pattern": _other_kinds(table)}],
+        "type": "string",
+        "anyOf": [*({"const": name} for name in kinds), {"pattern": _other_kinds(table)}],
     }
-    rules = [
+    rules: list[Schema] = [
         {"if": {"required": ["kind"], "properties": {"kind": {"const": name}}}}
         | {"then": _with_options(core, keys[model])}
         for name, model in kinds.items()
     ]
-    any_kinds = {"propertyNames": {"enum": sorted({*core, *options})}}
+    if table in SLOTS:
+        kind["default"] = without_our_name(SLOTS[table].default)
+        any_kinds = {"propertyNames": {"enum": sorted({*core, *options})}}
+        rules.append({"if": _WITHOUT_A_KIND, "then": any_kinds})
     return {
         "type": "object",
-        # A plugin keeps a key that the core has too.
+        # If a plugin declares a key that qtool declares too, the plugin's declaration counts.
         "properties": {"kind": kind} | {k: v for k, v in core.items() if k not in options},
-        "allOf": [*rules, {"if": _WITHOUT_A_KIND, "then": any_kinds}],
+        "allOf": rules or [{}],
     }
 
 
+def _callbacks(keys: dict[type[Options], Schema]) -> Schema:
+    table = _table("callbacks", keys)
+    named_by_kind = {
+        name: {"anyOf": [table | {"if": _WITHOUT_A_KIND, "then": _with_options({}, keys[m])}, _OFF]}
+        for name, m in kinds_of("callbacks").items()
+    }
+    tables = {"properties": named_by_kind, "additionalProperties": {"anyOf": [table, _OFF]}}
+    description = "One table, [callbacks.NAME], for each callback. false turns one off."
+    return {"description": description, "anyOf": [{"type": "object", **tables}, _OFF]}
+
+
 def _other_kinds(table: str) -> str:
-    """A pattern: anything with a file or a provider, and an optimizer in any case."""
-    names = () if SLOTS[table].category else kinds_of(table)
+    """Return a pattern for "file.py:Name", "package:name" and optimizers in any letter case."""
+    names = kinds_of(table) if table == "optimizer" else ()
     spellings = ("_?".join(f"[{c}{c.upper()}]" for c in name) for name in names)
     return "|".join([":", *(f"^{spelling}$" for spelling in spellings)])
 

@@ -1,4 +1,4 @@
-"""The texts that a recipe is made of: its file, the files that it extends, and overrides."""
+"""Reads the sources of a recipe: its file, the files that it extends, and overrides."""
 
 import re
 import sys
@@ -13,6 +13,10 @@ from typing import Any
 import numpy as np
 
 from qtool.errors import InputError, nearest
+from qtool.plugin.callback import Callback
+
+Key = tuple[str | int, ...]
+"""A path into nested tables, such as ("train", "steps"). A number is an index into a list."""
 
 MAX_BYTES = 1_000_000
 MAX_NESTING = 16
@@ -26,13 +30,26 @@ SHIPPED = _IN_WHEEL if _IN_WHEEL.is_dir() else _PACKAGE.parent / "recipes"
 
 @dataclass(frozen=True)
 class Source:
-    """Tables from one place."""
+    """The tables from one file, or from one set of overrides."""
 
     label: str
-    """How a message names the place."""
+    """How messages name the source, such as "my.toml" or "--set"."""
     folder: Path
-    """What its paths are relative to."""
+    """The folder that paths in the tables are relative to."""
     tables: dict[str, Any]
+
+
+def dotted(key: Key) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key)[1:]
+
+
+def value_at(tables: Any, key: str | Key, default: Any = None) -> Any:
+    """Return the value of a key such as "train.steps" in nested tables, or else `default`."""
+    for part in key.split(".") if isinstance(key, str) else key:
+        if not (isinstance(tables, dict) and part in tables):
+            return default
+        tables = tables[part]
+    return tables
 
 
 def shipped_recipes() -> dict[str, Path]:
@@ -40,7 +57,7 @@ def shipped_recipes() -> dict[str, Path]:
 
 
 def locate(recipe: str | Path, folder: Path = Path()) -> Path:
-    """The file that a path, or the bare name of a shipped recipe, stands for."""
+    """Find a recipe's file, given its path or the name of a shipped recipe."""
     path = folder / expanduser(recipe)
     shipped = shipped_recipes()
     try:
@@ -61,7 +78,7 @@ def locate(recipe: str | Path, folder: Path = Path()) -> Path:
 
 
 def read_files(path: Path) -> list[Source]:
-    """The file and all that it extends, the most basic first."""
+    """Read a recipe file and the files that it extends. The base of them all comes first."""
     sources: list[Source] = []
     seen = set()
     while True:
@@ -89,7 +106,7 @@ def _read(path: Path) -> dict[str, Any]:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
-            raise InputError(f"{path} is no recipe: it is over the limit of {MAX_BYTES:,} bytes.")
+            raise InputError(f"{path} is too large: a recipe may have at most {MAX_BYTES:,} bytes.")
         text = content.decode("utf-8-sig")
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error
@@ -118,7 +135,7 @@ def _explain(error: ValueError, text: str) -> str:
 
 
 def parse_assignment(assignment: str) -> tuple[str, Any]:
-    """The key and value of `--set KEY=VALUE`. What is not a TOML value is text."""
+    """Parse `--set KEY=VALUE`. A value that is not valid TOML is taken as a string."""
     key, equals, text = (part.strip() for part in assignment.partition("="))
     if not (key and equals and text):
         raise InputError(f"--set {assignment}: write KEY=VALUE, as in --set train.steps=50000.")
@@ -129,7 +146,7 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
     except ValueError as error:
         if text[0] in "[{":
             raise InputError(
-                f"--set {assignment}: this is no TOML list or table. Write it as [64, 64] or "
+                f"--set {assignment}: this is not a TOML list or table. Write it as [64, 64] or "
                 '{ name = "text" }, and put the whole argument in quotes for the shell.'
             ) from error
         if re.fullmatch(r"-?(\.\d+|\d+\.)(e-?\d+)?", text):  # TOML wants digits on both sides
@@ -139,7 +156,7 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
 
 
 def from_overrides(overrides: Mapping[str, Any], label: str) -> Source:
-    """Dotted keys and their values, as tables."""
+    """Make a source from dotted keys and their values."""
     tables: dict[str, Any] = {}
     for key, value in overrides.items():
         *parents, name = key.split(".")
@@ -159,14 +176,14 @@ def from_overrides(overrides: Mapping[str, Any], label: str) -> Source:
 
 
 def from_tables(tables: Mapping[str, Any]) -> list[Source]:
-    """A recipe that a program holds, after any that it extends."""
+    """Make the sources of a recipe given as a dict, preceded by the files that it extends."""
     source = from_overrides(tables, "the recipe")
     parent = source.tables.pop("extends", False)
     return [*(read_files(locate(str(parent))) if parent else []), source]
 
 
 def merge(base: dict[str, Any], changes: dict[str, Any]) -> None:
-    """Tables key by key; any other value is replaced whole."""
+    """Merge `changes` into `base`. Tables merge key by key, and other values are replaced."""
     for key, value in changes.items():
         if isinstance(value, dict) and isinstance(base.get(key), dict):
             merge(base[key], value)
@@ -175,7 +192,7 @@ def merge(base: dict[str, Any], changes: dict[str, Any]) -> None:
 
 
 def _plain(value: Any, label: str, depth: int = 0) -> Any:
-    """A copy of a value, of only such types as both TOML and JSON can hold."""
+    """Copy a value, converting it to types that both TOML and JSON can hold."""
     if depth > MAX_NESTING:
         raise _too_deep(label)
     if isinstance(value, np.generic | np.ndarray):
@@ -191,10 +208,12 @@ def _plain(value: Any, label: str, depth: int = 0) -> Any:
     module, name = getattr(value, "__module__", ""), getattr(value, "__name__", "")
     if callable(value) and getattr(sys.modules.get(module), name, None) is value:
         return f"{module}:{name}"  # such as a class in a notebook
-    raise InputError(
-        f"{label}: a recipe cannot hold {value!r}. Use text in quotes, a number, a list, a table, "
-        "true, or false to turn a setting off."
-    )
+    fix = "Use text in quotes, a number, a list, a table, true, or false to turn a setting off."
+    if isinstance(value, Callback) or (isinstance(value, type) and issubclass(value, Callback)):
+        fix = "Pass an instance of the callback in `qtool.train(..., callbacks=[...])`."
+    elif callable(value):
+        fix = "A class or a function must be defined at the top level of a module."
+    raise InputError(f"{label}: a recipe cannot hold {value!r}. {fix}")
 
 
 def _too_deep(label: str) -> InputError:

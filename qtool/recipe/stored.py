@@ -1,15 +1,14 @@
-"""Reading the environment of a recipe that travelled in a checkpoint, maybe a stranger's."""
+"""Reads the environment of a checkpoint's recipe, which may come from an untrusted source."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from qtool.errors import InputError
 from qtool.plugin.references import names_a_file
 from qtool.recipe.reader import read_for_evaluation
 from qtool.recipe.recipe import Choice
-from qtool.recipe.sources import Source
+from qtool.recipe.sources import Source, value_at
 from qtool.recipe.tables import EnvTable, EvalTable
 
 _BESIDE_ENV = {"eval": ["cap_steps"], "network": ["kind"], "agent": ["kind"]}
@@ -18,20 +17,20 @@ _BESIDE_ENV = {"eval": ["cap_steps"], "network": ["kind"], "agent": ["kind"]}
 def read_with_consent(
     stored: Source, changes: Source, consent: Callable[[list[str]], None]
 ) -> tuple[Choice[EnvTable], EvalTable]:
-    """`consent` hears what would be run, before it is. What the user has just typed needs none."""
+    """Read it, first passing `consent` whatever it would run that is not from `changes`."""
     for name, table in changes.tables.items():
         if name != "env" and not (isinstance(table, dict) and list(table) == _BESIDE_ENV.get(name)):
             raise InputError(
                 f"{changes.label}: `{name}` has no effect on a trained agent. "
                 "Only the keys of env, and eval.cap_steps, can be changed."
             )
-    typed_kind = _at(changes.tables, "env", "kind")
-    kind = _at(stored.tables, "eval", "env", "kind") or _at(stored.tables, "env", "kind")
+    typed_kind = value_at(changes.tables, "env.kind")
+    kind = value_at(stored.tables, "eval.env.kind") or value_at(stored.tables, "env.kind")
     if names_a_file(kind) and typed_kind is None:
         consent([f"import and run {kind}"])
     choice, settings = read_for_evaluation(stored, [changes])
     risks = _risks(choice)
-    with suppress(InputError):  # if it cannot be told whose they are, all are asked about
+    with suppress(InputError):  # if the stored table is invalid alone, ask about every risk
         only_the_kind = replace(changes, tables={"env": {"kind": typed_kind}} if typed_kind else {})
         as_stored = _risks(read_for_evaluation(stored, [only_the_kind])[0])
         risks = [risk for risk in risks if risk in as_stored]
@@ -42,9 +41,3 @@ def read_with_consent(
 
 def _risks(choice: Choice[EnvTable]) -> list[str]:
     return choice.kind.plugin.risks(choice.options)
-
-
-def _at(tables: Any, *key: str) -> Any:
-    for part in key:
-        tables = tables.get(part) if isinstance(tables, dict) else None
-    return tables

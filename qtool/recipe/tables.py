@@ -1,5 +1,6 @@
-"""The keys that the core owns in each table of a recipe. All others are a plugin's options."""
+"""The keys that qtool itself declares in each table. All other keys are a plugin's options."""
 
+import re
 from typing import Any, Self
 
 from pydantic import Field, NonNegativeFloat, ValidationInfo, field_validator, model_validator
@@ -10,35 +11,46 @@ from qtool.plugin.references import FilePath
 from qtool.plugin.schedule import Schedule
 
 MAX_SEED = 2**63 - 1
+ENV_ALIASES = {"num_envs": "count", "frame_stack": "history"}
+"""Other spellings of keys of [env], each with its canonical key."""
+
+
+def info_objective(text: str) -> tuple[str, int] | None:
+    """Parse "info.NAME" to (NAME, 1) and "min:info.NAME" to (NAME, -1). Other text gives None."""
+    match = re.fullmatch(r"(min:)?info\.(.+)", text)
+    return (match[2], -1 if match[1] else 1) if match else None
 
 
 class TopLevel(Options):
     seed: int = Field(default=0, ge=0, le=MAX_SEED)
-    """Decides every random number of the run."""
+    """The seed of every random number generator in the run."""
     backend: Backend | None = None
-    """Left out: KERAS_BACKEND, else TensorFlow."""
+    """The Keras backend. Left out: the variable KERAS_BACKEND, or else TensorFlow."""
 
 
 class EnvTable(Options):
     count: Count = Field(default=1, le=4096)
-    """How many copies are stepped together. A run's steps round up to a multiple of it."""
+    """The number of parallel environments, also spelled `num_envs`. The length of a run is
+    rounded up to a multiple of it."""
     workers: int = Field(default=0, ge=0, le=256)
-    """Share the copies out among this many processes. It pays where a step takes milliseconds."""
+    """The number of worker processes that run the environments, which helps if a step takes
+    milliseconds. 0: run them in the main process."""
     history: Count = Field(default=1, le=256)
-    """How many of the latest frames the network sees."""
+    """How many of the latest observations the network sees, also spelled `frame_stack`."""
     success_return: float | None = None
-    """An episode that returns at least this is a success, unless its `info` has `is_success`.
-    Left out: a return above 0."""
+    """An episode counts as a success if its return is at least this, unless its `info` has
+    `is_success`. Left out: any return above 0."""
     reward_scale: float = Field(default=1.0, gt=0)
-    """Multiplies the rewards, for learning only."""
+    """Multiply the rewards by this for learning. Reported returns are not affected."""
     reward_clip: bool | float = False
-    """Clips the scaled rewards to ± this (true: 1), for learning only."""
+    """Clip the scaled rewards to ± this (true: 1) for learning only."""
     action_cost: float | list[float] = 0.0
-    """Then taken off, for learning only: the cost of every action but the first, or of each."""
+    """Subtract this from the scaled and clipped reward, for learning only. A number is the cost of
+    every action but the first. A list gives the cost of each action."""
 
     @field_validator("action_cost", mode="plain")
     @classmethod
-    def _is_a_cost(cls, value: Any) -> float | list[float]:
+    def _check_action_cost(cls, value: Any) -> float | list[float]:
         costs = value if isinstance(value, list) else [0 if value is False else value]
         if not all(type(cost) in (int, float) and abs(cost) < 1e38 for cost in costs):
             raise ValueError("must be a number, or a list with a number for each action")
@@ -46,7 +58,7 @@ class EnvTable(Options):
 
     @field_validator("reward_clip", mode="plain")
     @classmethod
-    def _is_a_limit(cls, value: Any) -> bool | float:
+    def _check_reward_clip(cls, value: Any) -> bool | float:
         if isinstance(value, bool) or (isinstance(value, int | float) and 0 < value < 1e38):
             return value
         raise ValueError("must be a number above 0, true (for 1) or false")
@@ -54,48 +66,44 @@ class EnvTable(Options):
 
 class NetworkTable(Options):
     scale_inputs: bool = True
-    """Map each element of an observation that has finite bounds to ±1; bytes to 0…1.
-    A bound past ±10⁶ counts as infinite."""
+    """Scale each element of an observation that has finite bounds to ±1, and bytes to 0…1.
+    A bound beyond ±10⁶ counts as infinite."""
     normalize_inputs: bool = False
-    """Standardise the numbers of an observation, but for pictures, by their running statistics."""
+    """Standardise observations, except images, by their running mean and variance."""
     convolve: bool = True
-    """Give pictures to the network's convolutions. false: they are numbers like any others."""
+    """Pass images through the network's convolutions. false: treat them as flat vectors."""
     center_pictures: bool = False
-    """Subtract the warm-up's mean frame from each picture, which leaves what moves."""
+    """Subtract the mean frame of the warm-up from each image, which leaves the moving parts."""
     picture_gain: float = Field(default=1.0, gt=0, le=1e6)
-    """Multiplies the pictures after that, as small things that move give faint numbers."""
+    """Multiply images by this after any centering, to strengthen small moving objects."""
     mixed_precision: bool = False
     """Compute the hidden layers in bfloat16, for a GPU. Weights and Q-values stay float32."""
 
 
 class ReplayTable(Options):
     capacity: Count = 100_000
-    """How many steps are kept, summed over the copies. The final frame of an episode that is
-    cut short takes the room of one."""
+    """The size of the replay buffer in steps, summed over all environments. The final observation
+    of a truncated episode takes the room of one step."""
     on_device: bool = True
-    """On JAX with a GPU, keep a copy of the pictures there if they fit. It changes no result."""
-
-
-class ExplorationTable(Options):
-    pass
+    """On JAX with a GPU, also keep the images in GPU memory if they fit. Results do not change."""
 
 
 class AgentTable(Options):
     gamma: Fraction = 0.99
-    """The discount: what a reward one step later is worth."""
+    """The discount factor γ: the weight of a reward that comes one step later."""
 
 
 class OptimizerTable(Options):
     learning_rate: Schedule = as_written(1e-3)
-    """A number, or a schedule such as { start = 1e-3, end = 1e-4, shape = "cosine" }."""
+    """The learning rate, or a schedule such as { start = 1e-3, end = 1e-4, shape = "cosine" }."""
     clip_norm: float | None = Field(default=10.0, gt=0)
-    """Scale the gradient down to this global norm."""
+    """Scale the gradient down if its global norm is above this."""
     clip_value: float | None = Field(default=None, gt=0)
     """Clip each element of the gradient to ± this, before `clip_norm`."""
 
     @field_validator("learning_rate")
     @classmethod
-    def _is_not_negative(cls, rate: Schedule) -> Schedule:
+    def _check_learning_rate(cls, rate: Schedule) -> Schedule:
         lowest, highest = rate.extremes
         if lowest < 0 or highest == 0:
             raise ValueError("must be above 0")
@@ -103,14 +111,15 @@ class OptimizerTable(Options):
 
 
 class Limits(Options):
-    """The part of [train] that a share of the run depends on, and that is therefore read first."""
+    """The limits in [train]. They are read first, as percentages such as "20%" refer to them."""
 
     steps: Count | None = DEFAULT_RUN_STEPS
-    """Stop after this many steps, summed over the copies. Left out beside another limit: off."""
+    """Stop after this many steps, summed over all environments. The default does not apply if
+    `episodes` or `max_minutes` is set."""
     episodes: Count | None = None
     """Stop after this many episodes."""
     max_minutes: float | None = Field(default=None, gt=0)
-    """Stop after this much time. A run ends at the first of its limits."""
+    """Stop after this many minutes. A run ends at the first limit that it reaches."""
 
     @model_validator(mode="before")
     @classmethod
@@ -121,83 +130,81 @@ class Limits(Options):
 
 class TrainTable(Limits):
     init_from: FilePath | None = None
-    """Start from the weights of this checkpoint, or of this run folder's best, as --init-from."""
+    """Start from the weights of this checkpoint, or of this run folder's best.keras."""
     solved_at: float | None = None
-    """Note the step at which the mean return of `window_episodes` first reaches this."""
+    """Record the step at which the mean return over `window_episodes` first reaches this."""
     stop_learning_at: float | None = None
-    """Make no more updates, but play on, once that mean has reached this."""
+    """Stop updating, but keep acting, once the mean return over `window_episodes` reaches this."""
     window_episodes: Count = Field(default=100, le=1_000_000)
-    """How many of the latest training episodes the reported means cover."""
+    """The number of latest training episodes over which the reported means are taken."""
     warmup_steps: StepCount = 1000
-    """Random play before the first update. Left out: at most a tenth of the run."""
+    """The number of random steps before the first update. Left out: at most a tenth of the run."""
     batch_size: Count = Field(default=64, le=65_536)
-    """The samples in one update."""
+    """The number of samples in one gradient update."""
     every_steps: Count = 16
-    """After this many steps..."""
+    """The number of steps, summed over all environments, between two rounds of updates."""
     updates: Count = Field(default=8, le=1_000_000)
-    """...make this many gradient updates. They run in one compiled call, so 64 and 32 is faster
-    than 2 and 1."""
+    """The number of gradient updates in each round. A round is one compiled call, so 32 updates
+    every 64 steps are faster than 1 every 2."""
     overlap: bool = False
-    """Make a step's updates while the environment takes the next step, which so acts on weights
-    that are one step older. It pays where both take milliseconds and there is a core for each.
-    Those of the last step are left for a `resume`."""
+    """Run the updates while the environments take their next step, so the agent acts on weights
+    that are one step older. It helps if both take milliseconds and each has a CPU core. The last
+    step's updates are made only if the run is resumed."""
     target_sync_updates: int | None = Field(default=100, ge=0, lt=2**31)
-    """Copy the network to its target after this many updates. 0: no target network."""
+    """The number of updates between two syncs of the target network. 0: no target network."""
     target_tau: float = Field(default=1.0, gt=0, le=1)
-    """Move the target only this share of the way (Polyak's update). Below 1, it is moved after
-    every update unless target_sync_updates is written beside this or later."""
+    """The fraction by which a sync moves the target network (Polyak averaging). Below 1, it syncs
+    after every update, unless `target_sync_updates` is set in the same file or a later override."""
     average_tau: float = Field(default=1.0, gt=0, le=1)
-    """Below 1: act on, and save, an average of the weights that each update moves this far."""
+    """If below 1, act with and save a moving average of the weights. Each update moves the average
+    by this fraction."""
     random_shift: tuple[NonNegativeFloat, NonNegativeFloat] = as_written(0)
-    """In updates, move each sample's pictures by up to this many pixels, or [sideways, upwards]."""
+    """Augment sampled images with a random shift of up to this many pixels. A pair gives
+    [horizontal, vertical]."""
     report_every_steps: StepCount | None = as_written("1%")
-    """How often progress.csv gets a row. 0: only at the end."""
+    """The number of steps between two rows of progress.csv. 0: only one at the end."""
     report_every_episodes: Count | None = None
-    """The same in episodes. It turns off a report_every_steps that is not written."""
+    """The number of episodes between two rows of progress.csv. It replaces the default of
+    `report_every_steps`."""
     tensorboard: bool = False
-    """Also write the logs, and at each report histograms of the weights, as event files."""
+    """Also write TensorBoard event files, with the metrics and histograms of the weights."""
     checkpoint_every_steps: StepCount | None = 50_000
-    """How often last.keras and the state for `resume` are saved. 0: not by steps."""
+    """The number of steps between two saves of last.keras and the state for `resume`. 0: off."""
     checkpoint_every_episodes: Count | None = None
-    """The same in episodes. It turns off a checkpoint_every_steps that is not written."""
+    """The number of episodes between two saves. It replaces the default of
+    `checkpoint_every_steps`."""
     checkpoint_every_minutes: float | None = Field(default=5.0, ge=0)
-    """Also save when this much time has gone by without a save."""
+    """Also save whenever this many minutes have passed without a save."""
     keep_checkpoints: int | None = Field(default=0, ge=0)
-    """How many of the newest saves by steps or episodes are also kept, numbered."""
+    """Keep this many of the latest saves by steps or episodes as numbered checkpoints."""
 
     @model_validator(mode="before")
     @classmethod
-    def _a_short_run_warms_up_briefly(cls, table: Any, info: ValidationInfo) -> Any:
-        usual = cls.model_fields["warmup_steps"].default
-        if info.context and info.context.run_steps < 10 * usual:
-            return {"warmup_steps": info.context.run_steps // 10, **table}
-        return table
-
-    @model_validator(mode="before")
-    @classmethod
-    def _defaults_give_way(cls, table: Any) -> Any:
+    def _adapt_the_defaults(cls, table: Any, info: ValidationInfo) -> Any:
         defaults = {
             f"{event}_every_steps": 0
             for event in ("report", "checkpoint")
             if table.get(f"{event}_every_episodes")
         }
+        if info.context and info.context.run_steps < 10 * cls.model_fields["warmup_steps"].default:
+            defaults["warmup_steps"] = info.context.run_steps // 10
         return defaults | table
 
     @field_validator("random_shift", mode="before")
     @classmethod
-    def _one_distance_serves_both_ways(cls, most: Any) -> Any:
+    def _expand_to_a_pair(cls, most: Any) -> Any:
         return most if isinstance(most, list | tuple) else (most, most)
 
     @field_validator("target_tau")
     @classmethod
-    def _has_a_target(cls, tau: float, info: ValidationInfo) -> float:
+    def _check_target_tau(cls, tau: float, info: ValidationInfo) -> float:
         if tau < 1 and not info.data.get("target_sync_updates", 1):
             raise ValueError("has no target network to move. Set train.target_sync_updates = 1")
         return tau
 
     @field_validator("warmup_steps")
     @classmethod
-    def _fits_in_the_run(cls, warmup: int, info: ValidationInfo) -> int:
+    def _check_warmup_steps(cls, warmup: int, info: ValidationInfo) -> int:
         steps = info.data.get("steps")
         if steps and warmup > steps:
             raise ValueError(
@@ -207,7 +214,7 @@ class TrainTable(Limits):
         return warmup
 
     @model_validator(mode="after")
-    def _ends(self) -> Self:
+    def _check_for_a_limit(self) -> Self:
         if not (self.steps or self.episodes or self.max_minutes):
             raise ValueError("has no limit. Set steps, episodes or max_minutes")
         return self
@@ -215,25 +222,39 @@ class TrainTable(Limits):
 
 class EvalTable(Options):
     every_steps: StepCount | None = as_written("5%")
-    """How often the greedy policy is scored; also once at the end. 0: no evaluation of any sort,
-    and best.keras is then the last one."""
+    """The number of steps between two evaluations of the greedy policy. One also follows training.
+    0: never evaluate, and best.keras is then the same as last.keras."""
     episodes: Count = Field(default=20, le=1_000_000)
-    """The episodes of one evaluation."""
+    """The number of episodes in one evaluation."""
     epsilon: Fraction = 0.0
-    """The probability of a random action in them. `qtool eval` has its own --epsilon."""
+    """The probability of a random action in an evaluation. `qtool eval` has its own --epsilon."""
     stop_at: float | None = None
-    """Stop once an evaluation reaches this mean return and a second, fresh one confirms it."""
+    """Stop once an evaluation reaches this mean return and a second one confirms it."""
+    best_by: str | None = None
+    """What best.keras is chosen by. "return": the highest mean return. "info.NAME": the highest
+    mean of that number in each episode's last `info`. "min:info.NAME": the lowest such mean.
+    Left out: the mean return."""
     baseline: bool = True
-    """Score a random policy before training, to compare with."""
+    """Evaluate a random policy before training, for comparison."""
     final_episodes: Count | None = Field(default=None, le=1_000_000)
-    """When training ends, play this many fresh, greedy episodes with the last weights."""
+    """When training ends, play this many new greedy episodes with the final weights."""
     cap_steps: Count = 10_000
-    """Cut an episode off here, with a warning, if the environment has no time limit."""
+    """If the environment has no time limit, truncate evaluation episodes at this many steps."""
     env: dict[str, Any] = Field(default={})
-    """What differs from [env]: other levels, a longer limit. The spaces must stay."""
+    """Overrides of [env] for evaluation, such as other levels. The spaces must stay the same."""
+
+    @field_validator("best_by")
+    @classmethod
+    def _check_best_by(cls, text: str | None) -> str | None:
+        if text not in (None, "return") and not info_objective(text):
+            raise ValueError(
+                'must be "return", "info.NAME" or "min:info.NAME" (where lower is better). '
+                "NAME is a number in the `info` of an episode's last step"
+            )
+        return text
 
     @field_validator("stop_at", "final_episodes")
     @classmethod
-    def _needs_evaluations(cls, value: float | None, info: ValidationInfo) -> float | None:
-        # Turning evaluation off turns off all of it that a recipe brought along.
+    def _off_without_evaluation(cls, value: float | None, info: ValidationInfo) -> float | None:
+        # `every_steps = 0` also turns these off, as a recipe may have inherited them.
         return value if info.data.get("every_steps") else None

@@ -90,7 +90,7 @@ def test_eval_runs_a_checkpoints_code_only_with_consent(cli, tmp_path):
     [
         (["--set", "agent.gammas=1"], "--set: unknown key `agent.gammas`. Did you mean `gamma`?"),
         (["--set", "agent.gamma"], "KEY=VALUE"),
-        (["--set", "network.hidden=[64,"], "no TOML list"),
+        (["--set", "network.hidden=[64,"], "not a TOML list"),
         (["--set", "env.id=[bold]x"], "[bold]x"),
         (["--set", "env.id=Pendulum-v1"], "continuous"),
         (["--set", "replay.capacity=1e15"], "GB of memory"),

@@ -41,6 +41,8 @@ MISTAKES = {
     "[[train]]\nsteps = 10": ["train must be one table"],
     "[eval]\nenv = { cuont = 2 }": ["[eval.env]", "Did you mean `count`?"],
     "[eval]\nenv = { history = 2 }": ["eval.env.history"],
+    '[eval]\nbest_by = "score"': ["eval.best_by", '"return", "info.NAME" or "min:info.NAME"'],
+    '[eval]\nbest_by = "min:info."': ["eval.best_by", "min:info.NAME"],
     "count = 4\n[replay]\ncapacity = 3": ["replay.capacity", "at least 4"],
     "reward_clip = -1": ["env.reward_clip = -1", "above 0"],
     "[agent]\nloss = mse": ["not valid TOML", "line 4", "loss = mse", "quotes"],

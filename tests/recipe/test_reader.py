@@ -6,6 +6,7 @@ import pytest
 from qtool import QtoolWarning
 from qtool.recipe.reader import read_recipe
 from qtool.recipe.sources import SHIPPED, from_overrides, parse_assignment
+from qtool.recipe.tables import info_objective
 from tests.helpers import quick_recipe
 
 MINIMAL = '[env]\nid = "CartPole-v1"\n'
@@ -122,3 +123,13 @@ def test_overrides_take_numpy_values_and_tuples():
 )
 def test_set_takes_a_toml_value_or_a_bare_word(text, value):
     assert parse_assignment(text) == ("a.b", value)
+
+
+@pytest.mark.parametrize(
+    ("text", "objective"), [("return", None), ("info.a.b", ("a.b", 1)), ("min:info.x", ("x", -1))]
+)
+def test_best_by(text, objective):
+    recipe = read_recipe("cartpole", [from_overrides({"eval.best_by": text}, "--set")])
+    assert info_objective(recipe.eval.best_by) == objective
+    assert recipe.to_tables()["eval"]["best_by"] == text
+    assert "best_by" not in read_recipe("cartpole").to_tables()["eval"]

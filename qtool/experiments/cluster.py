@@ -24,7 +24,7 @@ from qtool.experiments.executor import Executor
 from qtool.experiments.jobs import OUTCOME, Job, JobProgress, Outcome
 from qtool.experiments.process import run_in_subprocess, usable_cores
 from qtool.extras import require_packages
-from qtool.plugin.user_files import ROOT_VARIABLE, below
+from qtool.plugin.references import ROOT_VARIABLE, below
 from qtool.runs.atomic import WriteError, writing
 from qtool.runs.folder import RunFolder
 

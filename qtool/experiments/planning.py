@@ -13,8 +13,7 @@ from qtool.experiments import upload
 from qtool.experiments.cluster import ClusterExecutor
 from qtool.experiments.executor import Executor, LocalExecutor
 from qtool.experiments.process import usable_cores
-from qtool.recipe.differences import by_file_and_name, changes_since
-from qtool.recipe.recipe import Recipe
+from qtool.recipe.recipe import Recipe, by_file_and_name, changes_since
 from qtool.recipe.tables import MAX_SEED
 from qtool.runs.board import check_can_write_events
 from qtool.runs.scoring import EPISODES, EPISODES_IN_REAL_TIME

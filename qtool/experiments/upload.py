@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qtool.errors import InputError
-from qtool.plugin.references import names_a_file
-from qtool.plugin.user_files import packages_and_root
+from qtool.plugin.references import names_a_file, packages_and_root
 from qtool.runs import checkpoint
 
 MAX_BYTES = 256 * 2**20

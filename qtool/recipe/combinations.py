@@ -34,18 +34,16 @@ def check_features(recipe: Recipe, label: str, required: Mapping[str, Collection
         if table not in recipe.plugins:
             fix = suggest(table, recipe.plugins)
             raise InputError(f"{label} has the unknown table `{table}` in required_features. {fix}")
-        kind, needed = recipe.plugins[table].kind, set(features)
+        kind = recipe.plugins[table].kind
+        needed = {features} if isinstance(features, str) else set(features)
         if missing := sorted(needed - set(kind.plugin.supported_features)):
             entries = (e for e in registry.installed() if TABLES[e.category] == table)
             able = [f'"{e.kind}"' for e in entries if needed <= set(e.plugin.supported_features)]
+            fix = f"Set {table}.kind to {' or '.join(able)}" if able else "Install one that does"
             raise InputError(
                 f"{label} needs support for `{'` and `'.join(missing)}`, which {table}.kind = "
-                f"`{without_our_name(kind.name)}` does not list in its supported_features. "
-                + (f"Set {table}.kind to {' or '.join(able)}." if able else _NO_PLUGIN_CAN)
+                f"`{without_our_name(kind.name)}` does not list in its supported_features. {fix}."
             )
-
-
-_NO_PLUGIN_CAN = "No installed plugin supports all that it needs: install or write one that does."
 
 
 def _check_core_keys(recipe: Recipe, config: MergedConfig) -> None:

@@ -112,7 +112,8 @@ class MergedConfig:
         slot, kinds = slot_at(key), (old.get("kind"), new["kind"])
         # No file is imported here, so the same name from another file counts as the same plugin.
         names = {str(kind).rpartition(":")[2] for kind in kinds}
-        if all(map(names_a_file, kinds)) and len(names) == 1:
+        was_own = names_a_file(kinds[0]) or str(kinds[0]).startswith("__main__:")
+        if was_own and names_a_file(kinds[1]) and len(names) == 1:
             return
         if without_our_name(kinds[0]) == without_our_name(kinds[1]):
             return

@@ -2,8 +2,7 @@
 
 from qtool.plugin import registry
 from qtool.plugin.options import Options
-from qtool.recipe.kinds import SLOTS, TABLES
-from qtool.recipe.optimizers import OPTIMIZERS, optimizer_options
+from qtool.recipe.kinds import OPTIMIZERS, SLOTS, TABLES, optimizer_options
 from qtool.recipe.tables import EvalTable, TrainTable
 
 CORE: dict[str, type[Options]] = {

@@ -1,23 +1,27 @@
-"""Reads and validates a recipe."""
+"""Reads and validates a recipe, or the part of a stored one that an evaluation needs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from qtool.backend import if_keras_is_imported
-from qtool.errors import warn
+from qtool.errors import InputError, warn
 from qtool.plugin.options import DEFAULT_RUN_STEPS, Options, ValidationContext
+from qtool.plugin.references import names_a_file
 from qtool.recipe.combinations import reconcile
 from qtool.recipe.config import MergedConfig
 from qtool.recipe.kinds import SLOTS, slot_at
 from qtool.recipe.messages import chief_problem, explain, unknown_key
 from qtool.recipe.recipe import Choice, Recipe
-from qtool.recipe.sources import Key, Source, locate, read_files
+from qtool.recipe.sources import Key, Source, locate, read_files, value_at
 from qtool.recipe.tables import EnvTable, EvalTable, Limits, TopLevel, TrainTable
 
 Model = TypeVar("Model", bound=Options)
+_CHANGEABLE_IN_EVAL = {"eval": ["cap_steps"], "network": ["kind"], "agent": ["kind"]}
 
 
 def read_recipe(recipe: str | Path, overrides: Sequence[Source] = ()) -> Recipe:
@@ -54,6 +58,32 @@ def read_for_evaluation(
         config = config.with_eval_env()
     reader = _Reader(config.with_sources(overrides))
     return reader.choice(("env",)), reader.validate(("eval",), EvalTable)
+
+
+def read_with_consent(
+    stored: Source, changes: Source, consent: Callable[[list[str]], None]
+) -> tuple[Choice[EnvTable], EvalTable]:
+    """Read an untrusted checkpoint's [env] and [eval]. Ask `consent` about any code they run."""
+    for name, table in changes.tables.items():
+        is_allowed = isinstance(table, dict) and list(table) == _CHANGEABLE_IN_EVAL.get(name)
+        if name != "env" and not is_allowed:
+            raise InputError(
+                f"{changes.label}: `{name}` has no effect on a trained agent. "
+                "Only the keys of env, and eval.cap_steps, can be changed."
+            )
+    typed_kind = value_at(changes.tables, "env.kind")
+    kind = value_at(stored.tables, "eval.env.kind") or value_at(stored.tables, "env.kind")
+    if names_a_file(kind) and typed_kind is None:
+        consent([f"import and run {kind}"])
+    choice, settings = read_for_evaluation(stored, [changes])
+    risks = _risks(choice)  # those that come from `changes` need no consent
+    with suppress(InputError):  # if the stored table is invalid alone, ask about every risk
+        only_the_kind = replace(changes, tables={"env": {"kind": typed_kind}} if typed_kind else {})
+        as_stored = _risks(read_for_evaluation(stored, [only_the_kind])[0])
+        risks = [risk for risk in risks if risk in as_stored]
+    if risks:
+        consent(risks)
+    return choice, settings
 
 
 class _Reader:
@@ -150,3 +180,7 @@ def _with_count_capped(env: Choice[Any]) -> Choice[Any]:
         return env
     warn(f"env.count is lowered to {most}, the most that `{env.kind.name}` can run in parallel.")
     return env.with_core(count=most)
+
+
+def _risks(choice: Choice[EnvTable]) -> list[str]:
+    return choice.kind.plugin.risks(choice.options)

@@ -48,8 +48,8 @@ def _of_any_type(schema: Schema) -> Schema:
 
 
 def recipe_schema() -> Schema:
-    models = dict.fromkeys([TopLevel, Options, *CORE.values()])
-    models |= dict.fromkeys(model for table in _WITH_KINDS for model in kinds_of(table).values())
+    plugins = (model for table in _WITH_KINDS for model in kinds_of(table).values())
+    models: dict[type[Options], Any] = dict.fromkeys([TopLevel, Options, *CORE.values(), *plugins])
     for model in models:
         model.model_rebuild()
     references, definitions = _AsWritten().generate_definitions(

@@ -21,7 +21,7 @@ from qtool.experiments.jobs import (
     whole_lines,
 )
 from qtool.experiments.planning import MAX_RUNS
-from qtool.recipe.differences import differences
+from qtool.recipe.recipe import differences
 from qtool.runs.folder import RunFolder
 from qtool.runs.signals import SIGNALS
 

@@ -17,8 +17,8 @@ import pandas as pd
 from qtool.errors import InputError
 from qtool.experiments import statistics
 from qtool.experiments.statistics import Results, results_of
-from qtool.recipe.differences import differences
 from qtool.recipe.inline import inline_toml
+from qtool.recipe.recipe import differences
 from qtool.reports import curves, plots
 from qtool.reports.logs import Group
 from qtool.reports.plots import Plot

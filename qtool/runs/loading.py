@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any
 
 from qtool.errors import InputError
-from qtool.plugin import user_files
+from qtool.plugin import references
 from qtool.plugin.references import anchor, import_reference, names_a_file
 from qtool.private_apis import without_importing_tensorflow
 from qtool.recipe.kinds import SLOTS
@@ -34,7 +34,7 @@ def import_own_layers(
         kind = str(table.get("kind")) if isinstance(table, dict) else ""
         if names_a_file(kind) and _has_foreign_parts(path):
             reference = anchor(kind, Path())
-            if name not in moved and _file_of(reference) not in user_files.imported:
+            if name not in moved and _file_of(reference) not in references.imported:
                 consent([f"import and run {reference}"])
             import_reference(reference)
 
@@ -93,10 +93,10 @@ def _users_own_parts(recipe: Mapping[str, Any], layer_class: type) -> dict[str, 
 def _users_modules(recipe: Mapping[str, Any]) -> list[ModuleType]:
     """Only the recipe's own: Keras goes by a class's bare name, which another file may have too."""
     kinds = filter(names_a_file, (recipe[name]["kind"] for name in _WITH_LAYERS))
-    files = [user_files.on_this_machine(_file_of(anchor(kind, Path()))) for kind in kinds]
-    if not all(file in user_files.imported for file in files):
-        return list(user_files.imported.values())  # it has moved, and was named anew
-    return [user_files.imported[file] for file in files]
+    files = [references.on_this_machine(_file_of(anchor(kind, Path()))) for kind in kinds]
+    if not all(file in references.imported for file in files):
+        return list(references.imported.values())  # it has moved, and was named anew
+    return [references.imported[file] for file in files]
 
 
 def _file_of(reference: str) -> Path:

@@ -12,9 +12,8 @@ from rich.console import Console
 from qtool.backend import choose_backend
 from qtool.errors import InputError, QtoolWarning
 from qtool.experience.spaces import Spaces, spaces_from_json
-from qtool.recipe.differences import changes_since
 from qtool.recipe.reader import read_recipe
-from qtool.recipe.recipe import Recipe
+from qtool.recipe.recipe import Recipe, changes_since
 from qtool.recipe.sources import Source
 from qtool.runs.display import waiting
 from qtool.runs.folder import RunFolder

@@ -8,8 +8,8 @@ from qtool.backend import BACKENDS, choose_backend, is_installed, prepare_for_ke
 from qtool.errors import InputError
 from qtool.experience.records import Array, Steps, View
 from qtool.plugin.environment import Environment
+from qtool.recipe.reader import read_with_consent
 from qtool.recipe.sources import Source
-from qtool.recipe.stored import read_with_consent
 from qtool.runs import checkpoint
 from qtool.runs.loading import Consent, import_own_layers
 from qtool.runs.trained import open_q_function

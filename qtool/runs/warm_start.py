@@ -9,9 +9,8 @@ import numpy as np
 
 from qtool.errors import InputError, QtoolWarning
 from qtool.experience.spaces import Spaces
-from qtool.plugin.user_files import on_this_machine
-from qtool.recipe.differences import changes_since
-from qtool.recipe.recipe import Recipe
+from qtool.plugin.references import on_this_machine
+from qtool.recipe.recipe import Recipe, changes_since
 from qtool.runs import checkpoint
 from qtool.runs.loading import load_model
 

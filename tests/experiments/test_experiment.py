@@ -12,7 +12,7 @@ import qtool
 from qtool.experiments.executor import LocalExecutor
 from qtool.experiments.experiment import read_variants
 from qtool.experiments.process import usable_cores
-from qtool.recipe.differences import changes_since
+from qtool.recipe.recipe import changes_since
 from qtool.runs.formatting import number
 from tests.experiments.kit import held, started, wait_for, write_project
 from tests.helpers import QUICK, contents, outcome, quick_recipe, rows

@@ -12,7 +12,7 @@ from qtool.learner.model import build_models
 from qtool.learner.optimizer import make_optimizer
 from qtool.learner.update import UpdateRules
 from qtool.plugin import Batch, InputError, Loss, Network, Observations, RunError, Setup, Spaces
-from qtool.recipe.optimizers import OPTIMIZERS
+from qtool.recipe.kinds import OPTIMIZERS
 from qtool.recipe.tables import NetworkTable
 from qtool.training.workers import _concatenate
 from qtool_plugins.agents.dqn import Dqn, DqnOptions

@@ -10,9 +10,9 @@ from jsonschema import Draft7Validator
 from qtool import InputError, QtoolWarning
 from qtool.cli.flags import assignments, complete_assignment
 from qtool.experiments.space import SearchSpace
-from qtool.plugin import Callback, user_files
-from qtool.recipe.differences import changes_since
+from qtool.plugin import Callback, references
 from qtool.recipe.reader import read_for_evaluation, read_recipe, read_sources, read_tables
+from qtool.recipe.recipe import changes_since
 from qtool.recipe.schema import recipe_schema
 from qtool.recipe.sources import Source, from_overrides, from_tables
 
@@ -41,7 +41,7 @@ class Bare(Callback):
     pass
 
 class Needy(Callback):
-    required_features = {"exploration": ["telepathy"]}
+    required_features = {"exploration": "telepathy"}
 
 class Confused(Callback):
     required_features = {"replays": ["extras"]}
@@ -125,6 +125,9 @@ def test_a_class_in_a_dict_must_be_importable():
     for value in (Local, InAModule("hi")):
         with pytest.raises(InputError, match=r"callbacks=\[\.\.\.\]"):
             from_tables(tables(value))
+    moved = from_overrides({"callbacks.mine.kind": f"{__file__}:InAModule"}, "--set")
+    from_a_script = read_sources("recipe", from_tables(tables("__main__:InAModule")), [moved])
+    assert from_a_script.make_callbacks()["mine"].word == "hi"
     with pytest.raises(InputError, match=r'script or notebook.*"my_file\.py:Gone"'):
         read_tables(
             "stored", {"env": {"id": "A"}, "callbacks": tables("__main__:Gone")["callbacks"]}
@@ -167,7 +170,7 @@ MISTAKES = {
     'callbacks.x = { kind = "mine.py:Plain", project = 1 }': "callbacks.x.project = 1 must be text",
     'callbacks.x = { kind = "mine.py:Plain", project = "taken" }': "callbacks.x: That project",
     'callbacks.x = { kind = "mine.py:Declared", level = 9999 }': "Lower the level.",
-    'callbacks.x.kind = "mine.py:Needy"': "No installed plugin supports",
+    'callbacks.x.kind = "mine.py:Needy"': "`telepathy`, which exploration.kind",
     'callbacks.x.kind = "mine.py:Confused"': "Did you mean `replay`?",
 }
 
@@ -195,7 +198,7 @@ def test_evaluation_imports_none(base):
     stored = Source("best.keras", base.parent, tomllib.loads(BASE + "[eval.env]\ncount = 2"))
     env, _ = read_for_evaluation(stored, [from_overrides({"env.kind": "gymnasium"}, "--set")])
     assert env.core.count == 2
-    assert base.with_name("mine.py").resolve() not in user_files.imported
+    assert base.with_name("mine.py").resolve() not in references.imported
 
 
 def test_a_missing_feature_names_both_plugins_and_those_that_have_it(base, install):

@@ -3,7 +3,7 @@ import inspect
 import keras
 import pytest
 
-from qtool.recipe.optimizers import OPTIMIZERS
+from qtool.recipe.kinds import OPTIMIZERS
 
 WRAPPERS = {"Optimizer", "LossScaleOptimizer", "MultiOptimizer"}
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import qtool
-from qtool.plugin import user_files
+from qtool.plugin import references
 from tests.helpers import ENVS, OWN_PARTS, QUICK, env, rows
 
 WORLD = """
@@ -28,7 +28,7 @@ def mine(tmp_path):
 
 
 def forget_the_users_files():
-    user_files.imported.clear()
+    references.imported.clear()
 
 
 def test_every_table_takes_a_kind_from_a_file_beside_the_recipe(cli, write_recipe, tmp_path):

@@ -15,18 +15,19 @@ from rich.console import Console
 from qtool.backend import claim_the_process
 from qtool.cli import flags, plugins
 from qtool.cli.checkpoints import evaluate, export
-from qtool.cli.experiments import experiment, report
+from qtool.cli.experiments import experiment, report, tune
 from qtool.cli.output import command, command_line
 from qtool.cli.recipes import check, init, recipes, schema
 from qtool.cli.training import resume, train
-from qtool.cli.tune import tune
-from qtool.errors import QtoolWarning
+from qtool.errors import warn
 from qtool.plugin.environment import Environment
 from qtool.plugin.options import Options
 from qtool.recipe.reader import read_recipe
 
 
 class CommandShell:
+    """Implements `qtool.plugin.Shell` for the commands that other packages add."""
+
     @contextmanager
     def running(self) -> Iterator[Console]:
         with command(as_json=False) as output:
@@ -45,8 +46,7 @@ def _add_commands(app: typer.Typer) -> None:
         try:
             app.add_typer(entry_point.load(), name=entry_point.name)
         except Exception as error:
-            message = f"The command `{entry_point.name}` failed to load and is left out ({error})."
-            warnings.warn(message, QtoolWarning, stacklevel=1)
+            warn(f"The command `{entry_point.name}` failed to load and is left out ({error}).")
 
 
 app = typer.Typer(
@@ -54,7 +54,7 @@ app = typer.Typer(
     help="Deep Q-learning from a TOML recipe. Try: qtool train frozenlake",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
-    # Its rich help shows a switch as taking a <bool>, and cuts names off on a narrow terminal.
+    # Typer's rich help shows a switch as taking a <bool>, and cuts off names in a narrow terminal.
     rich_markup_mode=None,
     context_settings={
         "help_option_names": ["-h", "--help"],
@@ -77,29 +77,24 @@ app.add_typer(plugins.app, name="plugins")
 _add_commands(app)
 
 
-def _show_the_version(is_asked: bool) -> None:
+def _show_version(is_asked: bool) -> None:
     if is_asked:
         typer.echo(f"qtool {version('qtool')}")
         raise typer.Exit
 
 
+_VERSION = typer.Option(
+    "--version", callback=_show_version, is_eager=True, help="Show the version and exit."
+)
+
+
 @app.callback()
-def _before_any_command(
-    _: Annotated[
-        bool,
-        typer.Option(
-            "--version",
-            callback=_show_the_version,
-            is_eager=True,
-            help="Show the version and exit.",
-        ),
-    ] = False,
-) -> None:
+def _before_any_command(_: Annotated[bool, _VERSION] = False) -> None:
     pass
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a Windows pipe may have no ε
+        sys.stdout.reconfigure(errors="replace")  # a Windows pipe may be unable to encode ε
     claim_the_process()
     app(prog_name="qtool")

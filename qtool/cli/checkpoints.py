@@ -2,7 +2,6 @@
 
 import os
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -19,8 +18,8 @@ from rich.text import Text
 
 from qtool.backend import BACKENDS
 from qtool.cli import flags
-from qtool.cli.output import command
-from qtool.errors import InputError, QtoolWarning, suggest
+from qtool.cli.output import Output, command
+from qtool.errors import InputError, suggest, warn
 from qtool.export.exporting import export_checkpoint
 from qtool.runs.checkpoint import locate
 from qtool.runs.formatting import number
@@ -34,40 +33,29 @@ _SCREENS = {"DISPLAY", "WAYLAND_DISPLAY"}
 def evaluate(
     checkpoint: flags.Checkpoint,
     episodes: Annotated[
-        int | None,
-        typer.Option(
-            min=1, max=1_000_000, metavar="N", help="Default: 100; 20 in real time; 3 to watch."
-        ),
+        int | None, flags.count("Episodes to play. Default: 100; 20 in real time; 3 to watch.")
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Decides the episodes.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="The seed of the episodes.")] = 0,
     epsilon: Annotated[
         float, typer.Option(metavar="E", help="The probability of a random action.")
     ] = 0.0,
-    set_: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--set",
-            metavar="env.KEY=VALUE",
-            help="Change the environment's settings.",
-            autocompletion=flags.complete_assignment,
-        ),
-    ] = None,
-    render: Annotated[bool, typer.Option("--render", help="Watch it play.")] = False,
+    set_: Annotated[flags.Texts, flags.setting("Change the environment.", "env.KEY=VALUE")] = None,
+    render: Annotated[bool, typer.Option("--render", help="Watch the agent play.")] = False,
     video: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Film it, as `.mp4` or `.gif`.")
+        Path | None, typer.Option(metavar="FILE", help="Record a video, as `.mp4` or `.gif`.")
     ] = None,
     trust: flags.Trust = False,
     backend: flags.Backend = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Score, watch or film a trained agent."""
+    """Evaluate a trained agent, watch it, or record a video of it."""
     with command(as_json=as_json) as output:
         if not 0 <= epsilon <= 1:
             raise InputError(f"--epsilon {epsilon} must be from 0 to 1.")
         if render and video:
-            raise InputError("An environment draws either on the screen or for a video. Pick one.")
+            raise InputError("An environment renders either to the screen or to a video. Pick one.")
         if render and sys.platform == "linux" and not os.environ.keys() & _SCREENS:
-            warnings.warn("There is no display. Try --video FILE.", QtoolWarning, stacklevel=1)
+            warn("There is no display. Try --video FILE.")
         path = locate(checkpoint)
         with _progress_bar(output.console) as show_progress:
             score = score_checkpoint(
@@ -82,16 +70,16 @@ def evaluate(
                 video=video and Path(expanduser(video)),
                 show_progress=show_progress,
             )
-        _print_score(output.console, path, score)
+        _print_score(output, path, score)
         if video:
-            output.console.print(Text(f"The video is {video}"), soft_wrap=True)
+            output.say(f"The video is {video}")
         summary = {name: getattr(score, name) for name in ("episodes", "mean", "std", "interval")}
         output.json(summary | asdict(score))
 
 
 @contextmanager
 def _progress_bar(console: Console) -> Iterator[Callable[[int, int], None]]:
-    """It appears at the first call, when no question is left to ask."""
+    """Yield a function that updates a bar. The bar appears at its first call, after any prompt."""
     columns = "episodes", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
     task = bar.add_task("")
@@ -107,9 +95,9 @@ def _progress_bar(console: Console) -> Iterator[Callable[[int, int], None]]:
             bar.stop()
 
 
-def _print_score(console: Console, path: Path, score: Score) -> None:
+def _print_score(output: Output, path: Path, score: Score) -> None:
     played = "1 episode" if score.episodes == 1 else f"{score.episodes:,} episodes"
-    console.print(Text(f"{path}, {played}", style="bold"), soft_wrap=True)
+    output.say((f"{path}, {played}", "bold"))
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim")
     table.add_column(justify="right", style="bold")
@@ -118,32 +106,26 @@ def _print_score(console: Console, path: Path, score: Score) -> None:
     error = f"95% confidence interval {number(ends[0])} to {number(ends[1])}" if ends else ""
     spread = f"returns from {number(min(score.returns))} to {number(max(score.returns))}"
     table.add_row("mean return", number(score.mean), error)
-    table.add_row("deviation", number(score.std), spread)
+    table.add_row("standard deviation", number(score.std), spread)
     table.add_row("success rate", f"{score.success_rate:.0%}")
     table.add_row("mean length", number(fmean(score.lengths)))
     for key, mean in score.info.items():
         table.add_row(Text(f"info: {key}"), number(mean))
-    console.print(table)
+    output.console.print(table)
 
 
 def export(
     checkpoint: flags.Checkpoint,
-    out: Annotated[Path, typer.Option("-o", "--out", metavar="FILE.onnx", help="What to write.")],
+    out: Annotated[Path, typer.Option("-o", "--out", metavar="FILE.onnx", help="Write this file.")],
     policy: Annotated[
-        bool, typer.Option("--policy", help="Also take a mask, and give the best legal action.")
+        bool, typer.Option("--policy", help="Add an action mask input and a greedy action output.")
     ] = False,
     set_: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--set", metavar="network.kind=FILE", help="Where a file with your own layers is now."
-        ),
+        flags.Texts, flags.setting("Give the new path of your layers' file.", "network.kind=FILE")
     ] = None,
     trust: flags.Trust = False,
     backend: Annotated[
-        str | None,
-        typer.Option(
-            metavar="tensorflow|jax", help="Changes nothing: TensorFlow converts any checkpoint."
-        ),
+        str | None, typer.Option(metavar="tensorflow|jax", help="Ignored: export uses TensorFlow.")
     ] = None,
     as_json: flags.Json = False,
 ) -> None:
@@ -153,32 +135,30 @@ def export(
             raise InputError(f"qtool has no backend `{backend}`. {suggest(backend, BACKENDS)}")
         moved = flags.assignments(set_).tables
         for name, table in moved.items():
-            if name not in ("network", "agent") or not (
-                isinstance(table, dict) and list(table) == ["kind"]
-            ):
+            is_only_a_kind = isinstance(table, dict) and list(table) == ["kind"]
+            if name not in ("network", "agent") or not is_only_a_kind:
                 raise InputError("--set takes only network.kind and agent.kind here.")
         path, out = locate(checkpoint), Path(expanduser(out))
         consent = _ask_for_consent("Exporting", path, trust=trust)
         exported = export_checkpoint(path, out, policy=policy, consent=consent, moved=moved)
-        rows = [
-            (label, "{name}: {dtype} [{0}]".format(", ".join(map(str, port["shape"])), **port))
-            for label, ports in (("Input", exported.inputs), ("Output", exported.outputs))
-            for port in ports
-        ]
-        rows.append(("Checked", f"onnxruntime is within {exported.difference:.1g} of Keras"))
-        output.console.print(Text(f"Wrote {out}", "bold"), soft_wrap=True)
-        for label, text in rows:
-            output.console.print(Text.assemble((f"{label:9}", "dim"), text), soft_wrap=True)
+        output.say((f"Wrote {out}", "bold"))
+        for label, ports in (("Input", exported.inputs), ("Output", exported.outputs)):
+            for port in ports:
+                shape = ", ".join(map(str, port["shape"]))
+                output.row(label, f"{port['name']}: {port['dtype']} [{shape}]", 9)
+        output.row("Checked", f"onnxruntime is within {exported.difference:.1g} of Keras", 9)
         output.json({"out": str(out), **asdict(exported)})
 
 
 def _ask_for_consent(doing: str, path: Path, *, trust: bool) -> Consent:
+    """Return a function that asks the user before a checkpoint runs any code."""
+
     def ask(risks: list[str]) -> None:
         shown = ("".join(c if c.isprintable() else "?" for c in risk) for risk in risks)
         notice = f"{doing} {path} would {' and '.join(shown)}."
         if not (sys.stdin and sys.stdin.isatty()):
             raise InputError(f"{notice} If you trust the checkpoint, add --trust.")
-        if not typer.confirm(f"{notice} Go on?", err=True):
+        if not typer.confirm(f"{notice} Continue?", err=True):
             raise InputError("Nothing was run.")
 
     return (lambda risks: None) if trust else ask

@@ -3,7 +3,6 @@
 import warnings
 from glob import escape, glob
 from os.path import expanduser
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -16,20 +15,21 @@ from qtool.recipe.sources import Source, from_overrides, parse_assignment, shipp
 from qtool.recipe.tables import ENV_ALIASES, TopLevel
 
 
-def complete_recipe(incomplete: str) -> list[str]:
+def _complete_recipe(incomplete: str) -> list[str]:
     start = expanduser(incomplete)
     found = glob(f"{escape(start)}*") + glob(f"{escape(start)}*/*")  # noqa: PTH207
     files = [incomplete + path[len(start) :] for path in sorted(found) if path.endswith(".toml")]
     return [*shipped_recipes(), *files]
 
 
-def complete_assignment(incomplete: str) -> list[str]:
+def _complete_assignment(incomplete: str) -> list[str]:
+    """Complete KEY=VALUE without reading the recipe, which could run the user's code."""
     with warnings.catch_warnings(action="ignore"):
         values = _values_by_key()
     keys = [key for key in values if f"{key}=".startswith(incomplete)]
     if len(keys) > 1:
         return [f"{key}=" for key in keys]
-    # With its values beside it, the shell puts no space after the equals sign.
+    # Offering several values stops the shell from adding a space after the equals sign.
     key = keys[0] if keys else incomplete.partition("=")[0]
     return [f"{key}={value}" for value in ["", *values[key]]] if key in values else []
 
@@ -58,80 +58,54 @@ def _values(choices: list[object] | None, default: object) -> list[str]:
     return list(map(str, choices or [inline_toml(default) if is_plain else "VALUE"]))
 
 
+def count(text: str, most: int = 1_000_000) -> Any:
+    """Declare a flag that takes a positive whole number."""
+    return typer.Option(min=1, max=most, metavar="N", help=text)
+
+
+def setting(text: str, metavar: str = "KEY=VALUE", flag: str = "--set") -> Any:
+    """Declare a flag that takes a recipe key and a value."""
+    return typer.Option(flag, metavar=metavar, help=text, autocompletion=_complete_assignment)
+
+
+def recipe(text: str, metavar: str = "RECIPE") -> Any:
+    """Declare an argument that names a recipe."""
+    return typer.Argument(metavar=metavar, help=text, autocompletion=_complete_recipe)
+
+
+Texts = list[str] | None
 Json = Annotated[
-    bool, typer.Option("--json", help="Print one JSON document. All else goes to stderr.")
+    bool, typer.Option("--json", help="Print one JSON document, and send other output to stderr.")
 ]
-Recipe = Annotated[
-    str,
-    typer.Argument(
-        metavar="RECIPE",
-        help="A TOML file, or a shipped recipe such as `frozenlake`.",
-        autocompletion=complete_recipe,
-    ),
-]
+Recipe = Annotated[str, recipe("A TOML file, or a shipped recipe such as `frozenlake`.")]
 Checkpoint = Annotated[
     str,
     typer.Argument(
-        metavar="CHECKPOINT", help="A `.keras` file, or a run folder for its `best.keras`."
+        metavar="CHECKPOINT", help="A `.keras` file, or a run folder to use its `best.keras`."
     ),
 ]
 Trust = Annotated[
-    bool, typer.Option("--trust", help="Run the code that the checkpoint names, unasked.")
+    bool, typer.Option("--trust", help="Run the code that the checkpoint names without asking.")
 ]
-Set = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--set",
-        metavar="KEY=VALUE",
-        help="Change a setting, as in `--set train.steps=5000`.",
-        autocompletion=complete_assignment,
-    ),
-]
+Set = Annotated[Texts, setting("Change a setting, as in `--set train.steps=5000`.")]
 Backend = Annotated[
     str | None,
     typer.Option(
         metavar="tensorflow|jax",
-        help="Default: the recipe's, else `KERAS_BACKEND`, else TensorFlow.",
+        help="The Keras backend. Default: the recipe's, else `KERAS_BACKEND`, else TensorFlow.",
         show_default=False,
         autocompletion=lambda: list(BACKENDS),
     ),
 ]
 
 
-Out = Annotated[
-    Path, typer.Option(metavar="DIR", help="Where it all goes. The same command takes it up again.")
-]
-Jobs = Annotated[
-    int | None,
-    typer.Option(
-        min=1,
-        max=1024,
-        metavar="N",
-        help="Runs at once. Default: one per core, as memory allows.",
-    ),
-]
-Scheduler = Annotated[
-    str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's workers.")
-]
-Send = Annotated[
-    list[Path] | None,
-    typer.Option(metavar="PATH", help="A file or folder that the workers need beside your code."),
-]
-Episodes = Annotated[
-    int | None,
-    typer.Option(
-        min=1, max=1_000_000, metavar="N", help="Of a run's score. Default: 100; 20 in real time."
-    ),
-]
-
-
 def assignments(texts: list[str] | None) -> Source:
-    """The tables of all the `--set` flags."""
+    """Turn all the `--set` flags into one source of settings."""
     return from_overrides(dict(map(parse_assignment, texts or [])), "--set")
 
 
 def overrides(texts: list[str] | None, by_flag: dict[str, Any]) -> list[Source]:
-    """The `--set` flags, and then those flags that each stand for one key."""
+    """Return the `--set` flags, followed by the flags that each set one key, such as `--seed`."""
     return [assignments(texts)] + [
         from_overrides({key: value}, f"--{key.rpartition('.')[2].replace('_', '-')}")
         for key, value in by_flag.items()

@@ -23,23 +23,31 @@ from qtool.extras import shell_line
 @dataclass(frozen=True)
 class Output:
     console: Console
-    """For people: stdout, or stderr when stdout is kept for JSON."""
+    """Prints to stdout, or to stderr when stdout is reserved for JSON."""
     as_json: bool
     _stdout: TextIO
 
+    def say(self, *parts: str | tuple[str, str]) -> None:
+        """Print one line, without reading markup. A part is a text, or a text and its style."""
+        self.console.print(Text.assemble(*parts), soft_wrap=True)
+
+    def row(self, label: str, text: str, width: int = 10) -> None:
+        """Print a labelled line. What the user should type or open next is highlighted."""
+        self.say((label.ljust(width), "dim"), (text, "bold cyan" * (label in ("Next", "Open"))))
+
     def json(self, document: Any) -> None:
-        """Printed only with --json."""
+        """Print a JSON document if --json was given."""
         if self.as_json:
             print(json.dumps(document, allow_nan=False), file=self._stdout, flush=True)
 
 
 @contextmanager
 def command(*, as_json: bool) -> Iterator[Output]:
-    """Turn warnings into lines, and any failure into one message and an exit status."""
+    """Run a command's body: show each warning as a line, and a failure as one message."""
     stdout = _reserve_stdout() if as_json else sys.stdout
     output = Output(Console(stderr=as_json, highlight=False), as_json, stdout)
     with warnings.catch_warnings(), redirect_stdout(sys.stderr if as_json else sys.stdout):
-        warnings.showwarning = lambda message, *_, **__: _say("warning", "yellow", str(message))
+        warnings.showwarning = lambda message, *_, **__: _report("warning", "yellow", str(message))
         try:
             yield output
         except KeyboardInterrupt:
@@ -48,17 +56,17 @@ def command(*, as_json: bool) -> Iterator[Output]:
             raise
         except (Exception, SystemExit) as error:
             notes = getattr(error, "__notes__", ())
-            # As rich and print say that the reader of our output has gone.
-            is_unread = isinstance(error, BrokenPipeError | SystemExit)
-            is_unread = is_unread and not (notes or is_from_the_user(error))
-            if is_unread or os.environ.get("QTOOL_TRACEBACK"):
+            # print and rich raise these when our output's pipe has closed, as under `| head`.
+            is_closed = isinstance(error, BrokenPipeError | SystemExit)
+            is_closed = is_closed and not (notes or is_from_the_user(error))
+            if is_closed or os.environ.get("QTOOL_TRACEBACK"):
                 raise
-            _say("error", "red", "\n".join([describe(error), *notes]))
+            _report("error", "red", "\n".join([describe(error), *notes]))
             raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
 
 
 def _reserve_stdout() -> TextIO:
-    """Send to stderr, from now on, even what compiled code and child processes print."""
+    """Return the real stdout, and redirect all other output, even compiled code's, to stderr."""
     if sys.stdout is not sys.__stdout__:
         return sys.stdout
     reserved = os.fdopen(os.dup(1), "w", encoding="ascii")
@@ -66,19 +74,19 @@ def _reserve_stdout() -> TextIO:
     return reserved
 
 
-def _say(label: str, colour: str, message: str) -> None:
+def _report(label: str, colour: str, message: str) -> None:
     text = Text.assemble((f"{label}: ", f"bold {colour}"), message)
     Console(stderr=True).print(text, soft_wrap=True)
 
 
 def command_line(name: str, path: Path, *flags: str) -> str:
-    """A qtool command on a path, quoted for this system's shell."""
+    """Return a qtool command that takes a path, quoted for this system's shell."""
     place = f".{os.sep}{path}" if str(path)[0] == "-" else str(path)
     return shell_line(*_program(), *name.split(), place, *flags)
 
 
 def _program() -> list[str]:
-    """How this user can start qtool: a virtual environment that is not active is not on PATH."""
+    """Return the words that start qtool. An inactive virtual environment is not on PATH."""
     started_as, on_path = Path(sys.argv[0]), shutil.which("qtool")
     if started_as.stem == "qtool":
         is_on_path = on_path and Path(on_path).resolve().parent == started_as.resolve().parent

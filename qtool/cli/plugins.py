@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from qtool.cli import flags
-from qtool.cli.output import command, command_line
+from qtool.cli.output import Output, command, command_line
 from qtool.extras import pip
 from qtool.plugin.options import describe
 from qtool.plugin.registry import CONTRACTS, Entry, installed
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 _STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
 _FUNDAMENTAL = {"loading", "options", "shapes"}
-"""Once one of these has failed, the others would only fail in the same way."""
+"""If one of these checks fails, the rest are skipped: they would fail for the same reason."""
 
 
 @app.callback(invoke_without_command=True)
@@ -45,13 +45,14 @@ def plugins(context: typer.Context, as_json: flags.Json = False) -> None:
 
 @app.command()
 def new(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="Of the package and its plugin.")],
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The new package's name.")],
     categories: Annotated[
         list[str] | None,
         typer.Option(
             "--category",
             metavar="CATEGORY",
-            help=f"{', '.join(CONTRACTS)} or all; may be repeated. Default: exploration.",
+            help=f"Include a plugin of this category: {', '.join(CONTRACTS)} or all. "
+            "May be repeated. Default: exploration.",
             autocompletion=lambda: [*CONTRACTS, "all"],
         ),
     ] = None,
@@ -61,13 +62,13 @@ def new(
         package, folder = Package(name, read_categories(categories or ["exploration"])), Path(name)
         package.write(folder)
         source = folder / "src" / package.module
-        output.console.print(Text(f"Wrote {folder}. Its code is in {source}. Next:", "bold"))
+        output.say((f"Wrote {folder}. Its code is in {source}. Next:", "bold"))
         for line in (
             pip("install", "-e", f"./{name}"),
             command_line("plugins test", folder),
             command_line("train", folder / "recipe.toml"),
         ):
-            output.console.print(Text(f"  {line}", "cyan"), soft_wrap=True)
+            output.say((f"  {line}", "cyan"))
 
 
 def _to_json(entry: Entry) -> dict[str, Any]:
@@ -92,13 +93,9 @@ def _print_plugins(console: Console) -> None:
             options.add_column(style="dim", overflow="fold")
             for name, option in describe(entry.options).items():
                 default = "" if option["default"] is None else f" = {brief_toml(option['default'])}"
-                choices = (
-                    option["choices"] and f" One of: {', '.join(map(str, option['choices']))}."
-                )
-                required = " Required." if option["required"] else ""
-                options.add_row(
-                    Text(name + default), Text(option["help"] + (choices or "") + required)
-                )
+                choices = ", ".join(map(str, option["choices"] or ()))
+                notes = f" One of: {choices}." * bool(choices) + " Required." * option["required"]
+                options.add_row(Text(name + default), Text(option["help"] + notes))
             if options.rows:
                 console.print(Padding.indent(options, 2))
             console.print()
@@ -110,32 +107,34 @@ def run_checks(
         str,
         typer.Argument(
             metavar="NAME",
-            help="A package's folder or name. Or one plugin: `package:kind`, `file.py:Name`.",
+            help="A package's folder or name, or one plugin: `package:kind` or `file.py:Name`.",
         ),
     ],
     backend: flags.Backend = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Run the conformance kit on what a package registers."""
+    """Check that a package's plugins keep to their contracts."""
     with command(as_json=as_json) as output:
         from qtool.conformance.kit import checks
 
         results: list[dict[str, str]] = []
         for subject, own in groupby(checks(name, backend=backend), key=lambda c: c.subject):
-            outcomes, obstacle = {}, None
+            outcomes, skip_reason = {}, None
             for check in own:
                 with waiting(output.console, str(check)):
-                    outcomes[check.name] = ("skipped", obstacle) if obstacle else _run_check(check)
+                    outcomes[check.name] = (
+                        ("skipped", skip_reason) if skip_reason else _run_check(check)
+                    )
                 if outcomes[check.name][0] == "failed" and check.name in _FUNDAMENTAL:
-                    obstacle = f"Mend `{check.name}` first."
-            _print_checks(output.console, subject, outcomes)
+                    skip_reason = f"Fix `{check.name}` first."
+            _print_checks(output, subject, outcomes)
             results += [
                 {"subject": subject, "check": check, "outcome": outcome, "message": message}
                 for check, (outcome, message) in outcomes.items()
             ]
         counts = Counter(result["outcome"] for result in results)
         totals = ", ".join(f"{counts[outcome]} {outcome}" for outcome in _STYLES if counts[outcome])
-        output.console.print(Text(totals, "bold red" if counts["failed"] else "bold green"))
+        output.say((totals, "bold red" if counts["failed"] else "bold green"))
         output.json({"ok": not counts["failed"], "checks": results})
         if counts["failed"]:
             raise typer.Exit(1)
@@ -155,10 +154,10 @@ def _run_check(check: "Check") -> tuple[str, str]:
     return "passed", ""
 
 
-def _print_checks(console: Console, subject: str, outcomes: dict[str, tuple[str, str]]) -> None:
-    console.print(Text(subject, "bold"), soft_wrap=True)
+def _print_checks(output: Output, subject: str, outcomes: dict[str, tuple[str, str]]) -> None:
+    output.say((subject, "bold"))
     for outcome, message in dict.fromkeys(outcomes.values()):
         names = ", ".join(name for name in outcomes if outcomes[name] == (outcome, message))
-        console.print(Text.assemble((f"  {outcome:9}", _STYLES[outcome]), names), soft_wrap=True)
+        output.say((f"  {outcome:9}", _STYLES[outcome]), names)
         for line in message.splitlines():
-            console.print(Text(f"    {line}"), soft_wrap=True)
+            output.say(f"    {line}")

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
@@ -20,7 +19,7 @@ from qtool.advice.probe import probe
 from qtool.advice.starter import starter_recipe
 from qtool.backend import choose_backend, prepare_for_keras
 from qtool.cli import flags
-from qtool.cli.output import command, command_line
+from qtool.cli.output import Output, command, command_line
 from qtool.errors import InputError, suggest
 from qtool.plugin.references import names_a_file
 from qtool.recipe.kinds import SLOTS
@@ -43,20 +42,17 @@ def init(
     ],
     out: Annotated[
         Path | None,
-        typer.Option("-o", "--out", metavar="FILE", help="Default: named after the environment."),
+        typer.Option("-o", "--out", metavar="FILE", help="Write this file. Default: ENV.toml."),
     ] = None,
     set_: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="env.KEY=VALUE", help="As in `--set env.kwargs.size=8`."),
+        flags.Texts, flags.setting("Set a key, as in `--set env.kwargs.size=8`.", "env.KEY=VALUE")
     ] = None,
 ) -> None:
     """Write a commented recipe that suits an environment."""
     with command(as_json=False) as output:
         given = flags.assignments(set_)
         if others := given.tables.keys() - {"env"}:
-            raise InputError(
-                f"--set takes only keys of env here. Edit `{min(others)}` in the file."
-            )
+            raise InputError(f"--set takes only env keys here. Edit `{min(others)}` in the file.")
         prepare_for_keras(choose_backend(None))
         choice, _ = read_for_evaluation(from_overrides({"env.id": env}, "qtool init"), [given])
         name = re.sub(r"-v\d+$", "", re.split("[:/]", env)[-1]).lower()
@@ -66,24 +62,24 @@ def init(
         resolved = choice.to_table()
         keys = (k if k in resolved else ENV_ALIASES[k] for k in given.tables.get("env", ()))
         table = {key: resolved[key] for key in ("id", *keys)}
-        text = starter_recipe(table | {"id": _seen_from(path.parent, table["id"])}, probe(choice))
+        text = starter_recipe(table | {"id": _relative_to(path.parent, table["id"])}, probe(choice))
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(f"{path.parent} cannot be made: {error.strerror}.") from error
         with replacing(path) as partial:
             partial.write_text(text, encoding="utf-8")
-        output.console.print(Text(f"Wrote {path}. Next:", style="bold"), soft_wrap=True)
+        output.say((f"Wrote {path}. Next:", "bold"))
         for word in ("check", "train"):
-            output.console.print(Text(f"  {command_line(word, path)}", "cyan"), soft_wrap=True)
+            output.say((f"  {command_line(word, path)}", "cyan"))
 
 
-def _seen_from(folder: Path, env: str) -> str:
-    """A file's path is made relative to the recipe, so that the two can move together."""
+def _relative_to(folder: Path, env: str) -> str:
+    """Make an environment file's path relative to the recipe, so that both can move together."""
     if not names_a_file(env):
         return env
     file, _, name = env.rpartition(":")
-    with suppress(ValueError):  # it is on another of Windows's drives
+    with suppress(ValueError):  # on Windows, the file may be on another drive
         file = os.path.relpath(file, folder.resolve())
     return f"{Path(file).as_posix()}:{name}"
 
@@ -94,34 +90,33 @@ def check(
     backend: flags.Backend = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Try a recipe and its environment, and show the plan. Nothing is trained."""
+    """Check a recipe and its environment, and show the plan, without training."""
     with command(as_json=as_json) as output:
         settings = read_recipe(recipe, flags.overrides(set_, {"backend": backend}))
         checkup = check_up(settings)
-        _print_checkup(output.console, settings, checkup)
+        _print_checkup(output, settings, checkup)
         output.json({"ok": checkup.ok, **asdict(checkup)})
         if not checkup.ok:
             raise typer.Exit(2)
 
 
-def _print_checkup(console: Console, recipe: Recipe, checkup: Checkup) -> None:
-    console.print(Text(recipe.name, style="bold"))
+def _print_checkup(output: Output, recipe: Recipe, checkup: Checkup) -> None:
+    output.console.print(Text(recipe.name, style="bold"))
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim")
     table.add_column(overflow="fold")
     for label, text in _plan(recipe, checkup).items():
         table.add_row(label, Text(text))
-    console.print(table, "")
+    output.console.print(table, "")
     for finding in checkup.findings:
-        level = (f"{finding.level}: ", _COLOURS[finding.level])
-        console.print(Text.assemble(level, finding.message), soft_wrap=True)
+        output.say((f"{finding.level}: ", _COLOURS[finding.level]), finding.message)
     if not checkup.findings:
-        console.print("Nothing wrong was found.", style="bold green")
+        output.say(("Nothing wrong was found.", "bold green"))
 
 
 def _random_play(checkup: Checkup) -> str:
     if (rate := checkup.env_steps_per_second) is None:
-        return "none, as it would be in real time"
+        return "skipped, because the environment runs in real time"
     mean = checkup.random_return
     return (
         f"{checkup.probed_episodes:,} episodes in {checkup.probed_steps:,} steps, "
@@ -141,14 +136,16 @@ def _plan(recipe: Recipe, checkup: Checkup) -> dict[str, str]:
         "Episodes": f"{env.count:,} at a time"
         + (f", of at most {longest:,} steps" if longest else ""),
         "Random play": _random_play(checkup),
-        "Parts": ", ".join(f"{getattr(recipe, name).kind.name} {name}" for name in list(SLOTS)[1:]),
+        "Plugins": ", ".join(
+            f"{getattr(recipe, name).kind.name} {name}" for name in list(SLOTS)[1:]
+        ),
         "Length": " or ".join(f"{limit:,} {unit}" for unit, limit in limits.items() if limit)
         + f", the first {train.warmup_steps:,} steps at random",
         "Updates": f"{train.updates:,} × {train.batch_size} samples "
         f"every {train.every_steps:,} steps"
         + (f", {checkup.updates:,} in all" if checkup.updates else ""),
         "Evaluation": f"{evaluation.episodes:,} episodes {when}" if when else "none",
-        "Memory": f"{gigabytes(checkup.replay_bytes)} for the replay, "
+        "Memory": f"{gigabytes(checkup.replay_bytes)} for the replay buffer, "
         f"of {gigabytes(checkup.memory_bytes)}",
     }
 
@@ -158,7 +155,7 @@ def recipes(
         str | None,
         typer.Argument(
             metavar="NAME",
-            help="Print this one, to read or to copy.",
+            help="Print this recipe, to read or to copy.",
             autocompletion=lambda: list(shipped_recipes()),
         ),
     ] = None,
@@ -177,7 +174,7 @@ def recipes(
         if as_json:
             output.json(listed)
         elif name:
-            typer.echo(shipped[name].read_bytes(), nl=False)  # as UTF-8, wherever it is sent
+            typer.echo(shipped[name].read_bytes(), nl=False)  # always UTF-8, whatever the locale
         else:
             table = Table.grid(padding=(0, 2))
             table.add_column(style="bold cyan", no_wrap=True)
@@ -185,23 +182,21 @@ def recipes(
             for recipe in listed:
                 table.add_row(recipe["name"], Text(recipe["summary"]))
             output.console.print(table, "")
-            output.console.print(
-                "`qtool train NAME` trains one, and `qtool recipes NAME` prints it."
-            )
+            output.console.print("`qtool train NAME` trains one; `qtool recipes NAME` prints it.")
 
 
 def _summary(path: Path) -> str:
-    """The first sentence of its comment."""
+    """Return the first sentence of a recipe's opening comment."""
     lines = takewhile(lambda line: line.startswith("# "), path.read_text("utf-8").splitlines())
     return re.split(r"(?<=\.) (?=[A-Z])", " ".join(line[2:] for line in lines))[0]
 
 
 def schema(
     out: Annotated[
-        Path | None, typer.Option("-o", "--out", metavar="FILE.json", help="Default: print it.")
+        Path | None, typer.Option("-o", "--out", metavar="FILE.json", help="Write this file.")
     ] = None,
 ) -> None:
-    """Give a JSON Schema of recipes, for your editor."""
+    """Print or write the JSON Schema of recipes, for your editor."""
     with command(as_json=out is None) as output:
         if out is None:
             return output.json(recipe_schema())
@@ -209,5 +204,5 @@ def schema(
         check_can_write("-o", path, ".json")
         with replacing(path) as partial:
             partial.write_text(json.dumps(recipe_schema(), indent=1), encoding="utf-8")
-        output.console.print(Text(f"Wrote {path}. Begin a recipe beside it with:", "bold"))
-        return output.console.print(Text(f"  #:schema ./{path.name}", "cyan"), soft_wrap=True)
+        output.say((f"Wrote {path}. Start a recipe in the same folder with this line:", "bold"))
+        return output.say((f"  #:schema ./{path.name}", "cyan"))

@@ -5,8 +5,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.text import Text
 
 from qtool.cli import flags
 from qtool.cli.output import Output, command, command_line
@@ -24,6 +22,7 @@ _ENDINGS = {
     "episodes": "Finished its episodes",
     "max_minutes": "Ran out of time",
     "stop_at": "Reached its goal",
+    "callback": "Stopped by a callback",
     "interrupted": "Interrupted and saved",
     "terminated": "Terminated and saved",
 }
@@ -32,13 +31,13 @@ _ENDINGS = {
 def train(
     recipe: flags.Recipe,
     set_: flags.Set = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", help="Instead of the recipe's.")] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="Use this seed.")] = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="The run folder. Default: a new one under `runs/`."),
     ] = None,
     init_from: Annotated[
-        str | None, typer.Option(metavar="CHECKPOINT", help="Start from this one's weights.")
+        str | None, typer.Option(metavar="CHECKPOINT", help="Start from this checkpoint's weights.")
     ] = None,
     tensorboard: Annotated[
         bool, typer.Option("--tensorboard", help="Also write event files for TensorBoard.")
@@ -59,13 +58,7 @@ def resume(
         Path, typer.Argument(metavar="RUN_DIR", help="The folder that `qtool train` wrote to.")
     ],
     set_: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--set",
-            metavar="KEY=VALUE",
-            help="Change a limit, as in `--set train.steps=200000`.",
-            autocompletion=flags.complete_assignment,
-        ),
+        flags.Texts, flags.setting("Change a limit, as in `--set train.steps=200000`.")
     ] = None,
     backend: flags.Backend = None,
     as_json: flags.Json = False,
@@ -78,14 +71,14 @@ def resume(
 
 
 def _finish(output: Output, recipe: Recipe, run: Run) -> None:
-    """Tell the result, and exit with a signal's status if one stopped the run."""
-    _print_summary(output.console, recipe, run)
+    """Print the result. If a signal stopped the run, exit with that signal's status."""
+    _print_summary(output, recipe, run)
     output.json(run_to_json(run))
     if run.stop_reason in SIGNALS:
         raise typer.Exit(128 + SIGNALS[run.stop_reason])
 
 
-def _print_summary(console: Console, recipe: Recipe, run: Run) -> None:
+def _print_summary(output: Output, recipe: Recipe, run: Run) -> None:
     rows, epsilon = {}, recipe.eval.epsilon
     episodes = f"episodes at ε = {epsilon:g}" if epsilon else "greedy episodes"
     if run.best_return is not None:
@@ -104,21 +97,17 @@ def _print_summary(console: Console, recipe: Recipe, run: Run) -> None:
     if run.solved_at_step is not None:
         rows["Solved"] = f"at step {run.solved_at_step:,}, after {run.solved_at_episode:,} episodes"
     if run.learning_stopped_at_step is not None:
-        rows["Learning"] = f"stopped at step {run.learning_stopped_at_step:,}; play went on"
+        rows["Learning"] = f"stopped at step {run.learning_stopped_at_step:,}; acting continued"
     phases = sorted(run.timings.items(), key=lambda phase: -phase[1])
     times = [f"{phase} {duration(seconds)}" for phase, seconds in phases]
     rows["Time"] = f",\n{'':10}".join(", ".join(times[i : i + 3]) for i in range(0, len(times), 3))
     rows["Files"] = f"{run.run_dir} (best.keras, last.keras, recipe.toml and the logs)"
     rows["Next"] = _next_command(recipe, run)
 
-    headline = (
-        f"{_ENDINGS[run.stop_reason]} after {run.steps:,} steps, {run.episodes:,} episodes "
-        f"and {run.updates:,} updates, in {duration(run.seconds)}."
-    )
-    console.print(Text(headline, style="bold"), soft_wrap=True)
+    counts = f"{run.steps:,} steps, {run.episodes:,} episodes and {run.updates:,} updates"
+    output.say((f"{_ENDINGS[run.stop_reason]} after {counts}, in {duration(run.seconds)}.", "bold"))
     for label, text in rows.items():
-        style = "bold cyan" if label == "Next" else ""
-        console.print(Text.assemble((f"{label:10}", "dim"), (text, style)), soft_wrap=True)
+        output.row(label, text)
 
 
 def _next_command(recipe: Recipe, run: Run) -> str:

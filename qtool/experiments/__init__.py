@@ -1,1 +1,1 @@
-"""Many runs: their processes, here or on a cluster, their statistics, and the search."""
+"""Experiments and hyperparameter searches: many runs, on this machine or on a cluster."""

@@ -8,7 +8,7 @@ import time
 import uuid
 import warnings
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -18,10 +18,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from qtool.errors import InputError, QtoolWarning, RunError
+from qtool.errors import InputError, RunError, warn
 from qtool.experiments import upload
 from qtool.experiments.executor import Executor
-from qtool.experiments.jobs import OUTCOME, Job, JobProgress, Outcome
+from qtool.experiments.jobs import OUTCOME, Job, JobProgress, OnProgress, Outcome
 from qtool.experiments.process import run_in_subprocess, usable_cores
 from qtool.extras import require_packages
 from qtool.plugin.references import ROOT_VARIABLE, below
@@ -30,35 +30,33 @@ from qtool.runs.folder import RunFolder
 
 _SECONDS_TO_CONNECT = 4
 _POLL_SECONDS = 0.25
-_POLLS_PER_HEAD_COUNT = 20
+_POLLS_PER_WORKER_CHECK = 20
 MAX_STATE_BYTES = 512 * 2**20
 
 
 class ClusterExecutor(Executor):
-    """Dask gives a lost worker's job to another, which begins it again."""
+    """Runs jobs on Dask workers. If a worker dies, Dask restarts its job on another."""
 
     def __init__(self, address: str, size: int | None, send: Sequence[Path]) -> None:
         self._address, self._send = address, send
         self._client = _connect(address)
-        super().__init__(size or max(self._count_the_threads(), 1))
+        super().__init__(size or max(self._count_threads(), 1))
         self._channel = f"qtool-{uuid.uuid4().hex}"
-        self._listeners: dict[str, Callable[[JobProgress], None]] = {}
-        self._client.subscribe_topic(self._channel, self._hear)
+        self._listeners: dict[str, OnProgress] = {}
+        self._client.subscribe_topic(self._channel, self._on_event)
 
-    def _hear(self, event: tuple[float, dict[str, Any]]) -> None:
-        news = event[1]
-        if tell := self._listeners.get(news["folder"]):
-            tell(
-                JobProgress(steps=news["steps"], done=news["done"], mean_return=news["mean_return"])
-            )
+    def _on_event(self, event: tuple[float, tuple[str, dict[str, Any]]]) -> None:
+        _, (folder, progress) = event
+        if on_progress := self._listeners.get(folder):
+            on_progress(JobProgress(**progress))
 
-    def _do(self, job: Job, tell: Callable[[JobProgress], None]) -> None:
-        if has_too_large_a_state(job.folder):
+    def _run(self, job: Job, on_progress: OnProgress) -> None:
+        if _state_is_too_large(job.folder):
             raise InputError(
-                f"{job.folder} has a state above {MAX_STATE_BYTES >> 20} MiB, which cannot travel. "
-                "Finish it without --scheduler, or delete it to begin that run anew."
+                f"{job.folder} has a state above {MAX_STATE_BYTES >> 20} MiB, too large to send. "
+                "Finish it without --scheduler, or delete it to restart that run."
             )
-        self._listeners[str(job.folder)] = tell
+        self._listeners[str(job.folder)] = on_progress
         try:
             result = self._result_of(job)
         finally:
@@ -68,27 +66,27 @@ class ClusterExecutor(Executor):
                 job.folder.mkdir(parents=True, exist_ok=True)
                 result.write(job.folder / OUTCOME)
             elif result:
-                unzip(result, job.folder)
+                _unzip(result, job.folder)
             else:
-                (job.folder / OUTCOME).unlink(missing_ok=True)  # of an earlier try
+                (job.folder / OUTCOME).unlink(missing_ok=True)  # left by an earlier attempt
 
     def _result_of(self, job: Job) -> bytes | Outcome | None:
-        """Its folder; or why none came; or nothing, if it was stopped with nothing to bring."""
+        """Return the zipped run folder, a failure, or nothing if the job stopped with no result."""
         from distributed import KilledWorker
 
-        parcel = job, zipped(job.folder), upload.pack(job.tables, self._send)
+        inputs = job, _zip(job.folder), upload.pack(job.tables, self._send)
         settings = {"home": str(Path.cwd()), "channel": self._channel, "release": version("qtool")}
         try:
             return self._wait_for(
-                self._client.submit(run_remote_job, *parcel, pure=False, **settings)
+                self._client.submit(run_remote_job, *inputs, pure=False, **settings)
             )
         except KilledWorker:
-            return Outcome(error="Each worker that took it was lost. It may need more memory.")
+            return Outcome(error="Every worker that ran it died. It may need more memory.")
         except Exception as error:
             if isinstance(error, CancelledError) or self._client.status != "running":
                 raise RunError(
-                    f"The scheduler at {self._address} was lost. What is finished is kept: start "
-                    "it again, and then this command."
+                    f"The scheduler at {self._address} was lost. Finished runs are kept. "
+                    "Restart the scheduler, then repeat this command."
                 ) from error
             if isinstance(error, OSError | WriteError):
                 return Outcome(error=f"On its worker: {error}")
@@ -101,7 +99,7 @@ class ClusterExecutor(Executor):
     def _wait_for(self, future: Any) -> bytes | None:
         from distributed import Event
 
-        # Not `result` with a timeout, which would also break off a long download.
+        # Poll, because a timeout on `result` would also abort a long download.
         for polls in count(1):
             if future.done():
                 break
@@ -112,15 +110,14 @@ class ClusterExecutor(Executor):
                 is_taken = any(future.key in keys for keys in self._client.processing().values())
                 if not (is_taken or self._client.who_has([future]).get(future.key)):
                     return future.cancel()
-            elif polls % _POLLS_PER_HEAD_COUNT == 0:
-                self._count_the_threads()
+            elif polls % _POLLS_PER_WORKER_CHECK == 0:
+                self._count_threads()
             time.sleep(_POLL_SECONDS)
         return future.result()
 
-    def _count_the_threads(self) -> int:
+    def _count_threads(self) -> int:
         if not (threads := sum(self._client.nthreads().values())):
-            message = f"Waiting for a worker. Start one with: dask worker {self._address}"
-            warnings.warn(message, QtoolWarning, stacklevel=1)
+            warn(f"Waiting for a worker. Start one with: dask worker {self._address}")
         return threads
 
     def close(self) -> None:
@@ -131,11 +128,11 @@ def _connect(address: str) -> Any:
     require_packages("--scheduler", {"distributed": "dask[distributed]"})
     from distributed import Client
 
-    for name in ("distributed", "distributed.client"):  # they log tracebacks of what we explain
+    for name in ("distributed", "distributed.client"):  # we report their errors ourselves
         logging.getLogger(name).setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", "Sending large graph")
-    with suppress(Exception):  # whatever answers there can say anything
-        # A client would wait for ever on a server of another kind, such as the dashboard's.
+    with suppress(Exception):  # an unknown server can cause any error
+        # Ask first: a Client would hang on another kind of server, such as the dashboard.
         if asyncio.run(asyncio.wait_for(_role_at(address), _SECONDS_TO_CONNECT)) == "Scheduler":
             return Client(address, timeout=_SECONDS_TO_CONNECT, set_as_default=False)
     raise InputError(
@@ -151,33 +148,37 @@ async def _role_at(address: str) -> str:
         return (await server.identity())["type"]
 
 
-def has_too_large_a_state(folder: Path) -> bool:
-    """Dask holds in memory all that travels."""
+def _state_is_too_large(folder: Path) -> bool:
+    """Check the size of a run's saved state, because Dask holds all that it sends in memory."""
     return sum(path.stat().st_size for path in RunFolder(folder).state.glob("*")) > MAX_STATE_BYTES
 
 
-def zipped(folder: Path) -> bytes:
+def _zip(folder: Path) -> bytes:
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
         for path in folder.rglob("[!.]*"):
             archive.write(path, path.relative_to(folder))
     return buffer.getvalue()
 
 
-def unzip(content: bytes, folder: Path) -> None:
-    """In the place of what the folder had."""
-    arrival = folder.with_name(f".arriving-{folder.name}")
-    shutil.rmtree(arrival, ignore_errors=True)
-    arrival.mkdir(parents=True)
+def _unzip(content: bytes, folder: Path) -> None:
+    """Replace a folder with the contents of a zip archive."""
+    partial = folder.with_name(f".arriving-{folder.name}")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        archive.extractall(arrival)
+        archive.extractall(partial)
     shutil.rmtree(folder, ignore_errors=True)
-    arrival.rename(folder)
+    partial.rename(folder)
 
 
 def run_remote_job(
-    job: Job, begun: bytes, files: dict[str, bytes], *, home: str, channel: str, release: str
+    job: Job, saved: bytes, files: dict[str, bytes], *, home: str, channel: str, release: str
 ) -> bytes:
-    """The task. `files` are laid out as at the user's, whose working folder is `home`."""
+    """Run a job on a Dask worker, and return its zipped run folder.
+
+    `saved` is the zipped folder to resume from. `files` are the user's, by their absolute paths on
+    the user's machine, where `home` is the working directory.
+    """
     from distributed import Event, get_worker
 
     if (own := version("qtool")) != release:
@@ -185,26 +186,23 @@ def run_remote_job(
     worker, stopping, name = get_worker(), Event(channel), str(job.folder)
     task = worker.state.tasks[worker.get_current_task()]
 
-    def tell(seen: JobProgress) -> None:
-        worker.log_event(channel, {"folder": name, **asdict(seen)})
-
     with TemporaryDirectory(dir=worker.local_directory) as scratch:
         root, job = Path(scratch, "files"), replace(job, folder=Path(scratch, "run"))
         below(root, Path(home)).mkdir(parents=True)
         for path, content in files.items():
             (place := below(root, Path(path))).parent.mkdir(parents=True, exist_ok=True)
             place.write_bytes(content)
-        unzip(begun, job.folder)
+        _unzip(saved, job.folder)
         run_in_subprocess(
             job,
+            lambda progress: worker.log_event(channel, (name, asdict(progress))),
+            lambda: task.state == "cancelled" or stopping.is_set(),
             threads=max(len(usable_cores()) // worker.state.nthreads, 1),
             variables={ROOT_VARIABLE: str(root)},
             working_folder=below(root, Path(home)),
-            tell=tell,
-            must_stop=lambda: task.state == "cancelled" or stopping.is_set(),
         )
-        if has_too_large_a_state(job.folder):
+        if _state_is_too_large(job.folder):
             if not job.outcome():
-                return b""  # what the user has can at least be resumed
+                return b""  # keep the user's older folder, which can be resumed
             shutil.rmtree(RunFolder(job.folder).state)
-        return zipped(job.folder)
+        return _zip(job.folder)

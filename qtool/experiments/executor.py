@@ -1,14 +1,14 @@
-"""Who does the jobs: this machine's cores, or a cluster."""
+"""The base class that runs several jobs at once, and its subclass for this machine."""
 
 import queue
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from functools import partial
+from pathlib import Path
 from typing import Any
 
-from qtool.experiments.jobs import Job, JobProgress, Outcome
+from qtool.experiments.jobs import Job, JobProgress, OnProgress, Outcome
 from qtool.experiments.process import run_in_subprocess, usable_cores
 from qtool.runs.signals import StopRequest
 
@@ -18,36 +18,32 @@ Task = Callable[[], Any]
 
 
 class Executor(ABC):
-    """Does tasks, `size` at a time, each on a thread that waits for its jobs."""
+    """Runs up to `size` tasks at once. A task is a function, on its own thread, that runs jobs."""
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.running: dict[str, tuple[Job, JobProgress]] = {}
-        """By the job's folder."""
+        self.running: dict[Path, tuple[Job, JobProgress]] = {}
+        """The running jobs and their progress, keyed by the job's folder."""
         self.stop_reason: str | None = None
         self._stopping = threading.Event()
 
-    def do(self, job: Job) -> Outcome | None:
-        """For a task to call. None if the executor was stopped first."""
+    def run(self, job: Job) -> Outcome | None:
+        """Run a job to its end, from within a task. Return None if the executor stopped first."""
         if self._stopping.is_set():
             return None
         try:
-            self._do(job, lambda seen: self.running.update({str(job.folder): (job, seen)}))
+            self._run(job, lambda now: self.running.update({job.folder: (job, now)}))
         finally:
-            self.running.pop(str(job.folder), None)
+            self.running.pop(job.folder, None)
         return job.outcome()
 
-    def tasks_for(self, jobs: Iterable[Job]) -> Iterator[Task]:
-        """Each gives its job and the outcome."""
-        return (partial(lambda job: (job, self.do(job)), job) for job in jobs)
-
     @abstractmethod
-    def _do(self, job: Job, tell: Callable[[JobProgress], None]) -> None: ...
+    def _run(self, job: Job, on_progress: OnProgress) -> None: ...
 
-    def work(self, tasks: Iterator[Task], tick: Callable[[], None]) -> Iterator[Any]:
-        """Their results as they come. A task is asked for only when it can begin.
+    def run_tasks(self, tasks: Iterator[Task], tick: Callable[[], None]) -> Iterator[Any]:
+        """Yield the tasks' results as they finish. The next task is taken only when it can start.
 
-        A signal stops the jobs, each once it is saved, and sets `stop_reason`.
+        A signal makes the running jobs save and stop, and sets `stop_reason`.
         """
         pool, pending = ThreadPoolExecutor(self.size), set[Future[Any]]()
         try:
@@ -71,24 +67,23 @@ class Executor(ABC):
             pool.shutdown()
 
     def close(self) -> None:  # noqa: B027
-        """Let go of any connection."""
+        """Close any connection."""
 
 
 class LocalExecutor(Executor):
-    """Each job has its own share of the cores."""
+    """Runs jobs on this machine, each pinned to its own share of the cores."""
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
         cores = usable_cores()
-        self._shares: queue.SimpleQueue[list[int]] = queue.SimpleQueue()
-        for place in range(size):
-            self._shares.put(cores[place::size] if size <= len(cores) else [])
+        self._core_sets: queue.SimpleQueue[list[int]] = queue.SimpleQueue()
+        for slot in range(size):
+            self._core_sets.put(cores[slot::size] if size <= len(cores) else [])
 
-    def _do(self, job: Job, tell: Callable[[JobProgress], None]) -> None:
-        cores = self._shares.get()
+    def _run(self, job: Job, on_progress: OnProgress) -> None:
+        cores = self._core_sets.get()
         try:
-            tell(JobProgress())
-            threads, must_stop = len(cores) or 1, self._stopping.is_set
-            run_in_subprocess(job, threads=threads, cores=cores, tell=tell, must_stop=must_stop)
+            on_progress(JobProgress())
+            run_in_subprocess(job, on_progress, self._stopping.is_set, len(cores) or 1, cores=cores)
         finally:
-            self._shares.put(cores)
+            self._core_sets.put(cores)

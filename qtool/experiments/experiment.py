@@ -13,12 +13,7 @@ from pydantic import BaseModel, Field
 from qtool.backend import choose_backend
 from qtool.errors import InputError
 from qtool.experiments import planning
-from qtool.experiments.jobs import (
-    EXPERIMENT,
-    Document,
-    Job,
-    Outcome,
-)
+from qtool.experiments.jobs import EXPERIMENT, Document, Job, Outcome, jobs_for
 from qtool.experiments.statistics import Results, results_of
 from qtool.recipe.reader import read_recipe
 from qtool.recipe.recipe import Recipe
@@ -31,12 +26,10 @@ _LONGEST_FOLDER_NAME = 60
 def read_variants(
     recipes: Sequence[str], overrides: Sequence[Source], vary: Sequence[str]
 ) -> list[Recipe]:
-    """Each recipe with each combination of the varied values, named for what it is."""
+    """Read each recipe with each combination of the --vary values, and name it after them."""
     choices = [_choices(text) for text in vary]
     if (count := len(recipes) * prod(map(len, choices))) > MAX_VARIANTS:
-        raise InputError(
-            f"That makes {count:,} recipes, and the limit is {MAX_VARIANTS:,}. Vary less."
-        )
+        raise InputError(f"That makes {count:,} recipes. The limit is {MAX_VARIANTS:,}: vary less.")
     if len({values[0].partition("=")[0] for values in choices}) < len(choices):
         raise InputError("--vary has a key twice. Give all its values in one: --vary KEY=A,B,C.")
     stems = [locate(recipe).stem for recipe in recipes]
@@ -53,7 +46,7 @@ def read_variants(
 
 
 def _choices(text: str) -> list[str]:
-    """KEY=A,B as KEY=A and KEY=B. A comma within brackets or quotes belongs to its value."""
+    """Split KEY=A,B into KEY=A and KEY=B. A comma in brackets or quotes does not split."""
     key, _, listed = (part.strip() for part in text.partition("="))
     values, depth = [""], 0
     for token in re.findall(r"""\"[^"]*"|'[^']*'|.""", listed):
@@ -70,59 +63,53 @@ def _choices(text: str) -> list[str]:
 
 
 class Variant(BaseModel):
+    """One of the recipes that an experiment compares, as experiment.json stores it."""
+
     name: str
     folder: str = Field(pattern=r"^[\w=-][\w.=-]*$")
     recipe: dict[str, Any]
     code: str
-    """A fingerprint of the user's files."""
+    """A hash of the user's code."""
 
 
 class Manifest(Document):
     episodes: int
-    """Of every score."""
+    """The number of episodes that each score averages."""
     arms: list[Variant] = Field(default=[])
 
 
 class Experiment:
-    """The caller holds the folder's lock."""
+    """The jobs of an experiment and their outcomes. The caller must hold the folder's lock."""
 
     def __init__(self, folder: Path, recipes: Sequence[Recipe], seeds: int, episodes: int | None):
         path = folder / EXPERIMENT
-        usual = Manifest(episodes=episodes or planning.episodes_of_a_score(recipes))
+        usual = Manifest(episodes=episodes or planning.default_episodes(recipes))
         manifest = Manifest.read(path) or usual
         if episodes not in (None, manifest.episodes):
             raise InputError(
                 f"The scores in {folder} are of {manifest.episodes:,} episodes. Leave out "
                 "--episodes, or choose another --out."
             )
-        self.episodes = manifest.episodes
+        self.episodes = episodes = manifest.episodes
         self.jobs: dict[str, list[Job]] = {}
-        """By the recipe's name."""
+        """Each recipe's jobs, keyed by the recipe's name."""
         self._folder = folder
-        self._variants = [
-            (r, _register(r, manifest, folder)) for r in (replace(r, tune={}) for r in recipes)
-        ]
+        recipes = [replace(recipe, tune={}) for recipe in recipes]
+        self._variants = [(recipe, _register(recipe, manifest, folder)) for recipe in recipes]
         for recipe, variant in self._variants:
-            tables, place = recipe.to_tables(), folder / variant.folder
-            self.jobs[recipe.name] = [
-                Job(
-                    name=recipe.name,
-                    tables=tables | {"seed": seed},
-                    folder=place / f"seed-{seed}",
-                    episodes=manifest.episodes,
-                )
-                for seed in planning.seeds_of(recipe, seeds)
-            ]
+            name, place = recipe.name, folder / variant.folder
+            tables, own = recipe.to_tables(), planning.seeds_of(recipe, seeds)
+            self.jobs[name] = jobs_for(tables, own, place, name=name, episodes=episodes)
         self.outcomes: dict[Path, Outcome] = {
             job.folder: outcome
             for job in self.in_order()
             if (outcome := job.outcome()) and outcome.score is not None
         }
-        """A run that failed is tried again."""
+        """Outcomes by job folder. Earlier failures are left out, so that they are retried."""
         manifest.write(path)
 
     def in_order(self) -> Iterator[Job]:
-        """Seed by seed, so that an experiment that is cut short still compares its recipes."""
+        """Yield the jobs seed by seed, so that a stopped experiment has runs of every recipe."""
         for jobs in zip(*self.jobs.values(), strict=True):
             yield from jobs
 
@@ -142,6 +129,7 @@ class Experiment:
 
 
 def _register(recipe: Recipe, manifest: Manifest, folder: Path) -> Variant:
+    """Return a recipe's entry in the manifest. A new recipe is added, with an unused folder."""
     name, tables = recipe.name, recipe.to_tables()
     for variant in manifest.arms:
         if variant.name == name:
@@ -151,7 +139,6 @@ def _register(recipe: Recipe, manifest: Manifest, folder: Path) -> Variant:
     taken = {variant.folder.lower() for variant in manifest.arms} | {"figures"}
     names = (plain if number == 1 else f"{plain}-{number}" for number in count(1))
     free = next(n for n in names if n.lower() not in taken and not (folder / n).exists())
-    manifest.arms.append(
-        Variant(name=name, folder=free, recipe=tables, code=planning.fingerprint(tables))
-    )
-    return manifest.arms[-1]
+    variant = Variant(name=name, folder=free, recipe=tables, code=planning.fingerprint(tables))
+    manifest.arms.append(variant)
+    return variant

@@ -1,8 +1,9 @@
-"""A job is one run of an experiment or a study: its record, its progress and its outcome."""
+"""Jobs, the single runs of an experiment or a study, and the JSON files that record them."""
 
 import csv
 import io
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -10,6 +11,7 @@ from typing import Any, Self
 from pydantic import BaseModel, Field
 
 from qtool.errors import InputError
+from qtool.recipe.tables import info_objective
 from qtool.runs import formats
 from qtool.runs.atomic import replacing
 
@@ -18,6 +20,8 @@ OUTCOME, OUTPUT = "outcome.json", "output.log"
 
 
 class Document(BaseModel):
+    """A JSON file with a format number: experiment.json, study.json or outcome.json."""
+
     format: int = formats.EXPERIMENT
 
     @classmethod
@@ -48,16 +52,18 @@ def check_folder_is_for(name: str, folder: Path) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """Train, or resume, and then score best.keras."""
+    """One run: train or resume, then score best.keras on fresh episodes."""
 
     name: str
     tables: dict[str, Any]
     """The resolved recipe, with its seed."""
     folder: Path
     episodes: int
-    """Of the score."""
+    """The number of episodes that the score averages."""
+    objective: str = "score"
+    """The study's --objective, which decides what `prune_below` is compared with."""
     prune_below: float | None = None
-    """Give up halfway if no evaluation until then has reached this."""
+    """Stop the run halfway if `best_by_halfway` is below this."""
     keep_state: bool = True
 
     @property
@@ -65,15 +71,22 @@ class Job:
         return self.tables["seed"]
 
     def outcome(self) -> "Outcome | None":
-        """None until it is over."""
+        """Read the job's outcome, or return None if the job has not ended."""
         return Outcome.read(self.folder / OUTCOME)
 
 
+def jobs_for(tables: dict[str, Any], seeds: range, folder: Path, **fields: Any) -> list[Job]:
+    """Make one job per seed, each in its own subfolder of `folder`."""
+    return [Job(tables=tables | {"seed": s}, folder=folder / f"seed-{s}", **fields) for s in seeds]
+
+
 class Outcome(Document):
-    """A score, or an error, or neither for a run that was given up."""
+    """How a job ended: with a score, with an error, or with neither if it was pruned."""
 
     score: float | None = None
     returns: list[float] = Field(default=[])
+    info: dict[str, float] = Field(default={})
+    """The mean of each number in the last `info` of the episodes that gave the score."""
     error: str | None = None
     has_diverged: bool = False
     warnings: list[str] = Field(default=[])
@@ -86,11 +99,14 @@ class Outcome(Document):
 
 @dataclass(frozen=True, kw_only=True)
 class JobProgress:
-    """A run that is under way, as its last report has it."""
+    """How far a running job is, according to the last row of its progress.csv."""
 
     steps: int = 0
     done: float = 0.0
     mean_return: float | None = None
+
+
+OnProgress = Callable[[JobProgress], None]
 
 
 def read_progress(job: Job) -> JobProgress:
@@ -110,25 +126,34 @@ def read_progress(job: Job) -> JobProgress:
 
 
 def best_by_halfway(job: Job) -> float | None:
-    """The highest evaluation in the first half of the run's steps or episodes, once that is over.
+    """Return the best evaluation in the first half of a run, or None until that half is over.
 
-    It is read from the logs, so it does not depend on when it is asked for.
+    The value is the objective's `info` number, negated if it is minimised, or else the mean return.
+    It is read from the logs, so it does not depend on when this is called.
     """
     train, ends = job.tables["train"], []
     if train.get("steps"):
         ends.append(train["steps"] // 2)
     if train.get("episodes"):
-        ends += [
-            int(r["step"]) for r in _rows(job.folder / "episodes.csv")[train["episodes"] // 2 :]
-        ]
+        later = _rows(job.folder / "episodes.csv")[train["episodes"] // 2 :]
+        ends += [int(row["step"]) for row in later]
     evaluations = _rows(job.folder / "evaluations.csv")
     if not (ends and evaluations and int(evaluations[-1]["step"]) > min(ends)):
         return None
-    return max((float(r["mean"]) for r in evaluations if int(r["step"]) <= min(ends)), default=None)
+    info = info_objective(job.objective)
+    column, sign = (f"info.{info[0]}", info[1]) if info else ("mean", 1)
+    early = (row.get(column) for row in evaluations if int(row["step"]) <= min(ends))
+    return max((sign * float(cell) for cell in early if cell), default=None)
+
+
+def logged_info_names(job: Job) -> set[str]:
+    """Return the names of the `info` numbers that a run's training episodes have given."""
+    columns = next(csv.reader(whole_lines(job.folder / "episodes.csv")), [])
+    return {column.removeprefix("info.") for column in columns if column.startswith("info.")}
 
 
 def whole_lines(path: Path) -> io.StringIO:
-    """Of a log that may be being written, or not be there yet."""
+    """Return the complete lines of a log, which may still be written to or may not exist yet."""
     try:
         text = path.read_text(encoding="utf-8-sig", errors="replace")
     except FileNotFoundError:

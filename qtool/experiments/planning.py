@@ -1,14 +1,13 @@
-"""What is settled before any job begins."""
+"""The checks and choices made before any job starts."""
 
 import hashlib
-import warnings
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from qtool.backend import choose_backend, prepare_for_keras
-from qtool.errors import InputError, QtoolWarning
+from qtool.errors import InputError, warn
 from qtool.experiments import upload
 from qtool.experiments.cluster import ClusterExecutor
 from qtool.experiments.executor import Executor, LocalExecutor
@@ -26,18 +25,13 @@ MAX_RUNS = 10_000
 
 
 def make_executor(
-    recipes: Sequence[Recipe],
-    *,
-    runs: int,
-    jobs: int | None,
-    scheduler: str | None,
-    send: Sequence[Path],
+    recipes: Sequence[Recipe], runs: int, jobs: int | None, address: str | None, send: list[Path]
 ) -> Executor:
-    """For up to so many runs at once. What would fail in every run is refused here."""
-    if scheduler is not None:  # this machine may lack what the environment needs
+    """Check the recipes, and make an executor: on the cluster at `address`, or else local."""
+    if address is not None:  # this machine may be unable to build the environment
         for recipe in recipes:
             upload.pack(recipe.to_tables(), send)
-        return ClusterExecutor(scheduler, jobs, send)
+        return ClusterExecutor(address, jobs, send)
     largest = max(map(_bytes_of_a_run, recipes))
     is_real_time = any(recipe.env.kind.plugin.is_real_time for recipe in recipes)
     fitting = 1 if is_real_time else min(len(usable_cores()), memory.memory_limit() // largest)
@@ -59,17 +53,19 @@ def seeds_of(recipe: Recipe, count: int) -> range:
     if count < 1:
         raise InputError(f"--seeds {count} leaves nothing to run. Ask for at least 1, better 10.")
     if recipe.seed + count - 1 > MAX_SEED:
-        raise InputError(f"The seeds from {recipe.seed} on pass the highest. Lower `seed`.")
+        raise InputError(
+            f"The seeds from {recipe.seed} on exceed the highest allowed. Lower `seed`."
+        )
     return range(recipe.seed, recipe.seed + count)
 
 
-def episodes_of_a_score(recipes: Sequence[Recipe]) -> int:
+def default_episodes(recipes: Sequence[Recipe]) -> int:
     is_real_time = any(recipe.env.kind.plugin.is_real_time for recipe in recipes)
     return EPISODES_IN_REAL_TIME if is_real_time else EPISODES
 
 
 def fingerprint(tables: dict[str, Any]) -> str:
-    """Of the user's code that a recipe runs."""
+    """Hash the user's code that a recipe runs."""
     contents = sorted(path.read_bytes() for path in upload.code_of(tables))
     return hashlib.sha256(b"\0".join(contents)).hexdigest()
 
@@ -78,16 +74,14 @@ def check_is_unchanged(recipe: Recipe, stored: dict[str, Any], folder: Path) -> 
     if changes := changes_since(stored, recipe, by_file_and_name):
         raise InputError(
             f"{folder} has runs of `{recipe.name}` with another {', '.join(changes)}, and they "
-            "must not be mixed with new ones. Put that back as it was, or choose another --out."
+            "must not be mixed with new ones. Undo the change, or choose another --out."
         )
 
 
 def warn_of_changed_code(recipe: Recipe, stored_code: str, folder: Path) -> None:
-    """Each run imports the files as they then are, so ask both before and after."""
+    """Warn if the code has changed. Call it before and after the runs: each imports it anew."""
     if stored_code != fingerprint(recipe.to_tables()):
-        warnings.warn(
-            f"The code of `{recipe.name}` has changed since {folder} was begun, so its runs may "
-            "differ in more than the seed. If the change affects learning, choose another --out.",
-            QtoolWarning,
-            stacklevel=1,
+        warn(
+            f"The code of `{recipe.name}` has changed since {folder} was started, so its runs may "
+            "differ in more than the seed. If the change affects learning, choose another --out."
         )

@@ -25,7 +25,7 @@ from qtool.experiments.jobs import (
     OUTCOME,
     OUTPUT,
     Job,
-    JobProgress,
+    OnProgress,
     Outcome,
     best_by_halfway,
     read_progress,
@@ -47,31 +47,32 @@ _THREAD_LIMITS = (
     "VECLIB_MAXIMUM_THREADS",
     "TF_NUM_INTRAOP_THREADS",
 )
-# The path comes first, because it says where qtool and the user's modules are.
+# The child reads sys.path first, to find qtool and the user's modules.
 _PROGRAM = (
     "import json, sys; sys.path[:] = json.loads(sys.stdin.readline()); "
     "from qtool.experiments.process import serve; serve()"
 )
-_SECONDS_FOR_AN_ORPHAN_TO_SAVE = 60
+_SECONDS_TO_WAIT_FOR_THE_LOCK = 60
+"""The process of an earlier, killed command may still be saving in the same folder."""
 
 
 def usable_cores() -> list[int]:
     process = psutil.Process()
-    is_known = hasattr(process, "cpu_affinity")  # not on macOS
+    is_known = hasattr(process, "cpu_affinity")  # macOS has no CPU affinity
     return process.cpu_affinity() if is_known else list(range(os.cpu_count() or 1))
 
 
 def run_in_subprocess(
     job: Job,
-    *,
+    on_progress: OnProgress,
+    must_stop: Callable[[], bool],
     threads: int,
+    *,
     cores: Sequence[int] = (),
     variables: Mapping[str, str] = {},
     working_folder: Path | None = None,
-    tell: Callable[[JobProgress], None],
-    must_stop: Callable[[], bool],
 ) -> None:
-    """Afterwards its folder has an outcome, or, if it had to stop, a run that can be resumed."""
+    """Run a job. Its folder then holds an outcome or, if it was stopped, a resumable run."""
     run = RunFolder(job.folder)
     with writing(job.folder):
         if run.recipe.exists() and not run.state.exists():  # there is nothing to resume from
@@ -88,14 +89,14 @@ def run_in_subprocess(
             stderr=output,
             cwd=working_folder,
             env={**os.environ, **limits, **variables},
-            start_new_session=True,  # one Ctrl-C must not come to it twice
+            start_new_session=True,  # or Ctrl-C would reach it twice: directly and through us
         )
     try:
-        _hand_over(job, child, cores)
+        _send_job(job, child, cores)
         while _is_running(child) and not (must_stop() or _should_prune(job)):
-            tell(read_progress(job))
+            on_progress(read_progress(job))
     finally:
-        _end(child)
+        _stop(child)
     if _should_prune(job):
         Outcome(steps=read_progress(job).steps).write(job.folder / OUTCOME)
     elif not (job.outcome() or must_stop()):
@@ -108,17 +109,15 @@ def run_in_subprocess(
         shutil.rmtree(run.state, ignore_errors=True)
 
 
-def _hand_over(job: Job, child: subprocess.Popen[bytes], cores: Sequence[int]) -> None:
+def _send_job(job: Job, child: subprocess.Popen[bytes], cores: Sequence[int]) -> None:
     assert child.stdin is not None
-    with suppress(psutil.Error, AttributeError):  # XLA counts its threads by these
+    with suppress(psutil.Error, AttributeError):  # XLA sizes its thread pool by the affinity
         if cores:
             psutil.Process(child.pid).cpu_affinity(list(cores))
-    messages = (
-        [str(Path(p).absolute()) for p in sys.path],
-        asdict(job) | {"folder": str(job.folder.resolve())},
-    )
-    with suppress(OSError):  # it has ended, which is reported
-        child.stdin.write("".join(f"{json.dumps(message)}\n" for message in messages).encode())
+    paths = [str(Path(path).absolute()) for path in sys.path]
+    fields = asdict(job) | {"folder": str(job.folder.resolve())}
+    with suppress(OSError):  # the child has died, which the caller reports
+        child.stdin.write(f"{json.dumps(paths)}\n{json.dumps(fields)}\n".encode())
         child.stdin.flush()
 
 
@@ -129,13 +128,12 @@ def _is_running(child: subprocess.Popen[bytes], wait_seconds: float = _POLL_SECO
 
 
 def _should_prune(job: Job) -> bool:
-    if job.prune_below is None:
-        return False
-    best = best_by_halfway(job)
-    return best is not None and best < job.prune_below
+    threshold = job.prune_below
+    return threshold is not None and (best := best_by_halfway(job)) is not None and best < threshold
 
 
-def _end(child: subprocess.Popen[bytes]) -> None:
+def _stop(child: subprocess.Popen[bytes]) -> None:
+    """Ask the child to save and stop by closing its stdin. Kill it if that takes too long."""
     assert child.stdin is not None
     with suppress(OSError):
         child.stdin.close()
@@ -145,6 +143,7 @@ def _end(child: subprocess.Popen[bytes]) -> None:
 
 
 def serve() -> None:
+    """Be the child process: read a job from stdin, run it and write its outcome."""
     claim_the_process()
     fields = json.loads(sys.stdin.readline())
     job = Job(**fields | {"folder": Path(fields["folder"])})
@@ -163,26 +162,26 @@ def serve() -> None:
 
 
 def _stop_when_the_input_closes(descriptor: int) -> None:
-    """As it also does when the parent is killed."""
+    """Stop the run when stdin closes, which also happens if the parent is killed."""
     os.read(descriptor, 1)
     if not is_stopping.is_set():  # a shutdown signals every process at once
         signal.raise_signal(signal.SIGTERM)
 
 
 def _train_and_score(job: Job) -> Outcome | None:
-    """None if it was stopped."""
+    """Return the job's outcome, or None if a signal stopped it."""
     folder, recipe, console = RunFolder(job.folder), read_tables(job.name, job.tables), Console()
-    with folder.locked(wait_seconds=_SECONDS_FOR_AN_ORPHAN_TO_SAVE):
+    with folder.locked(wait_seconds=_SECONDS_TO_WAIT_FOR_THE_LOCK):
         has_begun = folder.recipe.exists()
     warnings.filterwarnings("ignore", ".*had already finished")
     run = (resuming.resume if has_begun else launch)(recipe, job.folder, console)
     console.out(f"Saved at step {run.steps:,}: {run.stop_reason}", highlight=False)
     if run.stop_reason in SIGNALS:
         return None
-    # best.keras may be from before the user's files were moved.
+    # The user's files may have moved since best.keras was saved, so pass their current paths.
     places = {"env": recipe.eval_env.to_table()}
     places |= {name: {"kind": job.tables[name]["kind"]} for name in ("network", "agent")}
-    # Its episodes come from another stream of the seed than any that chose best.keras.
+    # Scoring has its own random stream, so these episodes played no part in choosing best.keras.
     score = score_checkpoint(
         folder.best,
         episodes=job.episodes,
@@ -194,4 +193,4 @@ def _train_and_score(job: Job) -> Outcome | None:
     )
     names = ("steps", "episodes", "seconds", "solved_at_step", "solved_at_episode")
     training: dict[str, Any] = {name: getattr(run, name) for name in names}
-    return Outcome(score=score.mean, returns=score.returns, **training)
+    return Outcome(score=score.mean, returns=score.returns, info=score.info, **training)

@@ -1,6 +1,6 @@
 """A hyperparameter search: choose trials with Optuna, run and prune them, confirm the best."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,98 +13,124 @@ from pydantic import BaseModel, Field
 
 from qtool.errors import InputError
 from qtool.experiments import planning
-from qtool.experiments.executor import Executor
+from qtool.experiments.executor import Executor, Task
 from qtool.experiments.jobs import (
     STUDY,
     Document,
     Job,
     Outcome,
     best_by_halfway,
+    has_a_goal,
+    jobs_for,
+    logged_info_names,
 )
 from qtool.experiments.space import Dimension, SearchSpace
+from qtool.experiments.statistics import mean_info
+from qtool.recipe.tables import info_objective
 from qtool.runs.atomic import replacing
+from qtool.runs.formatting import number
 from qtool.training import seeds
 
-Objective = Literal["score", "steps"]
-
 MAX_TRIALS = 2000
-HOPELESS_QUANTILE = 0.25
-FEWEST_TO_JUDGE_BY = 4
+_PRUNING_QUANTILE = 0.25
+_TRIALS_BEFORE_PRUNING = 4
 _RANDOM_TRIALS = 10
-_WORTH_OF_SOLVING = 1e15
+_MERIT_OF_SOLVING = 1e15
 SEEDS = 3
-MOST_FAILURES_IN_A_ROW = 3
+_MAX_FAILURES_IN_A_ROW = 3
 _SET_AT_THE_START = {"number", "point", "settings", "bars"}
+
+
+def check_objective(objective: str | None, tables: dict[str, Any]) -> None:
+    if objective == "steps" and not has_a_goal(tables):
+        raise InputError("--objective steps needs a goal. Set train.solved_at or eval.stop_at.")
+    if objective is not None and not (objective in ("score", "steps") or info_objective(objective)):
+        raise InputError(f"--objective {objective}: use score, steps, info.NAME or min:info.NAME.")
 
 
 class Trial(BaseModel):
     number: int
     point: dict[str, float]
-    """As Optuna has it."""
+    """The sampled parameters as Optuna sees them: an index for a value from a list."""
     settings: dict[str, Any]
     state: Literal["running", "complete", "pruned", "failed"] = "running"
     value: float | None = None
-    """The mean score of its runs, or the mean steps to solve of those that were solved."""
+    """The objective's mean over the runs. For `steps`, only the solved runs count."""
     solved: float = 0.0
-    """The share of its runs."""
+    """The share of the trial's runs that met the goal."""
     merit: float = 0.0
-    """Higher is better."""
+    """The number by which trials are ranked. Higher is better."""
     marks: dict[str, float] = {}
-    """How it stood at each stage of its seeds. Higher is better."""
+    """The intermediate results at each point where pruning is decided. Higher is better."""
     bars: dict[str, float] = {}
-    """Under which mark it is hopeless. They are set when it begins, so that it resumes the same."""
+    """The pruning threshold for each mark, fixed at the start so that a resumed trial repeats."""
     error: str | None = None
     may_be_retried: bool = False
-    """It failed, but not for its settings as far as can be told."""
+    """Whether the trial failed for a reason that seems unrelated to its settings."""
 
 
 class Study(Document):
-    """Optuna's own state is rebuilt from this, so a study outlives its versions."""
+    """The contents of study.json. Optuna's state is rebuilt from it, so any version can resume."""
 
     recipe: dict[str, Any]
     code: str
-    objective: Objective
+    objective: str = Field(pattern=r"^(score|steps|(min:)?info\.(?s:.+))$")
     seeds: int
     episodes: int
     trials: list[Trial] = Field(default=[])
 
-    def judge(self, trial: Trial, runs: list[Outcome]) -> None:
-        """In steps, more solved runs always win: an unsolved one may be short for being bad."""
+    def rate(self, trial: Trial, runs: list[Outcome]) -> None:
+        """Set a trial's `solved`, `value` and `merit` from the outcomes of its runs."""
         score = fmean(run.score or 0.0 for run in runs)
-        waits = [run.solved_at_step for run in runs if run.solved_at_step is not None]
-        trial.solved = len(waits) / len(runs)
-        if self.objective == "score":
+        steps = [run.solved_at_step for run in runs if run.solved_at_step is not None]
+        trial.solved = len(steps) / len(runs)
+        if info := info_objective(self.objective):
+            trial.value = mean_info(runs).get(info[0])
+            trial.merit = info[1] * (trial.value or 0.0)
+        elif self.objective == "score":
             trial.value = trial.merit = score
-        else:
-            trial.value = fmean(waits) if waits else None
-            trial.merit = trial.solved * _WORTH_OF_SOLVING - fmean(waits) if waits else score
+        else:  # More solved runs always win, and steps only break ties.
+            trial.value = fmean(steps) if steps else None
+            trial.merit = trial.solved * _MERIT_OF_SOLVING - fmean(steps) if steps else score
+
+    def describe(self, trial: Trial) -> str:
+        """Put a trial's value into words."""
+        name = self.objective.removeprefix("min:")
+        if trial.value is None:
+            return "not solved" if name == "steps" else f"no {name}"
+        if name == "steps":
+            return f"{trial.solved:.0%} solved in {number(trial.value)} steps"
+        return f"mean {name} {number(trial.value)}"
+
+    def has_a_value(self) -> bool:
+        return any(trial.value is not None for trial in self.trials)
 
     def ranked(self) -> list[Trial]:
-        """The complete trials, the best first."""
+        """Return the complete trials, best first."""
         complete = [trial for trial in self.trials if trial.state == "complete"]
         return sorted(complete, key=lambda trial: -trial.merit)
 
     def add_trial(self, space: list[Dimension], *, prunes: bool) -> Trial:
         point = self._ask(space)
         settings = {dimension.key: dimension.value_at(point[dimension.key]) for dimension in space}
-        bars = self._bars() if prunes else {}
-        self.trials.append(
-            Trial(number=len(self.trials), point=point, settings=settings, bars=bars)
-        )
-        return self.trials[-1]
+        bars = self._thresholds() if prunes else {}
+        trial = Trial(number=len(self.trials), point=point, settings=settings, bars=bars)
+        self.trials.append(trial)
+        return trial
 
-    def _bars(self) -> dict[str, float]:
+    def _thresholds(self) -> dict[str, float]:
         marks: dict[str, list[float]] = {}
         for trial in self.ranked():
             for stage, mark in trial.marks.items():
                 marks.setdefault(stage, []).append(mark)
         return {
-            stage: float(np.quantile(values, HOPELESS_QUANTILE))
+            stage: float(np.quantile(values, _PRUNING_QUANTILE))
             for stage, values in marks.items()
-            if len(values) >= FEWEST_TO_JUDGE_BY
+            if len(values) >= _TRIALS_BEFORE_PRUNING
         }
 
     def _ask(self, space: list[Dimension]) -> dict[str, float]:
+        """Tell Optuna all the trials so far, and ask it for the next parameters."""
         import optuna
         from optuna.trial import TrialState, create_trial
 
@@ -113,7 +139,7 @@ class Study(Document):
         sampler = optuna.samplers.TPESampler(seed=seed, n_startup_trials=_RANDOM_TRIALS)
         study = optuna.create_study(direction="maximize", sampler=sampler)
         distributions = {dimension.key: dimension.distribution() for dimension in space}
-        # A trial that diverged counts as pruned, for the sampler to keep away from it.
+        # A diverged trial is reported as pruned, so that the sampler avoids its settings.
         states = {"running": TrialState.RUNNING, "complete": TrialState.COMPLETE}
         for trial in (trial for trial in self.trials if not trial.may_be_retried):
             told = create_trial(
@@ -127,29 +153,31 @@ class Study(Document):
 
 
 class Search:
-    """The caller holds the folder's lock."""
+    """Runs a study's trials and saves their results. The caller must hold the folder's lock."""
 
     def __init__(
         self,
         folder: Path,
         space: SearchSpace,
         *,
-        objective: Objective | None,
+        objective: str | None,
         seeds: int | None,
         episodes: int | None,
     ) -> None:
         self._folder, self._space, self._failures = folder, space, 0
         self.keeps_failing = False
-        """No trial has been completed, and the cause seems to lie outside the settings."""
+        """True if no trial is complete and several failed for no fault of their settings."""
         recipe, tables = space.recipe, space.recipe.to_tables()
         self.study = Study.read(folder / STUDY) or Study(
             recipe=tables,
             code=planning.fingerprint(tables),
             objective=objective or "score",
             seeds=seeds or SEEDS,
-            episodes=episodes or planning.episodes_of_a_score([recipe]),
+            episodes=episodes or planning.default_episodes([recipe]),
         )
         planning.check_is_unchanged(recipe, self.study.recipe, folder)
+        if info_objective(self.study.objective) and not self.study.has_a_value():
+            self.study.objective = objective or self.study.objective  # it may have been misspelt
         for flag, given in {"objective": objective, "seeds": seeds, "episodes": episodes}.items():
             if given not in (None, stored := getattr(self.study, flag)):
                 raise InputError(
@@ -164,10 +192,8 @@ class Search:
     def warn_of_changed_code(self) -> None:
         planning.warn_of_changed_code(self._space.recipe, self.study.code, self._folder)
 
-    def tasks(
-        self, executor: Executor, trials: int, *, prunes: bool
-    ) -> Iterator[Callable[[], Trial]]:
-        """Those that were broken off, and then new ones until the study has that many."""
+    def tasks(self, executor: Executor, trials: int, *, prunes: bool) -> Iterator[Task]:
+        """Yield a task for each unfinished trial, then for new ones up to `trials` in all."""
         waiting = [t for t in self.study.trials if t.state == "running" or t.may_be_retried]
         while (waiting or len(self.study.trials) < trials) and not self.keeps_failing:
             if not waiting:
@@ -176,63 +202,69 @@ class Search:
             begun = waiting.pop(0)
             yield self._task(Trial(**begun.model_dump(include=_SET_AT_THE_START)), executor)
 
-    def _task(self, trial: Trial, executor: Executor) -> Callable[[], Trial]:
+    def _task(self, trial: Trial, executor: Executor) -> Task:
         for twin in self.study.ranked():
-            if twin.settings == trial.settings:  # on the same seeds, it would end the same
+            if twin.settings == trial.settings:  # the same seeds would give the same result
                 return partial(twin.model_copy, update={"number": trial.number})
         try:
-            return partial(self._try, trial, self._jobs(trial), executor)
-        except InputError as error:  # settings that are each right may not fit together
+            return partial(self._run_trial, trial, self.jobs(trial), executor)
+        except InputError as error:  # settings that are each valid may conflict
             return partial(trial.model_copy, update={"state": "failed", "error": str(error)})
 
     def record(self, trial: Trial) -> None:
         self._failures = self._failures + 1 if trial.may_be_retried else 0
-        self.keeps_failing |= self._failures >= MOST_FAILURES_IN_A_ROW and not self.study.ranked()
+        self.keeps_failing |= self._failures >= _MAX_FAILURES_IN_A_ROW and not self.study.ranked()
         self.study.trials[trial.number] = trial
         self.save()
 
-    def _jobs(self, trial: Trial, fresh_seeds: int = 0) -> list[Job]:
-        recipe, tried = self._space.with_settings(trial.settings), self.study.seeds
-        seeds = planning.seeds_of(recipe, tried + fresh_seeds)[tried if fresh_seeds else 0 :]
+    def jobs(self, trial: Trial, fresh_seeds: int = 0) -> list[Job]:
+        """Return a trial's jobs or, with `fresh_seeds`, jobs on seeds that no trial has used."""
+        recipe, study = self._space.with_settings(trial.settings), self.study
+        own = planning.seeds_of(recipe, study.seeds + fresh_seeds)[-(fresh_seeds or study.seeds) :]
         name = f"{'confirmation' if fresh_seeds else 'trial'}-{trial.number}"
-        return [
-            Job(
-                name=name,
-                tables=recipe.to_tables() | {"seed": seed},
-                folder=self._folder / name / f"seed-{seed}",
-                episodes=self.study.episodes,
-                keep_state=bool(fresh_seeds),
-            )
-            for seed in seeds
-        ]
+        tables, folder, keep = recipe.to_tables(), self._folder / name, bool(fresh_seeds)
+        shared = {"episodes": study.episodes, "objective": study.objective}
+        return jobs_for(tables, own, folder, name=name, keep_state=keep, **shared)
 
-    def _try(self, trial: Trial, jobs: list[Job], executor: Executor) -> Trial:
-        """Its seeds in turn. It may be pruned halfway through each, and between two."""
+    def _run_trial(self, trial: Trial, jobs: list[Job], executor: Executor) -> Trial:
+        """Run a trial's seeds in turn. It may be pruned halfway through a run, or between two."""
         runs = []
-        for number, job in enumerate(jobs, 1):
-            halfway, after = f"halfway through seed {number}", f"after seed {number}"
+        for count, job in enumerate(jobs, 1):
+            halfway, after = f"halfway through seed {count}", f"after seed {count}"
             if not (outcome := job.outcome()) or outcome.error:
-                outcome = executor.do(replace(job, prune_below=trial.bars.get(halfway)))
+                outcome = executor.run(replace(job, prune_below=trial.bars.get(halfway)))
             if outcome is None:
                 return trial
             if outcome.score is None:
                 trial.state, trial.error = "failed" if outcome.error else "pruned", outcome.error
                 trial.may_be_retried = bool(outcome.error) and not outcome.has_diverged
                 return trial
+            if missing := self._missing_objective(job, outcome):
+                trial.state, trial.error = "failed", missing
+                return trial
             if (best := best_by_halfway(job)) is not None:
                 trial.marks[halfway] = best
             runs.append(outcome)
-            self.study.judge(trial, runs)
+            self.study.rate(trial, runs)
             trial.marks[after] = trial.merit
-            if number < len(jobs) and trial.merit < trial.bars.get(after, trial.merit):
+            if count < len(jobs) and trial.merit < trial.bars.get(after, trial.merit):
                 trial.state = "pruned"
                 return trial
         trial.state = "complete"
         return trial
 
-    def confirmation(self, best: Trial, seeds: int) -> list[Job]:
-        """On seeds that no trial had: the best of many trials is also the luckiest on theirs."""
-        return self._jobs(best, fresh_seeds=seeds)
+    def _missing_objective(self, job: Job, outcome: Outcome) -> str | None:
+        """Explain why a run has no value for the objective. Raise if the name seems wrong."""
+        if not (info := info_objective(self.study.objective)) or info[0] in outcome.info:
+            return None
+        known = outcome.info.keys() | logged_info_names(job)
+        if info[0] in known or self.study.has_a_value():  # only some episodes give this number
+            return f"No scoring episode of seed {job.seed} ended with `{info[0]}` in its info."
+        raise InputError(
+            f"--objective {self.study.objective}: no episode of the first run ended with a number "
+            f"`{info[0]}` in its info. The numbers there are: {', '.join(sorted(known)) or 'none'}."
+            " Name one of them, or make the environment give this one."
+        )
 
     def write_best(self, best: Trial, remarks: Sequence[str]) -> Path:
         tables = self._space.with_settings(best.settings).to_tables()

@@ -1,7 +1,7 @@
 """The search space of `qtool tune`, read from a recipe's [tune] table."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -17,9 +17,6 @@ from qtool.recipe.sources import Source, from_overrides, locate, read_files
 
 _EXAMPLE = '"optimizer.learning_rate" = { low = 1e-4, high = 1e-2, log = true }'
 
-Takes = Callable[[str, float], bool]
-"""Whether a key may have a value."""
-
 
 class Range(Options):
     low: float
@@ -30,9 +27,7 @@ class Range(Options):
     @model_validator(mode="after")
     def _is_a_range(self) -> Self:
         if self.low >= self.high:
-            raise ValueError(
-                f"needs its `low` under its `high`, not {self.low:g} and {self.high:g}"
-            )
+            raise ValueError(f"needs `low` below `high`, not {self.low:g} and {self.high:g}")
         if self.log and self.low <= 0:
             raise ValueError("needs a `low` above 0 for log = true")
         if self.log and self.step:
@@ -42,7 +37,7 @@ class Range(Options):
 
 @dataclass(frozen=True)
 class Dimension:
-    """A key, and either a range or a list of values. Optuna sees such a value by its index."""
+    """A searched key, with a range or a list of values. Optuna picks from a list by index."""
 
     key: str
     values: Range | list[Any]
@@ -70,75 +65,67 @@ class Dimension:
         return span if isinstance(span, list) else [*map(self.value_at, (span.low, span.high))]
 
 
-def read_space(recipe: Recipe, origin: str, takes: Takes) -> list[Dimension]:
-    tables = recipe.to_tables()
-    try:
-        space = [_dimension(key, value, tables, takes) for key, value in _flat(recipe.tune, "")]
-    except InputError as error:
-        raise InputError(f"{origin}: {error}") from error
-    if not space:
-        raise InputError(
-            f"{origin} has nothing to search. Give it a [tune] table, with lines such as "
-            f'{_EXAMPLE} or "train.batch_size" = [32, 64].'
-        )
-    return space
-
-
-def _flat(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    """A dotted key without quotes, as --set has it, is nested. The later form counts."""
+def _flatten(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    """Yield the searched keys, dotted. Of a quoted and a nested spelling, the later one wins."""
     found: dict[str, Any] = {}
     for key, value in table.items():
         if isinstance(value, dict) and value and not value.keys() & Range.model_fields:
-            found |= dict(_flat(value, f"{prefix}{key}."))
+            found |= dict(_flatten(value, f"{prefix}{key}."))
         else:
             found[prefix + key] = value
     return ((key, value) for key, value in found.items() if prefix or value is not False)
 
 
-def _dimension(key: str, written: Any, tables: dict[str, Any], takes: Takes) -> Dimension:
-    if key.partition(".")[0] in ("seed", "tune", "extends"):
-        raise InputError(f"tune.{key} cannot be searched. Every trial gets the same --seeds.")
-    if isinstance(written, list) and written:
-        return Dimension(key, written)
-    if not isinstance(written, dict):
-        raise InputError(f"tune.{key} must be a list of values, or a range as in {_EXAMPLE}.")
-    try:
-        span = Range.model_validate(written)
-    except ValidationError as error:
-        raise InputError(explain(("tune", key), Range, chief_problem(error))) from None
-    now: Any = tables
-    for part in key.split("."):
-        now = now.get(part) if isinstance(now, dict) else None
-    if not all(number.is_integer() for number in (span.low, span.high, span.step or 1.0)):
-        return Dimension(key, span)
-    # { low = 0, high = 1 } is all between for a fraction, and { low = 1e3, ... } whole for steps.
-    looks_whole = type(now) is not float and {type(written[end]) for end in ("low", "high")} == {
-        int
-    }
-    return Dimension(key, span, is_whole=looks_whole or not takes(key, span.low + 0.5))
-
-
 class SearchSpace:
-    """Its files are read once, and every end of every range is found to be a valid setting."""
+    """A recipe and its searched keys. Each listed value and each end of a range is validated."""
 
     def __init__(self, source: str, overrides: Sequence[Source]) -> None:
         path = locate(source)
         self._source, self._files, self._overrides = source, read_files(path), overrides
         recipe = read_sources(path.stem, self._files, overrides)
         self.recipe = replace(recipe, backend=choose_backend(recipe.backend))
-        self.dimensions = read_space(recipe, source, self._takes)
+        try:
+            self.dimensions = [self._dimension(*item) for item in _flatten(recipe.tune, "")]
+        except InputError as error:
+            raise InputError(f"{source}: {error}") from error
+        if not self.dimensions:
+            raise InputError(
+                f"{source} has nothing to search. Give it a [tune] table, with lines such as "
+                f'{_EXAMPLE} or "train.batch_size" = [32, 64].'
+            )
         for dimension in self.dimensions:
             for value in dimension.extremes:
                 self.with_settings({dimension.key: value})
 
     def with_settings(self, settings: dict[str, Any]) -> Recipe:
-        """From the recipe as written, so that a share of the run follows a new length."""
+        """Resolve the recipe anew with a trial's settings, so that "50%" follows a new length."""
         changes = from_overrides(settings, f"{self._source}: [tune]")
         with warnings.catch_warnings(action="ignore"):
             recipe = read_sources(self.recipe.name, self._files, [*self._overrides, changes])
         return replace(recipe, backend=recipe.backend or self.recipe.backend, tune={})
 
-    def _takes(self, key: str, value: float) -> bool:
+    def _dimension(self, key: str, written: Any) -> Dimension:
+        if key.partition(".")[0] in ("seed", "tune", "extends"):
+            raise InputError(f"tune.{key} cannot be searched. Every trial gets the same --seeds.")
+        if isinstance(written, list) and written:
+            return Dimension(key, written)
+        if not isinstance(written, dict):
+            raise InputError(f"tune.{key} must be a list of values, or a range as in {_EXAMPLE}.")
+        try:
+            span = Range.model_validate(written)
+        except ValidationError as error:
+            raise InputError(explain(("tune", key), Range, chief_problem(error))) from None
+        now: Any = self.recipe.to_tables()
+        for part in key.split("."):
+            now = now.get(part) if isinstance(now, dict) else None
+        if not all(number.is_integer() for number in (span.low, span.high, span.step or 1.0)):
+            return Dimension(key, span)
+        # Whole ends can still mean a continuous range, as { low = 0, high = 1 } does for gamma.
+        has_int_ends = type(written["low"]) is type(written["high"]) is int
+        looks_whole = has_int_ends and type(now) is not float
+        return Dimension(key, span, looks_whole or not self._accepts(key, span.low + 0.5))
+
+    def _accepts(self, key: str, value: float) -> bool:
         try:
             self.with_settings({key: value})
         except InputError:

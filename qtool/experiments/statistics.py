@@ -15,39 +15,28 @@ from qtool.runs.formatting import number
 
 CONFIDENCE = 0.95
 FEWEST_SEEDS = 5
-"""With fewer, not even the lowest and the highest score enclose the median 9 times in 10."""
+"""With fewer seeds, even the range of all scores covers the median under 90% of the time."""
 ENOUGH_SEEDS = 10
-"""From here on the interval covers at about its stated rate."""
+"""With this many seeds, the interval's coverage is close to the stated 95%."""
 _RESAMPLES = 10_000
 _MOST_PERMUTED = 200
 _MOST_COMPARED_IN_ALL_PAIRS = 6
-HEADINGS = (
-    "recipe",
-    "seeds",
-    "mean",
-    "IQM",
-    "95% interval",
-    "solved",
-    "steps",
-    "episodes",
-    "failed",
-)
 
 
 def interquartile_mean(scores: Sequence[float]) -> float:
-    """The mean without the lowest and the highest quarter, rounded down to whole scores."""
+    """Average the scores without the lowest and highest quarter, rounded down to whole scores."""
     from scipy import stats
 
     return float(stats.trim_mean(scores, 0.25))
 
 
 def interval(scores: Sequence[float], resamples: int = _RESAMPLES) -> tuple[float, float] | None:
-    """The percentile bootstrap's, of the interquartile mean. None for a single score."""
+    """Return the percentile bootstrap interval of the IQM, or None for a single score."""
     from scipy import stats
 
     if len(scores) < 2:
         return None
-    with warnings.catch_warnings(action="ignore"):  # of scores that are all equal
+    with warnings.catch_warnings(action="ignore"):  # SciPy warns if all scores are equal
         found = stats.bootstrap(
             (np.sort(scores),),
             lambda drawn, axis: stats.trim_mean(drawn, 0.25, axis=axis),
@@ -62,23 +51,25 @@ def interval(scores: Sequence[float], resamples: int = _RESAMPLES) -> tuple[floa
 
 @dataclass(frozen=True, kw_only=True)
 class Summary:
-    """Of one recipe's runs. Where there are none to tell from, a figure is None."""
+    """The statistics of one recipe's runs. A statistic is None if there is no data for it."""
 
     name: str
     seeds: list[int]
-    """Those that have a score."""
+    """The seeds of the runs that have a score."""
     scores: list[float]
     mean: float | None
     iqm: float | None
     interval: tuple[float, float] | None
     solved: float | None
-    """The share of the runs that are over, failed ones included. None if the recipe has no goal."""
+    """The share of the ended runs, failed ones included, that met the recipe's goal, if any."""
     steps_to_solve: float | None
-    """The median, in which a run that is not solved counts as never."""
+    """The median over the runs, in which an unsolved run counts as infinite."""
     episodes_to_solve: float | None
     failed: int
     unfinished: int
     too_few_seeds: bool
+    info: dict[str, float]
+    """The mean of each `info` number, over the runs that have it."""
 
 
 def summarise(
@@ -94,33 +85,39 @@ def summarise(
         iqm=interquartile_mean(values) if values else None,
         interval=interval(values),
         solved=fmean(o.solved_at_step is not None for o in runs) if has_goal and runs else None,
-        steps_to_solve=_median_wait([o.solved_at_step for o in runs]),
-        episodes_to_solve=_median_wait([o.solved_at_episode for o in runs]),
+        steps_to_solve=_median_to_solve([o.solved_at_step for o in runs]),
+        episodes_to_solve=_median_to_solve([o.solved_at_episode for o in runs]),
         failed=sum(o.error is not None for o in runs),
         unfinished=unfinished,
         too_few_seeds=len(values) < FEWEST_SEEDS,
+        info=mean_info(runs),
     )
 
 
-def _median_wait(waits: list[int | None]) -> float | None:
-    middle = median([math.inf if wait is None else wait for wait in waits] or [math.inf])
+def mean_info(runs: Sequence[Outcome]) -> dict[str, float]:
+    names = dict.fromkeys(name for run in runs for name in run.info)
+    return {name: fmean(run.info[name] for run in runs if name in run.info) for name in names}
+
+
+def _median_to_solve(counts: list[int | None]) -> float | None:
+    middle = median([math.inf if count is None else count for count in counts] or [math.inf])
     return None if math.isinf(middle) else middle
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Comparison:
     first: str
     second: str
     probability: float
-    """That a run of the first scores above a run of the second. A tie counts half."""
+    """The chance that a run of `first` scores above a run of `second`. A tie counts half."""
     p_value: float
-    """Of Mann and Whitney's test, two-sided, before any correction."""
+    """The two-sided Mann-Whitney p-value, before any correction."""
     is_clear: bool
-    """At 5%, corrected for the number of comparisons (Benjamini and Hochberg)."""
+    """Whether the difference is significant at 5% after the Benjamini-Hochberg correction."""
 
 
 def compare(groups: Sequence[Sequence[Summary]]) -> list[Comparison]:
-    """Within each group: all pairs, or of many recipes the best with each other one."""
+    """Compare all pairs within each group or, in a large group, the best with each other one."""
     from scipy import stats
 
     pairs: list[tuple[Summary, Summary]] = []
@@ -131,20 +128,12 @@ def compare(groups: Sequence[Sequence[Summary]]) -> list[Comparison]:
         is_few = len(ranked) <= _MOST_COMPARED_IN_ALL_PAIRS
         pairs += combinations(ranked, 2) if is_few else [(ranked[0], s) for s in ranked[1:]]
     tests = [_rank_test(first.scores, second.scores) for first, second in pairs]
-    # The best was picked for being high, so the pairs that are not shown count too.
+    # The best recipe was picked after seeing the scores, so correct for the untested pairs too.
     p_values = [p for _, p in tests] + [1.0] * (possible - len(tests))
     corrected = stats.false_discovery_control(p_values)[: len(tests)] if tests else []
     return [
-        Comparison(
-            first=first.name,
-            second=second.name,
-            probability=probability,
-            p_value=p_value,
-            is_clear=bool(level < 1 - CONFIDENCE),
-        )
-        for (first, second), (probability, p_value), level in zip(
-            pairs, tests, corrected, strict=True
-        )
+        Comparison(first.name, second.name, *test, is_clear=bool(level < 1 - CONFIDENCE))
+        for (first, second), test, level in zip(pairs, tests, corrected, strict=True)
     ]
 
 
@@ -153,7 +142,7 @@ def _rank_test(first: list[float], second: list[float]) -> tuple[float, float]:
 
     both = np.array(first + second)
     wins, p_value = stats.mannwhitneyu(first, second)
-    # With ties SciPy approximates, and so with few seeds finds what is not there.
+    # With ties, SciPy's normal approximation gives false positives on few seeds.
     if min(len(first), len(second)) == 1:
         (alone,) = min(first, second, key=len)
         p_value = min(2 * np.mean(both <= alone), 2 * np.mean(both >= alone), 1)
@@ -169,9 +158,9 @@ class Results:
 
 
 def results_of(variants: dict[str, tuple[dict[str, Any], dict[int, Outcome], int]]) -> Results:
-    """From each recipe's tables, its outcomes by seed, and how many runs it has in all.
+    """Summarise each recipe, and compare those that share an environment.
 
-    Only scores in the same environment are compared.
+    `variants` maps a recipe's name to its tables, its outcomes by seed and its number of runs.
     """
     summaries, by_environment = [], dict[str, list[Summary]]()
     for name, (tables, outcomes, runs) in variants.items():
@@ -183,31 +172,31 @@ def results_of(variants: dict[str, tuple[dict[str, Any], dict[int, Outcome], int
 
 
 def table_of(results: Results) -> list[list[str]]:
-    """Headings and rows, without the columns that no recipe has anything in."""
-    rows = [list(HEADINGS), *map(_cells, results.recipes)]
-    used = [index for index in range(len(HEADINGS)) if any(row[index] for row in rows[1:])]
-    return [[row[index] or "-" for index in used] for row in rows]
+    """Return a row of headings and a row per recipe, without the columns that are all empty."""
+    rows = [_cells(summary) for summary in results.recipes]
+    used = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+    return [used, *([row[heading] or "-" for heading in used] for row in rows)]
 
 
-def _cells(summary: Summary) -> list[str]:
-    def figure(value: float | None) -> str:
+def _cells(summary: Summary) -> dict[str, str]:
+    def cell(value: float | None) -> str:
         return "" if value is None else number(value)
 
-    return [
-        summary.name,
-        str(len(summary.scores)),
-        figure(summary.mean),
-        figure(summary.iqm),
-        " to ".join(map(number, summary.interval or ())),
-        "" if summary.solved is None else f"{summary.solved:.0%}",
-        figure(summary.steps_to_solve),
-        figure(summary.episodes_to_solve),
-        str(summary.failed or ""),
-    ]
+    return {
+        "recipe": summary.name,
+        "seeds": str(len(summary.scores)),
+        "mean": cell(summary.mean),
+        "IQM": cell(summary.iqm),
+        "95% interval": " to ".join(map(number, summary.interval or ())),
+        "solved": "" if summary.solved is None else f"{summary.solved:.0%}",
+        "steps": cell(summary.steps_to_solve),
+        "episodes": cell(summary.episodes_to_solve),
+        "failed": str(summary.failed or ""),
+    }
 
 
 def legend_of(results: Results) -> str:
-    legend = "A score is a fresh evaluation of best.keras. The interval is the IQM's."
+    legend = "A score is a fresh evaluation of best.keras. The interval is that of the IQM."
     if any(summary.steps_to_solve for summary in results.recipes):
         legend += " Steps and episodes are the medians until solved."
     return legend
@@ -228,6 +217,6 @@ def verdicts(results: Results) -> Iterator[str]:
     elif any(0 < len(summary.scores) < ENOUGH_SEEDS for summary in results.recipes):
         yield f"With under {ENOUGH_SEEDS} seeds the interval is somewhat too narrow."
     if unfinished := sum(summary.unfinished for summary in results.recipes):
-        yield f"Runs not over yet: {unfinished:,}. Those that end first are often the best."
+        yield f"Unfinished runs: {unfinished:,}. The runs that end first are often the best ones."
     if any(summary.failed for summary in results.recipes):
-        yield "Failed runs have no score, which may flatter their recipe."
+        yield "Failed runs have no score, so their recipe may look better than it is."

@@ -1,4 +1,4 @@
-"""The user's files that a job needs on another machine."""
+"""Find the user's files that a job needs on another machine."""
 
 import ast
 import os
@@ -16,9 +16,9 @@ MAX_FILES = 10_000
 
 
 def code_of(tables: dict[str, Any]) -> list[Path]:
-    """The files that a recipe names, and the modules beside them that they import."""
+    """Return the Python files that a recipe names, and the local modules that they import."""
     files = set()
-    for reference in filter(names_a_file, _texts(tables)):
+    for reference in filter(names_a_file, _strings(tables)):
         path = Path(reference.rpartition(":")[0])
         if path.is_absolute() and path.is_file():
             files |= _with_imports(path)
@@ -26,7 +26,7 @@ def code_of(tables: dict[str, Any]) -> list[Path]:
 
 
 def pack(tables: dict[str, Any], more: Sequence[Path]) -> dict[str, bytes]:
-    """Contents by absolute path: the code, a checkpoint to start from, and `more`."""
+    """Read the recipe's code, its `train.init_from` and the paths in `more`, by absolute path."""
     files, size = dict[str, bytes](), 0
     if start := tables["train"].get("init_from"):
         more = [*more, checkpoint.locate(start)]
@@ -34,7 +34,7 @@ def pack(tables: dict[str, Any], more: Sequence[Path]) -> dict[str, bytes]:
         size += path.stat().st_size
         if size > MAX_BYTES or len(files) >= MAX_FILES:
             raise InputError(
-                f"With {path}, the files to send pass the limit of {MAX_BYTES >> 20} MiB or "
+                f"With {path}, the files to send exceed the limit of {MAX_BYTES >> 20} MiB or "
                 f"{MAX_FILES:,} files. Put large data on the workers, and name its path there."
             )
         files[str(path)] = path.read_bytes()
@@ -44,10 +44,8 @@ def pack(tables: dict[str, Any], more: Sequence[Path]) -> dict[str, bytes]:
 def _files_in(place: Path) -> Iterator[Path]:
     if not place.exists():
         raise InputError(f"--send {place}: there is no such file or folder.")
-    place = Path(os.path.normpath(place.absolute()))  # a link is sent as what it leads to
-    return (
-        (path for path in place.rglob("*") if path.is_file()) if place.is_dir() else iter([place])
-    )
+    place = Path(os.path.normpath(place.absolute()))  # a symlink is sent as its target's contents
+    yield from filter(Path.is_file, place.rglob("*")) if place.is_dir() else [place]
 
 
 def _with_imports(path: Path) -> set[Path]:
@@ -66,10 +64,10 @@ def _with_imports(path: Path) -> set[Path]:
 
 
 def _modules_named_in(file: Path) -> Iterator[tuple[int, str]]:
-    """With how many dots come first. Gymnasium's `register` names one in text, as "a.b:Name"."""
+    """Yield (relative level, name) of each import, and of each entry point such as "a.b:Name"."""
     try:
         tree = ast.parse(file.read_bytes())
-    except (SyntaxError, ValueError):  # running it will show the fault
+    except (SyntaxError, ValueError):  # importing the file will report the error
         return
     for node in ast.walk(tree):
         match node:
@@ -81,9 +79,9 @@ def _modules_named_in(file: Path) -> Iterator[tuple[int, str]]:
                 yield 0, text.partition(":")[0]
 
 
-def _texts(value: Any) -> Iterator[str]:
+def _strings(value: Any) -> Iterator[str]:
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
+            yield from _strings(item)
     elif isinstance(value, str):
         yield value

@@ -1,1 +1,1 @@
-"""Checkpoints as ONNX files, for programs that have no Keras."""
+"""Export checkpoints as ONNX files, for programs that have no Keras."""

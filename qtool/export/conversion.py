@@ -22,7 +22,7 @@ OPSET = 17
 
 
 def in_float32(model: Any, names: Sequence[str]) -> Callable[..., Any]:
-    """From each leaf's frames to Q-values. onnxruntime has no bfloat16 on a CPU."""
+    """Return the model as a float32 function, because onnxruntime has no bfloat16 on a CPU."""
     for layer in model._flatten_layers():
         if layer.compute_dtype == "bfloat16":
             layer.dtype_policy = "float32"
@@ -35,8 +35,8 @@ def in_float32(model: Any, names: Sequence[str]) -> Callable[..., Any]:
 
 
 def to_onnx(q_function: Callable[..., Any], frames: Mapping[str, Array]) -> Any:
-    """Its inputs are in the order of the frames."""
-    logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)  # onnxruntime says what is missing
+    """Convert a Q-function to an ONNX model whose inputs are in the order of `frames`."""
+    logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)  # onnxruntime reports missing ops
     logging.getLogger("tensorflow").setLevel(logging.ERROR)
     specs = [
         tf.TensorSpec((None, *array.shape[1:]), array.dtype, name=f"leaf_{index}")
@@ -50,7 +50,7 @@ def to_onnx(q_function: Callable[..., Any], frames: Mapping[str, Array]) -> Any:
 
 
 def _embed_constants(graph: Any, captures: Iterable[tuple[Any, Any]]) -> None:
-    """tf2onnx makes an input of a tensor that a layer holds, such as `Normalization`'s mean."""
+    """Embed the tensors that tf2onnx would make inputs of, such as `Normalization`'s mean."""
     held = {placeholder.name: value for value, placeholder in captures}
     for port in [port for port in graph.input if port.name in held]:
         graph.initializer.append(numpy_helper.from_array(held[port.name].numpy(), port.name))
@@ -58,7 +58,7 @@ def _embed_constants(graph: Any, captures: Iterable[tuple[Any, Any]]) -> None:
 
 
 def _replace_erfc(graph: Any) -> None:
-    """GELU has one, and ONNX only 1 − erf."""
+    """Rewrite Erfc, which GELU uses and ONNX lacks, as 1 − Erf."""
     for index, node in reversed(list(enumerate(graph.node))):
         if node.op_type == "Erfc":
             result, erf, one = (node.output[0] + suffix for suffix in ("", "/erf", "/one"))
@@ -68,26 +68,26 @@ def _replace_erfc(graph: Any) -> None:
 
 
 def wrap(network: Any, description: Description, *, policy: bool) -> Any:
-    """With the leaves' own names, and the metadata. `policy` adds the choice of an action."""
+    """Name the inputs and outputs, and add the metadata. `policy` adds the greedy action."""
     model = compose.add_prefix(network, "network/")  # no leaf's name has a slash
     graph, actions = model.graph, description.spaces.actions
     leaves, frames = description.spaces.leaves, [description.history] * (description.history > 1)
 
-    def free(name: str) -> str:
-        return free(f"{name}_") if name in [leaf.name for leaf in leaves] else name
+    def unused(name: str) -> str:
+        return unused(f"{name}_") if name in [leaf.name for leaf in leaves] else name
 
     inputs = [_port(leaf.name, leaf.dtype, *frames, *leaf.shape) for leaf in leaves]
-    outputs = [_port(q := free("q_values"), "float32", actions.count)]
-    joints = zip(inputs, graph.input, strict=True)
+    outputs = [_port(q := unused("q_values"), "float32", actions.count)]
+    pairs = zip(inputs, graph.input, strict=True)
     nodes = [
-        *(helper.make_node("Identity", [a.name], [b.name]) for a, b in joints),
+        *(helper.make_node("Identity", [a.name], [b.name]) for a, b in pairs),
         *graph.node,
         helper.make_node("Identity", [graph.output[0].name], [q]),
     ]
     table = np.array([actions.decode(number) for number in range(actions.count)], np.int64)
     if policy:
-        inputs.append(_port(mask := free(MASK_KEY), "bool", actions.count))
-        outputs.insert(0, _port(action := free("action"), "int64", *actions.shape))
+        inputs.append(_port(mask := unused(MASK_KEY), "bool", actions.count))
+        outputs.insert(0, _port(action := unused("action"), "int64", *actions.shape))
         constants = {"policy/never": np.array(-np.inf, np.float32), "policy/table": table}
         graph.initializer.extend(numpy_helper.from_array(a, name) for name, a in constants.items())
         nodes += [
@@ -119,7 +119,7 @@ def _port(name: str, dtype: str, *shape: int) -> Any:
 
 
 def ports(model: Any) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """The inputs and the outputs."""
+    """Describe the model's inputs and outputs: their names, dtypes and shapes."""
 
     def describe(port: Any) -> dict[str, Any]:
         tensor = port.type.tensor_type
@@ -133,9 +133,9 @@ def ports(model: Any) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
 
 
 def q_values(model: Any, frames: Mapping[str, Array], actions: int) -> Array:
-    """As onnxruntime computes them."""
+    """Compute the Q-values with onnxruntime."""
     settings = onnxruntime.SessionOptions()
-    settings.log_severity_level = 4  # it raises what it would log
+    settings.log_severity_level = 4  # its errors are raised anyway
     session = onnxruntime.InferenceSession(
         model.SerializeToString(), settings, ["CPUExecutionProvider"]
     )

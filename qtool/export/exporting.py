@@ -1,6 +1,5 @@
-"""From a checkpoint to an ONNX file that is known to give its values."""
+"""Export a checkpoint as ONNX, and verify that the file gives the same Q-values."""
 
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qtool.backend import choose_backend, prepare_for_keras, start_keras
-from qtool.errors import InputError, QtoolWarning
+from qtool.errors import InputError, warn
 from qtool.experience.leaf import Leaf
 from qtool.experience.records import Array
 from qtool.extras import require_packages
@@ -18,7 +17,7 @@ from qtool.runs.loading import Consent, import_own_layers, load_model
 
 _ROWS = 16
 _TOLERANCE = 1e-3
-"""Of the largest Q-value. Rounding stays far below it, and a wrong conversion far above."""
+"""Relative to the largest Q-value. Rounding errors are far smaller, conversion bugs far larger."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +25,7 @@ class Exported:
     inputs: list[dict[str, Any]]
     outputs: list[dict[str, Any]]
     difference: float
-    """The largest between onnxruntime's Q-values and Keras's, on random observations."""
+    """The largest difference between onnxruntime's and Keras's Q-values on random observations."""
 
 
 def export_checkpoint(
@@ -35,7 +34,7 @@ def export_checkpoint(
     description = checkpoint.read_description(path)
     check_can_write("-o", out, ".onnx")
     require_packages("`qtool export`", {name: name for name in ("tf2onnx", "onnx", "onnxruntime")})
-    prepare_for_keras(backend := choose_backend("tensorflow"))  # the only one that tf2onnx reads
+    prepare_for_keras(backend := choose_backend("tensorflow"))  # tf2onnx reads no other
     import_own_layers(path, description.recipe, consent, moved)
     start_keras(backend)
     from qtool.export import conversion
@@ -48,26 +47,26 @@ def export_checkpoint(
     try:
         graph = conversion.wrap(conversion.to_onnx(q_function, frames), description, policy=policy)
         values = conversion.q_values(graph, frames, description.spaces.actions.count)
-    except Exception as error:  # neither library's failures have a base class
+    except Exception as error:  # neither library has a base class for its errors
         reason = " ".join(str(error).split())[:300].rstrip(".")
-        raise InputError(_cannot(path, reason)) from error
+        raise InputError(_cannot_convert(path, reason)) from error
     difference = float(np.abs(values - expected).max())
     if not difference <= _TOLERANCE * max(np.abs(expected).max(), 1e-3):
-        raise InputError(_cannot(path, f"its Q-values would be off by up to {difference:.3g}"))
+        raise InputError(
+            _cannot_convert(path, f"its Q-values would be off by up to {difference:.3g}")
+        )
     with replacing(out) as partial:
         partial.write_bytes(graph.SerializeToString())
     if description.preprocessing:
-        warnings.warn(
-            f"{out} has only the network. A program that uses it must do what the recipe's "
-            f"environment does around that: {'; '.join(description.preprocessing)}.",
-            QtoolWarning,
-            stacklevel=1,
+        warn(
+            f"{out} has only the network. A program that uses it must repeat the recipe's "
+            f"preprocessing: {'; '.join(description.preprocessing)}."
         )
     inputs, outputs = conversion.ports(graph)
     return Exported(inputs=inputs, outputs=outputs, difference=difference)
 
 
-def _cannot(path: Path, reason: str) -> str:
+def _cannot_convert(path: Path, reason: str) -> str:
     return (
         f"{path} cannot be converted to ONNX: {reason}. "
         "Build the network from operations that tf2onnx and onnxruntime support."

@@ -1,1 +1,1 @@
-"""Figures and a page from the logs of runs. It imports no Keras and runs none of a user's code."""
+"""Figures and an HTML page from the logs of runs. No Keras and no user code is imported."""

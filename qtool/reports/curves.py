@@ -1,4 +1,4 @@
-"""The numbers of the figures, as tables."""
+"""Compute the tables of numbers that the figures show."""
 
 from collections.abc import Sequence
 from statistics import median
@@ -10,70 +10,74 @@ from qtool.reports.logs import RunLogs
 
 POINTS = 300
 BAND = (10, 90)
-"""Percentiles."""
+"""The percentiles at the edges of a shaded band."""
 _STAGES = 5
 
+Metric = tuple[str, str]
+"""A log, by its name in `RunLogs`, and one of its columns."""
+RETURN = ("episodes", "return")
 
-def usual_window(runs: Sequence[RunLogs]) -> int:
-    """The recipes' own, unless that would flatten most of a short run."""
+
+def default_window(runs: Sequence[RunLogs]) -> int:
+    """Return the recipes' `train.window_episodes`, but at most a tenth of the median run."""
     own = min(run.tables["train"].get("window_episodes", 100) for run in runs)
     return min(own, max(int(median(len(run.episodes) for run in runs)) // 10, 1))
 
 
 def within_a_run(run: RunLogs, window: int) -> pd.DataFrame:
-    """The mean and the band of the returns in the window that ends at each episode."""
+    """Return the moving mean and the moving percentiles of one run's returns."""
     moving = run.episodes["return"].rolling(window, min_periods=1)
     low, high = (moving.quantile(percent / 100) for percent in BAND)
-    return run.episodes[["step", "episode", "seconds"]].assign(
-        mean=moving.mean(), low=low, high=high
-    )
+    axes = run.episodes[["step", "episode", "seconds"]]
+    return axes.assign(mean=moving.mean(), low=low, high=high)
 
 
-def curve(run: RunLogs, metric: str, axis: str, window: int) -> pd.Series:
-    """A metric by an axis, which is the index. Of equal places on the axis, the last counts."""
-    if metric == "return":
-        log = run.episodes.assign(mean=run.episodes["return"].rolling(window, min_periods=1).mean())
-    else:
-        log = run.evaluations if metric == "evaluation" else run.progress
-    column = "mean" if metric in ("return", "evaluation") else metric
+def curve(run: RunLogs, metric: Metric, axis: str, window: int) -> pd.Series:
+    """Return a metric indexed by an axis. A metric of episodes is smoothed over `window`."""
+    log, column = getattr(run, metric[0]), metric[1]
     if column not in log:
         return pd.Series(dtype=float)
-    return log.dropna(subset=column).groupby(axis)[column].last()
+    values = pd.to_numeric(log[column], errors="coerce").where(np.isfinite)
+    if metric[0] == "episodes":
+        values = values.rolling(window, min_periods=1).mean()
+    return values.groupby(log[axis]).last().dropna().rename("mean")
 
 
-def across_seeds(runs: Sequence[RunLogs], metric: str, axis: str, window: int) -> pd.DataFrame:
-    """Their mean and their band. A run that has ended keeps its last value: were it dropped, the
-    runs that stop once they are good would leave a curve of the worst."""
+def across_seeds(runs: Sequence[RunLogs], metric: Metric, axis: str, window: int) -> pd.DataFrame:
+    """Return the mean and the percentiles of a metric over several runs.
+
+    A run that has ended keeps its last value. Otherwise runs that stop early because they are good
+    would drop out, and the curve would show only the worst.
+    """
     curves = [(found, run) for run in runs if len(found := curve(run, metric, axis, window))]
     if not curves:
         return pd.DataFrame()
     ends = np.array([found.index[-1] for found, _ in curves])
-    places = np.unique(np.concatenate([found.index for found, _ in curves]))
-    if len(places) > POINTS:
-        places = np.linspace(places[0], places[-1], POINTS)
+    points = np.unique(np.concatenate([found.index for found, _ in curves]))
+    if len(points) > POINTS:
+        points = np.linspace(points[0], points[-1], POINTS)
     values = pd.DataFrame(
-        np.interp(places, found.index, found, np.nan, None if run.has_ended else np.nan)
+        np.interp(points, found.index, found, np.nan, None if run.has_ended else np.nan)
         for found, run in curves
     )
     low, high = (values.quantile(percent / 100) for percent in BAND)
-    going = (places[:, None] <= ends).sum(axis=1)
+    going = (points[:, None] <= ends).sum(axis=1)
     columns = {"mean": values.mean(), "low": low, "high": high, "runs": values.count()}
-    return pd.DataFrame({axis: places, **columns, "runs_going": going})
+    return pd.DataFrame({axis: points, **columns, "runs_going": going})
 
 
-def thinned(table: pd.DataFrame) -> pd.DataFrame:
-    """At most POINTS rows, with the first and the last."""
-    return table.iloc[np.linspace(0, len(table) - 1, min(len(table), POINTS)).round().astype(int)]
+def thinned(table: pd.DataFrame, most: int = POINTS) -> pd.DataFrame:
+    """Pick at most `most` evenly spaced rows, including the first and the last."""
+    return table.iloc[np.linspace(0, len(table) - 1, min(len(table), most)).round().astype(int)]
 
 
-def typical(runs: Sequence[RunLogs], window: int) -> RunLogs:
-    """The middle one by its last training returns."""
+def median_run(runs: Sequence[RunLogs], window: int) -> RunLogs:
+    """Return the run with the median final training return."""
     played = [run for run in runs if len(run.episodes)] or runs
-    ranked = sorted(played, key=lambda run: run.episodes["return"].tail(window).mean())
+    ranked = sorted(played, key=lambda run: run.last_return(window))
     return ranked[len(ranked) // 2]
 
 
 def values_at_stages(run: RunLogs) -> pd.DataFrame:
-    steps = run.values["step"].unique()
-    chosen = steps[np.linspace(0, len(steps) - 1, min(len(steps), _STAGES)).round().astype(int)]
+    chosen = thinned(run.values.drop_duplicates("step"), _STAGES)["step"]
     return run.values[run.values["step"].isin(chosen)]

@@ -2,7 +2,6 @@
 
 import json
 import tomllib
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
-from qtool.errors import InputError, QtoolWarning
+from qtool.errors import InputError, warn
 from qtool.experiments.experiment import Manifest
 from qtool.experiments.jobs import (
     EXPERIMENT,
@@ -27,18 +26,19 @@ from qtool.runs.signals import SIGNALS
 
 Ending = Literal["solved", "finished", "failed", "unfinished"]
 MAX_DEPTH = 4
-_NOT_OF_THE_RECIPE = ("seed", "tune")
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunLogs:
+    """The logs of one run, which may still be training."""
+
     tables: dict[str, Any]
     """The resolved recipe."""
     outcome: Outcome | None
-    """Only a run of an experiment or a study has one."""
+    """None unless the run belongs to an experiment or a study."""
     ending: Ending
     episodes: pd.DataFrame
-    """Like the next two, it has a column for each axis: step, episode and seconds."""
+    """This log and the next two each have the columns step, episode and seconds."""
     progress: pd.DataFrame
     evaluations: pd.DataFrame
     values: pd.DataFrame
@@ -47,6 +47,9 @@ class RunLogs:
     @property
     def seed(self) -> int:
         return self.tables["seed"]
+
+    def last_return(self, window: int) -> float:
+        return self.episodes["return"].tail(window).mean()
 
     @property
     def has_ended(self) -> bool:
@@ -62,12 +65,13 @@ def read_logs(path: Path) -> RunLogs:
         tables = {name: tables[name] for name in ("seed", "env", "train", "eval")} | tables
         result = json.loads(folder.manifest.read_bytes()).get("result", {})
         progress = _table(folder.progress, "step", "episodes", "seconds")
-        progress = progress.rename(columns={"episodes": "episode"})
+        # "episode" becomes the axis, so a plugin's metric of that name must make way.
+        progress = progress.rename(columns={"episode": "plugin_episode", "episodes": "episode"})
         episodes = _table(folder.episodes, "step", "episode", "return")
         evaluations = _table(folder.evaluations, "step", "mean")
         values, cells = _table(folder.values, "step", "time", "value"), _table(folder.map, "value")
     except (OSError, ValueError, LookupError) as error:
-        raise InputError(f"{path} has a file that is not as qtool wrote it ({error!r}).") from error
+        raise InputError(f"{path} has a damaged file ({error!r}).") from error
     for log, axis in ((episodes, "seconds"), (evaluations, "seconds"), (evaluations, "episode")):
         log[axis] = np.interp(log["step"], [0, *progress["step"]], [0, *progress[axis]])
     is_over = result.get("stop_reason", "interrupted") not in SIGNALS
@@ -93,7 +97,7 @@ def read_logs(path: Path) -> RunLogs:
 def _table(path: Path, *needed: str) -> pd.DataFrame:
     text = whole_lines(path)
     table = pd.read_csv(text) if text.getvalue() else pd.DataFrame(columns=needed)
-    return table.drop(columns="purpose", errors="ignore").astype(dict.fromkeys(needed, float))
+    return table.astype(dict.fromkeys(needed, float))
 
 
 @dataclass
@@ -104,8 +108,9 @@ class Group:
     tables: dict[str, Any]
     runs: list[RunLogs] = field(default_factory=list)
     outcomes: dict[int, Outcome] = field(default_factory=dict)
-    """By seed. A run that failed before its first step has one, and no logs."""
+    """Keyed by seed. A run that failed before its first step has an outcome but no logs."""
     is_of_a_study: bool = False
+    colour: str = ""
 
     @property
     def seeds(self) -> set[int]:
@@ -117,13 +122,11 @@ def find_groups(folders: Sequence[Path]) -> list[Group]:
     seen: set[Path] = set()
     for folder in folders:
         if not folder.is_dir():
-            raise InputError(
-                f"{folder} is no folder. Name the --out of `qtool train` or `experiment`."
-            )
+            raise InputError(f"{folder} is not a folder. Name the --out of a run or an experiment.")
         if not _search(folder.resolve(), groups, seen, depth=0):
             raise InputError(
                 f"There is no run in {folder}, or up to {MAX_DEPTH} folders deep in it. Name the "
-                "--out of `qtool train` or `qtool experiment`, once a run there has begun."
+                "--out of `qtool train` or `qtool experiment`, once a run there has started."
             )
     groups = [group for group in groups if group.runs or group.outcomes]
     for index, group in enumerate(groups):
@@ -133,14 +136,14 @@ def find_groups(folders: Sequence[Path]) -> list[Group]:
 
 
 def _search(folder: Path, groups: list[Group], seen: set[Path], depth: int) -> bool:
-    """Whether it has any run."""
+    """Add the runs in a folder to `groups`, and return whether it has any."""
     if (folder / "run.json").is_file():
         is_seed = folder.name.startswith("seed-")
         return _add(folder, None, (folder.parent if is_seed else folder).name, groups, seen)
     found = []
     if manifest := Manifest.read(folder / EXPERIMENT):
         for variant in manifest.arms:
-            groups.append(group := Group(variant.name, _of_the_recipe(variant.recipe)))
+            groups.append(group := Group(variant.name, _without_seed(variant.recipe)))
             runs = _subfolders(folder / variant.folder)
             found += [_add(run, group, variant.name, groups, seen) for run in runs]
     elif (folder / STUDY).is_file():  # a trial and its confirmation must not be pooled
@@ -148,7 +151,7 @@ def _search(folder: Path, groups: list[Group], seen: set[Path], depth: int) -> b
             groups.append(group := Group(trial.name, {}, is_of_a_study=True))
             found += [_add(run, group, trial.name, groups, seen) for run in _subfolders(trial)]
             if group.runs:
-                group.tables = _of_the_recipe(group.runs[0].tables)
+                group.tables = _without_seed(group.runs[0].tables)
             else:
                 groups.pop()
     elif depth < MAX_DEPTH:
@@ -166,9 +169,7 @@ def _add(path: Path, group: Group | None, name: str, groups: list[Group], seen: 
         return True
     seen.add(path)
     if len(seen) > MAX_RUNS:
-        raise InputError(
-            f"There are over {MAX_RUNS:,} runs, which is the limit. Name fewer folders."
-        )
+        raise InputError(f"There are over {MAX_RUNS:,} runs, the limit. Name fewer folders.")
     try:
         if not (path / "run.json").is_file():
             outcome, seed = Outcome.read(path / OUTCOME), path.name.removeprefix("seed-")
@@ -177,7 +178,7 @@ def _add(path: Path, group: Group | None, name: str, groups: list[Group], seen: 
             return False
         run = read_logs(path)
     except InputError as error:
-        warnings.warn(f"{error} It is left out.", QtoolWarning, stacklevel=1)
+        warn(f"{error} It is left out.")
         return False
     group = group or _group_for(run, name, groups)
     group.runs.append(run)
@@ -187,16 +188,15 @@ def _add(path: Path, group: Group | None, name: str, groups: list[Group], seen: 
 
 
 def _group_for(run: RunLogs, name: str, groups: list[Group]) -> Group:
-    """A second run of one seed is no further evidence, so it stands apart."""
-    tables = _of_the_recipe(run.tables)
+    """Find or add the group of a run's recipe. A repeated seed starts a new group."""
+    tables = _without_seed(run.tables)
     for group in groups:
-        if not (
-            group.is_of_a_study or run.seed in group.seeds or differences(group.tables, tables)
-        ):
+        is_open = not (group.is_of_a_study or run.seed in group.seeds)
+        if is_open and not differences(group.tables, tables):
             return group
     groups.append(Group(name, tables))
     return groups[-1]
 
 
-def _of_the_recipe(tables: dict[str, Any]) -> dict[str, Any]:
-    return {name: table for name, table in tables.items() if name not in _NOT_OF_THE_RECIPE}
+def _without_seed(tables: dict[str, Any]) -> dict[str, Any]:
+    return {name: table for name, table in tables.items() if name not in ("seed", "tune")}

@@ -111,7 +111,7 @@ def test_a_key_that_a_later_release_adds_is_no_change_at_its_default():
 
 def test_the_cores_are_shared_out(monkeypatch):
     monkeypatch.setattr("qtool.experiments.executor.usable_cores", lambda: [0, 2, 4, 6, 7])
-    shares = LocalExecutor(2)._shares
+    shares = LocalExecutor(2)._core_sets
     assert [shares.get(), shares.get()] == [[0, 4, 7], [2, 6]]
 
 

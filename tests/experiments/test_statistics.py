@@ -92,4 +92,4 @@ def test_only_recipes_of_one_environment_are_compared_and_few_seeds_are_said_to_
     comparison, caution, unfinished = statistics.verdicts(results)
     assert comparison.startswith("c beats a with probability 1.00: too few seeds to tell")
     assert "Under 5 seeds" in caution
-    assert "not over yet: 3" in unfinished
+    assert "Unfinished runs: 3" in unfinished

@@ -25,7 +25,7 @@ class Formula(Executor):
         super().__init__(1)
         self.done, self.before_each = [], lambda: None
 
-    def _do(self, job, tell):
+    def _run(self, job, tell):
         self.done.append(job)
         job.folder.mkdir(parents=True, exist_ok=True)
         if error := self.before_each():
@@ -132,7 +132,7 @@ def test_a_real_search_writes_a_recipe_that_trains_its_best_trial_again(cli):
 def test_a_hopeless_run_is_given_up_halfway():
     tables = quick_recipe({"train.steps": 30_000, "eval.every_steps": 1000}).to_tables()
     job = Job(name="a", tables=tables, folder=Path("run"), episodes=1, prune_below=501)
-    run_in_subprocess(job, threads=1, tell=lambda seen: None, must_stop=lambda: False)
+    run_in_subprocess(job, threads=1, on_progress=lambda progress: None, must_stop=lambda: False)
     assert (job.outcome().score, job.outcome().error) == (None, None)
     assert 15_000 < job.outcome().steps < 30_000
 
@@ -170,7 +170,7 @@ def test_the_shipped_search_moves_alpha_the_start_of_beta_and_the_rate():
     ("line", "message"),
     [
         ("", "has nothing to search"),
-        ('"agent.gamma" = { low = 0.9, high = 0.5 }', "`low` under its `high`"),
+        ('"agent.gamma" = { low = 0.9, high = 0.5 }', "`low` below `high`"),
         ('"agent.gamma" = { low = 0, high = 1, log = true }', "above 0 for log"),
         ('"agent.gamma" = { low = 0.5, high = 2 }', "agent.gamma = 2.0 must be at most 1"),
         ('"agent.gamma" = { low = 0.5, hihg = 1 }', "Did you mean `high`?"),

@@ -129,7 +129,7 @@ def with_returns(run, returns, ending="finished"):
 def test_a_run_that_has_ended_keeps_its_last_value_in_the_mean(lake, ending, last):
     run = read_logs(lake)
     runs = [with_returns(run, [0, 2, 4]), with_returns(run, [8, 10], ending)]
-    band = curves.across_seeds(runs, "return", "step", window=2)
+    band = curves.across_seeds(runs, curves.RETURN, "step", window=2)
     assert band.iloc[1].tolist() == pytest.approx([20, 5, 1.8, 8.2, 2, 2])
     assert band.iloc[2][["mean", "runs", "runs_going"]].tolist() == last
 
@@ -142,7 +142,7 @@ def test_the_band_within_a_run_is_of_each_window(lake):
 
 
 @pytest.mark.parametrize(
-    ("folder", "message"), [(".", "There is no run in"), ("x", "is no folder")]
+    ("folder", "message"), [(".", "There is no run in"), ("x", "is not a folder")]
 )
 def test_without_a_run_it_says_so(cli, folder, message):
     result = cli("report", folder)

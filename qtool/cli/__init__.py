@@ -2,7 +2,6 @@
 
 import io
 import sys
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import entry_points, version

@@ -11,6 +11,7 @@ from qtool.cli.output import Output, command, command_line
 from qtool.plugin.references import names_a_file
 from qtool.recipe.reader import read_recipe
 from qtool.recipe.recipe import Recipe
+from qtool.recipe.tables import info_objective
 from qtool.runs import resuming
 from qtool.runs.formatting import duration, number
 from qtool.runs.launch import launch
@@ -86,6 +87,9 @@ def _print_summary(output: Output, recipe: Recipe, run: Run) -> None:
             f"mean return {number(run.best_return)} over {recipe.eval.episodes} {episodes}, "
             f"at step {run.best_step:,}"
         )
+        if info := info_objective(recipe.eval.best_by or ""):
+            extreme = "highest" if info[1] > 0 else "lowest"
+            rows["Best"] += f", chosen by the {extreme} info.{info[0]}"
     if run.final_return is not None and (recipe.eval.final_episodes or run.best_step < run.steps):
         played = recipe.eval.final_episodes or recipe.eval.episodes
         rows["Final"] = f"mean return {number(run.final_return)} over {played} {episodes}"

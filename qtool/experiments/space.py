@@ -13,7 +13,7 @@ from qtool.plugin.options import Options
 from qtool.recipe.messages import chief_problem, explain
 from qtool.recipe.reader import read_sources
 from qtool.recipe.recipe import Recipe
-from qtool.recipe.sources import Source, from_overrides, locate, read_files
+from qtool.recipe.sources import Source, from_overrides, locate, read_files, value_at
 
 _EXAMPLE = '"optimizer.learning_rate" = { low = 1e-4, high = 1e-2, log = true }'
 
@@ -115,14 +115,11 @@ class SearchSpace:
             span = Range.model_validate(written)
         except ValidationError as error:
             raise InputError(explain(("tune", key), Range, chief_problem(error))) from None
-        now: Any = self.recipe.to_tables()
-        for part in key.split("."):
-            now = now.get(part) if isinstance(now, dict) else None
         if not all(number.is_integer() for number in (span.low, span.high, span.step or 1.0)):
             return Dimension(key, span)
         # Whole ends can still mean a continuous range, as { low = 0, high = 1 } does for gamma.
         has_int_ends = type(written["low"]) is type(written["high"]) is int
-        looks_whole = has_int_ends and type(now) is not float
+        looks_whole = has_int_ends and type(value_at(self.recipe.to_tables(), key)) is not float
         return Dimension(key, span, looks_whole or not self._accepts(key, span.low + 0.5))
 
     def _accepts(self, key: str, value: float) -> bool:

@@ -19,6 +19,7 @@ from qtool.experiments import statistics
 from qtool.experiments.statistics import Results, results_of
 from qtool.recipe.inline import inline_toml
 from qtool.recipe.recipe import differences
+from qtool.recipe.sources import value_at
 from qtool.reports import curves, plots
 from qtool.reports.logs import Group
 from qtool.reports.plots import Plot
@@ -122,11 +123,7 @@ def _differing(groups: Sequence[Group]) -> list[list[str]]:
     first = groups[0].tables
     keys = list(dict.fromkeys(key for group in groups for key in differences(first, group.tables)))
 
-    def cell(tables: Any, key: str) -> str:
-        for part in key.split("."):
-            if not (isinstance(tables, dict) and part in tables):
-                return ""
-            tables = tables[part]
-        return inline_toml(tables)
+    def cell(tables: dict[str, Any], key: str) -> str:
+        return "" if (value := value_at(tables, key)) is None else inline_toml(value)
 
     return [["recipe", *keys], *([g.name, *(cell(g.tables, key) for key in keys)] for g in groups)]

@@ -1,6 +1,10 @@
+import math
+import random
+from itertools import combinations
+from statistics import fmean
+
 import numpy as np
 import pytest
-from scipy import stats
 
 from qtool.experiments import statistics
 from qtool.experiments.jobs import Outcome
@@ -20,19 +24,57 @@ def test_a_worked_example():
     assert summarise("a", dict(enumerate(runs[3:])), has_goal=True).steps_to_solve is None
 
 
+def plain_iqm(scores):
+    cut = len(scores) // 4
+    return fmean(sorted(scores)[cut : len(scores) - cut])
+
+
+def wins(first, second):
+    return sum((a > b) + (a == b) / 2 for a in first for b in second)
+
+
 @pytest.mark.parametrize("seeds", [2, 5, 10, 31])
-def test_the_figures_are_scipys(seeds):
-    first, second = np.random.default_rng(seeds).normal(size=(2, seeds)) + np.array([[3], [2]])
-    found = summary(first.tolist())
-    assert found.iqm == pytest.approx(stats.trim_mean(first, 0.25))
-    expected = stats.bootstrap(
-        (first,), lambda x, axis: stats.trim_mean(x, 0.25, axis=axis), method="percentile", rng=7
-    )
-    assert found.interval == pytest.approx(expected.confidence_interval, abs=0.03)
-    (comparison,) = compare([[summary(second.tolist(), "b"), found]])
-    better, worse = (first, second) if comparison.first == "a" else (second, first)
-    assert comparison.probability == np.mean(better[:, None] > worse)
-    assert comparison.p_value == pytest.approx(stats.mannwhitneyu(first, second).pvalue)
+def test_the_iqm_and_its_interval_match_a_plain_bootstrap(seeds):
+    scores = np.random.default_rng(seeds).normal(3, size=seeds).tolist()
+    found, rng = summary(scores), random.Random(0)
+    assert found.iqm == pytest.approx(plain_iqm(scores))
+    resampled = sorted(plain_iqm(rng.choices(scores, k=seeds)) for _ in range(10_000))
+    assert found.interval == pytest.approx((resampled[250], resampled[-251]), abs=0.03)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ([3, 4], [1, 2]),
+        ([2, 5, 7, 8, 9], [0, 1, 3, 4, 6]),
+        ([2, 3, 3, 5], [1, 1, 2, 3]),
+        ([5], [1, 2, 3, 6]),
+    ],
+)
+def test_the_p_value_matches_a_count_of_all_ways_to_split_the_scores(first, second):
+    both, observed = first + second, wins(first, second)
+    splits = [
+        wins([both[i] for i in own], [s for i, s in enumerate(both) if i not in own])
+        for own in combinations(range(len(both)), len(first))
+    ]
+    (found,) = compare([[summary(second, "b"), summary(first)]])
+    assert (found.first, found.probability) == ("a", observed / (len(first) * len(second)))
+    assert found.p_value == pytest.approx(2 * fmean(split >= observed for split in splits))
+
+
+@pytest.mark.parametrize("seeds", [10, 31])
+def test_the_p_value_of_many_seeds_matches_the_normal_approximation(seeds):
+    first, second = np.random.default_rng(seeds).normal([[3], [2]], size=(2, seeds)).tolist()
+    (found,) = compare([[summary(second, "b"), summary(first)]])
+    assert found.probability == wins(first, second) / seeds**2
+    z = (wins(first, second) - seeds**2 / 2 - 0.5) / math.sqrt(seeds**2 * (2 * seeds + 1) / 12)
+    assert found.p_value == pytest.approx(math.erfc(z / math.sqrt(2)))
+
+
+def test_each_info_number_is_averaged_over_the_runs_that_have_it():
+    runs = [Outcome(score=0, info={"a": 1, "b": 5}), Outcome(score=0, info={"a": 2})]
+    runs.append(Outcome(error="It broke."))
+    assert summarise("a", dict(enumerate(runs)), has_goal=False).info == {"a": 1.5, "b": 5}
 
 
 LAWS = {
@@ -45,7 +87,7 @@ LAWS = {
 @pytest.mark.parametrize("law", LAWS.values(), ids=LAWS)
 def test_the_interval_of_ten_seeds_covers_the_truth_at_about_its_rate(law):
     rng = np.random.default_rng(0)
-    truth = stats.trim_mean(law(rng, 10**6), 0.25)
+    truth = np.sort(law(rng, 10**6))[250_000:750_000].mean()
     intervals = np.array([interval(law(rng, 10), resamples=1000) for _ in range(500)])
     assert 0.9 < np.mean((intervals[:, 0] <= truth) & (truth <= intervals[:, 1])) < 0.98
 

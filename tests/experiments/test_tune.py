@@ -1,8 +1,10 @@
 import json
 import math
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from qtool.experiments.executor import Executor
@@ -18,8 +20,11 @@ RATE = "tune.optimizer.learning_rate={ low = 1e-6, high = 1, log = true }"
 
 
 class Formula(Executor):
-    """In the place of training, so that a search of many trials takes a moment. The best
-    learning rate is 0.001, one above 0.2 fails, and a seed adds a hundredth of itself."""
+    """Replaces training with a formula, so that a search of many trials takes a moment.
+
+    The best learning rate is 0.001, one above 0.2 diverges, and a seed adds a hundredth of itself.
+    info["miss"] is the opposite of the score, and only good runs have info["rare"].
+    """
 
     def __init__(self):
         super().__init__(1)
@@ -33,7 +38,11 @@ class Formula(Executor):
         rate = job.tables["optimizer"]["learning_rate"]
         miss = abs(math.log10(rate) + 3)
         solved = round(100 + 100 * miss) if miss < 1 else None
-        found = Outcome(score=job.seed / 100 - miss, steps=10, solved_at_step=solved)
+        info = {"miss": miss} | ({"rare": miss} if miss < 1.5 else {})
+        found = Outcome(score=job.seed / 100 - miss, info=info, steps=10, solved_at_step=solved)
+        evaluations = f"step,mean,info.miss\n200,{-miss},{miss}\n400,0,0\n"
+        (job.folder / "evaluations.csv").write_text(evaluations)
+        (job.folder / "episodes.csv").write_text("step,info.miss,info.rare\n")
         return (Outcome(error="It diverged.", has_diverged=True) if rate > 0.2 else found).write(
             job.folder / OUTCOME
         )
@@ -96,6 +105,73 @@ def test_it_can_seek_the_fewest_steps_and_leave_pruning_out(cli, formula):
     assert "pruned" not in {trial["state"] for trial in found["trials"]}
 
 
+@pytest.mark.parametrize(("objective", "sign"), [("info.miss", 1), ("min:info.miss", -1)])
+def test_an_info_objective_ranks_and_prunes_the_trials(cli, formula, objective, sign):
+    found = tune(cli, 20, "--objective", objective)
+    complete = [trial for trial in found["trials"] if trial["state"] == "complete"]
+    for trial in complete:
+        assert trial["value"] == pytest.approx(abs(math.log10(*trial["settings"].values()) + 3))
+    assert found["best"] == max(complete, key=lambda trial: sign * trial["value"])
+    assert found["confirmation"]["value"] == pytest.approx(found["best"]["value"])
+    pruned = [trial for trial in found["trials"] if trial["state"] == "pruned"]
+    assert pruned
+    for trial in pruned:
+        earlier = [sign * t["value"] for t in complete if t["number"] < trial["number"]]
+        threshold = np.quantile(earlier, 0.25)
+        (job,) = (job for job in formula.done if job.name == f"trial-{trial['number']}")
+        assert job.prune_below == pytest.approx(threshold)
+        assert best_by_halfway(job) == pytest.approx(sign * trial["value"])
+        assert sign * trial["value"] < threshold
+
+
+def test_a_number_that_only_some_runs_give_fails_only_the_other_trials(cli, formula):
+    found = tune(cli, 12, "--objective", "info.rare", "--no-pruning")
+    assert any("with `rare` in its info" in (trial["error"] or "") for trial in found["trials"])
+    assert 0 < found["best"]["value"] < 1.5
+
+
+SHOP = '''
+import gymnasium
+
+class Shop(gymnasium.Env):
+    """A larger size gives a higher return, and also a higher cost."""
+
+    observation_space = action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, size=1.0):
+        self.size = size
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, self.size, True, False, {"cost": 3 * self.size, "open": True, "note": "text"}
+'''
+
+
+def test_a_real_search_by_an_info_number_that_disagrees_with_the_return(cli, write_recipe):
+    Path("shop.py").write_text(SHOP)
+    tables = {"env": {"id": "shop.py:Shop"}, "network": {"kind": "linear"}, "train": {"steps": 100}}
+    recipe = write_recipe(tables | {"tune": {"env.kwargs.size": {"low": 1.5, "high": 9.5}}})
+    words = "tune", recipe, "--trials", 2, "--seeds", 1, "--jobs", 1, "--out", "out", "--json"
+
+    misspelt = cli(*words, "--objective", "min:info.cots")
+    assert (misspelt.exit_code, "are: cost, open." in misspelt.stderr) == (2, True)
+    assert [path.name for path in Path("out").glob("trial-*")] == ["trial-0"]
+
+    result = cli(*words, "--objective", "min:info.cost")
+    found = json.loads(result.stdout)
+    small, large = sorted(trial["settings"]["env.kwargs.size"] for trial in found["trials"])
+    assert small < large
+    assert found["best"]["value"] == found["confirmation"]["value"] == pytest.approx(3 * small)
+    assert found["confirmation"]["mean"] == pytest.approx(small)
+    assert "On 1 fresh: mean info.cost" in Path("out/best.toml").read_text("utf-8")
+
+    assert cli(*words).stdout == result.stdout
+    changed = cli(*words, "--objective", "info.cost")
+    assert (changed.exit_code, "has --objective min:info.cost" in changed.stderr) == (2, True)
+
+
 def test_a_fault_outside_the_settings_burns_no_trials(cli, formula):
     whole = tune(cli, 6, "--no-pruning", out="whole")
     formula.before_each = lambda: "A package is missing."
@@ -132,7 +208,7 @@ def test_a_real_search_writes_a_recipe_that_trains_its_best_trial_again(cli):
 def test_a_hopeless_run_is_given_up_halfway():
     tables = quick_recipe({"train.steps": 30_000, "eval.every_steps": 1000}).to_tables()
     job = Job(name="a", tables=tables, folder=Path("run"), episodes=1, prune_below=501)
-    run_in_subprocess(job, threads=1, on_progress=lambda progress: None, must_stop=lambda: False)
+    run_in_subprocess(job, lambda progress: None, must_stop=lambda: False, threads=1)
     assert (job.outcome().score, job.outcome().error) == (None, None)
     assert 15_000 < job.outcome().steps < 30_000
 
@@ -147,6 +223,15 @@ def test_halfway_is_by_steps_or_episodes(limits, best):
     assert (
         best_by_halfway(Job(name="", tables={"train": limits}, folder=Path(), episodes=1)) == best
     )
+
+
+@pytest.mark.parametrize(
+    ("objective", "best"), [("info.a", 4), ("min:info.a", -2), ("info.b", None), ("steps", 7)]
+)
+def test_halfway_is_judged_by_the_objective(objective, best):
+    Path("evaluations.csv").write_text("step,mean,info.a\n10,5,4\n20,7,\n30,6,2\n40,9,9\n")
+    job = Job(name="", tables={"train": {"steps": 60}}, folder=Path(), episodes=1)
+    assert best_by_halfway(replace(job, objective=objective)) == best
 
 
 def test_what_a_key_holds_decides_whether_its_range_is_whole():
@@ -188,8 +273,12 @@ def test_a_bad_range_is_one_message(cli, write_recipe, line, message):
     assert not Path("out").exists()
 
 
-def test_the_fewest_steps_need_a_goal(cli):
-    result = cli(
-        "tune", QUICK, "--set", RATE, "--trials", 2, "--out", "out", "--objective", "steps"
-    )
-    assert (result.exit_code, "needs a goal" in result.stderr) == (2, True)
+@pytest.mark.parametrize(
+    ("objective", "message"),
+    [("steps", "needs a goal"), *((text, "min:info.NAME") for text in ("cost", "info.", ""))],
+)
+def test_a_bad_objective_is_one_message(cli, objective, message):
+    words = "--trials", 2, "--out", "out", "--objective", objective
+    result = cli("tune", QUICK, "--set", RATE, *words)
+    assert (result.exit_code, message in result.stderr) == (2, True)
+    assert not Path("out").exists()

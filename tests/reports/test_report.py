@@ -13,11 +13,12 @@ import pytest
 from PIL import Image
 
 import qtool
-from qtool.reports import curves
+from qtool.reports import curves, plots
 from qtool.reports.logs import find_groups, read_logs
 from tests.helpers import QUICK, rows
 
 NAME = "=<script>[red]=1+1 $x$"
+METRICS = [NAME, '../速 "a", é', "level", "episode"]
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +52,9 @@ class Page(HTMLParser):
 def test_it_has_every_figure_and_a_name_stays_text_everywhere(cli, lake):
     copy(lake, NAME)
     copy(lake, "other", gamma=0.5)
+    for log, prefix in {"episodes": "info.", "evaluations": "info.", "progress": ""}.items():
+        for run, own in {NAME: METRICS, "other": ["level"]}.items():
+            add_columns(f"{run}/{log}.csv", {prefix + name: [1, np.inf, 2] for name in own})
     result = cli("report", NAME, "other", "--format", "svg")
     assert NAME in result.stdout
     page, figures = Page(f"{NAME}/report.html"), Path(NAME, "figures")
@@ -64,6 +68,7 @@ def test_it_has_every_figure_and_a_name_stays_text_everywhere(cli, lake):
         "within-a-run",
         "values",
         "map",
+        *(f"{name}-by-steps" for name in ("info", "evaluation-info", "metrics")),
     }
     assert {path.stem for path in figures.glob("*.svg")} == names
     assert len(page.sources) == len(names)
@@ -75,7 +80,52 @@ def test_it_has_every_figure_and_a_name_stays_text_everywhere(cli, lake):
     for name in names:
         assert ElementTree.parse(figures / f"{name}.svg").getroot().tag.endswith("svg")
         assert {row["recipe"] for row in rows(figures / f"{name}.csv")} == {f"'{NAME}", "other"}
+    for name in ("info", "evaluation-info"):
+        drawn = {row["metric"] for row in rows(figures / f"{name}-by-steps.csv")}
+        assert drawn == {f"info.{metric}" for metric in METRICS}
+    drawn = {row["metric"] for row in rows(figures / "metrics-by-steps.csv")}
+    assert drawn == {f"'{NAME}", '../速 "a", é', "level", "plugin_episode"}
     assert rows(figures / "differences.csv")[1] == {"recipe": "other", "agent.gamma": "0.5"}
+
+
+def add_columns(path, columns):
+    table = pd.read_csv(path)
+    table = table.drop(columns=table.filter(like="info.").columns)
+    own = {name: np.resize(cells, len(table)) for name, cells in columns.items()}
+    pd.concat([table, pd.DataFrame(own)], axis=1).to_csv(path, index=False)
+
+
+def own_metrics(*folders, window=2):
+    groups = [replace(group, colour="red") for group in find_groups(list(map(Path, folders)))]
+    return {plot.name: plot for plot in plots.own_metrics(groups, window)}
+
+
+def test_an_info_number_is_averaged_over_the_runs_and_episodes_that_have_it(lake):
+    for seed, columns in enumerate(
+        [{"info.a": [1, np.nan, 3], "info.b": [np.nan]}, {"info.a": [5]}, {"info.c": [7]}]
+    ):
+        copy(lake, f"runs/{seed}", seed=seed)
+        add_columns(f"runs/{seed}/episodes.csv", columns)
+    data = own_metrics("runs")["info-by-steps"].data
+    assert list(data["metric"].unique()) == ["info.a", "info.c"]
+    a, c = (data[data["metric"] == name] for name in ("info.a", "info.c"))
+    assert a["mean"].tolist()[:4] == [3, 3, 4, 3.5]
+    assert (set(a["runs"]), set(c["runs"]), set(c["mean"])) == ({2}, {1}, {7})
+
+
+def test_a_constant_number_is_a_flat_line_despite_rounding(lake):
+    copy(lake, "run")
+    add_columns("run/episodes.csv", {"info.prob": [1 / 3, 0.33333333333333337, 0.333333333333]})
+    (axes,) = own_metrics("run")["info-by-steps"].figure.axes
+    assert np.ptp(axes.get_ylim()) > 0.01
+
+
+def test_the_csv_has_the_metrics_that_the_figure_has_no_room_for(lake, monkeypatch):
+    monkeypatch.setattr(plots, "MAX_PANELS", 5)
+    copy(lake, "run")
+    add_columns("run/progress.csv", {f"m{number}": [number] for number in range(7)})
+    plot = own_metrics("run")["metrics-by-steps"]
+    assert (len(plot.figure.axes), plot.data["metric"].nunique()) == (5, 7)
 
 
 def test_a_run_that_is_training_is_drawn_as_far_as_its_lines_are_whole(cli, lake):

@@ -151,6 +151,9 @@ def _draw_bands(axes: Any, groups: Sequence[Group], data: Any, axis: str, quanti
         solid = band["mean"].where(2 * band["runs_going"] >= len(group.runs))
         axes.plot(band[axis], solid, color=colour, marker="o" * (len(band) == 1))
         axes.plot(band[axis], band["mean"], color=colour, linestyle=":")
+    low, high = axes.get_ylim()
+    if high - low < 1e-9 * abs(high):  # a constant: do not magnify its rounding errors
+        axes.set_ylim(low - abs(low) / 20, high + abs(high) / 20)
     _label(axes, axis, quantity)
 
 

@@ -1,4 +1,4 @@
-"""A user's project whose runs can be held in mid-run, and ways to wait for things."""
+"""A user's project whose runs can be slowed down in mid-run, and helpers to wait for them."""
 
 import json
 import subprocess
@@ -55,7 +55,7 @@ episodes = 3
 
 
 def write_project(folder, name="world"):
-    """Its gate, which is open."""
+    """Write the project, and return its gate folder. A file "shut" there slows the runs down."""
     folder.mkdir(exist_ok=True)
     (gate := folder.resolve() / "gate").mkdir()
     (folder / "world.py").write_text(WORLD, encoding="utf-8")
@@ -75,7 +75,7 @@ def wait_for(condition, seconds=120):
 
 
 def held(gate):
-    """By process id, the file that each held run has its environment from."""
+    """Map the process id of each slowed run to the file that its environment came from."""
     return {int(mark.stem): mark.read_text() for mark in gate.glob("*.held") if mark.read_text()}
 
 

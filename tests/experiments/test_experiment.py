@@ -115,7 +115,7 @@ def test_the_cores_are_shared_out(monkeypatch):
     assert [shares.get(), shares.get()] == [[0, 4, 7], [2, 6]]
 
 
-def test_every_combination_of_varied_values_is_an_arm():
+def test_every_combination_of_varied_values_is_a_variant():
     vary = ["network.hidden=[8, 8],[4]", 'env.id = "Acrobot-v1", CartPole-v1']
     variants = read_variants([str(QUICK)], [], vary)
     assert [

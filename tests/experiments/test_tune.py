@@ -14,7 +14,8 @@ from qtool.experiments.space import SearchSpace
 from qtool.recipe.reader import read_recipe
 from qtool.recipe.sources import from_overrides
 from qtool.reports.logs import find_groups
-from tests.helpers import QUICK, quick_recipe
+from tests.experiments.kit import write_project
+from tests.helpers import QUICK
 
 RATE = "tune.optimizer.learning_rate={ low = 1e-6, high = 1, log = true }"
 
@@ -149,10 +150,11 @@ class Shop(gymnasium.Env):
 '''
 
 
-def test_a_real_search_by_an_info_number_that_disagrees_with_the_return(cli, write_recipe):
+def test_a_real_search_by_an_info_number_writes_its_best_trial_and_resumes(cli, write_recipe):
     Path("shop.py").write_text(SHOP)
-    tables = {"env": {"id": "shop.py:Shop"}, "network": {"kind": "linear"}, "train": {"steps": 100}}
-    recipe = write_recipe(tables | {"tune": {"env.kwargs.size": {"low": 1.5, "high": 9.5}}})
+    tables = {"env": {"id": "shop.py:Shop"}, "train": {"steps": 100}}
+    space = {"env.kwargs.size": {"low": 1.5, "high": 9.5}, "network.hidden": [[8], [4, 4]]}
+    recipe = write_recipe(tables | {"tune": space})
     words = "tune", recipe, "--trials", 2, "--seeds", 1, "--jobs", 1, "--out", "out", "--json"
 
     misspelt = cli(*words, "--objective", "min:info.cots")
@@ -166,6 +168,17 @@ def test_a_real_search_by_an_info_number_that_disagrees_with_the_return(cli, wri
     assert found["best"]["value"] == found["confirmation"]["value"] == pytest.approx(3 * small)
     assert found["confirmation"]["mean"] == pytest.approx(small)
     assert "On 1 fresh: mean info.cost" in Path("out/best.toml").read_text("utf-8")
+
+    assert [trial["state"] for trial in found["trials"]] == ["complete"] * 2
+    best = found["best"]["number"]
+    trial = Path(f"out/trial-{best}/seed-0")
+    assert tomllib.loads(Path("out/best.toml").read_text("utf-8")) == tomllib.loads(
+        (trial / "recipe.toml").read_text("utf-8")
+    )
+    assert found["confirmation"]["seeds"] == [1]
+    assert not (trial / "state").exists()
+    seeds = {group.name: group.seeds for group in find_groups([Path("out")])}
+    assert seeds == {"trial-0": {0}, "trial-1": {0}, f"confirmation-{best}": {1}}
 
     assert cli(*words).stdout == result.stdout
     changed = cli(*words, "--objective", "info.cost")
@@ -192,25 +205,14 @@ def test_an_edit_during_a_search_changes_nothing_and_no_setting_is_trained_twice
     assert read_recipe("out/best.toml").agent.core.gamma == 0.5
 
 
-def test_a_real_search_writes_a_recipe_that_trains_its_best_trial_again(cli):
-    found = tune(cli, 2, "--seeds", 1, "--set", "tune.network.hidden=[[8], [4, 4]]")
-    assert [trial["state"] for trial in found["trials"]] == ["complete"] * 2
-    trial = Path(f"out/trial-{found['best']['number']}/seed-0")
-    assert tomllib.loads(Path("out/best.toml").read_text("utf-8")) == tomllib.loads(
-        (trial / "recipe.toml").read_text("utf-8")
-    )
-    assert found["confirmation"]["seeds"] == [1]
-    assert not (trial / "state").exists()
-    seeds = {group.name: group.seeds for group in find_groups([Path("out")])}
-    assert seeds == {"trial-0": {0}, "trial-1": {0}, f"confirmation-{found['best']['number']}": {1}}
-
-
-def test_a_hopeless_run_is_given_up_halfway():
-    tables = quick_recipe({"train.steps": 30_000, "eval.every_steps": 1000}).to_tables()
+def test_a_run_below_its_threshold_is_pruned_halfway():
+    (write_project(Path()) / "shut").touch()  # so that the run is slow once it is past halfway
+    changes = from_overrides({"train.steps": 240, "eval.every_steps": 50}, "")
+    tables = read_recipe("world.toml", [changes]).to_tables()
     job = Job(name="a", tables=tables, folder=Path("run"), episodes=1, prune_below=501)
     run_in_subprocess(job, lambda progress: None, must_stop=lambda: False, threads=1)
     assert (job.outcome().score, job.outcome().error) == (None, None)
-    assert 15_000 < job.outcome().steps < 30_000
+    assert 120 < job.outcome().steps < 240
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ SHORTENED = {
     "experiment": f"{SHORT} --seeds 1 --episodes 2",
     "tune": f"{SHORT} --trials 1 --seeds 1 --episodes 2",
 }
-# Real time, a cluster or gigabytes. These are only parsed here, and have tests of their own.
+# These need real time, a cluster or gigabytes. They are only parsed here, and tested elsewhere.
 NOT_RUN = re.compile("dino|dodge|--scheduler|atari-nature|atari-lambda")
 SLOW_PAGES = ("docs/atari.md", "docs/experiments.md", "docs/results.md")
 SLOW_PAGES += ("docs/screen.md", "plugins/example/README.md")
@@ -99,7 +99,7 @@ def test_a_page_can_be_followed(name, cli, pip_install):
     for folder in ("recipes", "benchmarks/study", "plugins/example"):
         shutil.copytree(REPOSITORY / folder, folder)
     if name == "docs/formats.md":
-        cli("train", "frozenlake", *SHORT.split())
+        follow(["qtool", "train", "frozenlake"], cli, pip_install)
     if name == "docs/export.md" and choose_backend(None) == "jax":
         pytest.skip("TensorFlow converts")
     names = {}
@@ -113,11 +113,14 @@ def test_a_page_can_be_followed(name, cli, pip_install):
         elif language == "toml" and not NOT_RUN.search(block):
             Path("example.toml").write_text(block, "utf-8")
             assert cli("check", "example.toml").exit_code == 0
+        else:
+            assert language in ("sh", "toml", "text", "mermaid"), f"Nothing runs ```{language}."
         for words in commands(block) if language == "sh" else ():
             follow(words, cli, pip_install)
 
 
 def follow(words, cli, pip_install):
+    """Run one command of the manual. One that is left out must be named here, with the reason."""
     match words:
         case ["pip", "install", *_, folder] if folder.startswith("./"):
             pip_install(folder)
@@ -125,11 +128,24 @@ def follow(words, cli, pip_install):
             result = python("-m", "qtool", "plugins", "test", name)
             assert result.returncode == 0, result.stdout
         case ["qtool", *rest, ">", file]:
-            Path(file).write_bytes(cli(*rest).stdout_bytes)
+            assert (result := cli(*rest)).exit_code == 0, (words, result.output)
+            Path(file).write_bytes(result.stdout_bytes)
             read_recipe(file)
-        case ["qtool", name, *rest] if not NOT_RUN.search(" ".join(rest)):
+        case ["qtool", _, *rest] if NOT_RUN.search(" ".join(rest)):
+            pass
+        case ["qtool", name, *rest]:
             result = cli(name, *rest, *SHORTENED.get(name, "").split())
             assert result.exit_code == 0, (words, result.output)
+        case ["python3", "-m", "venv", _] | ["pytest", *_] | ["pip", "install", "-e", ".[dev]"]:
+            pass  # .ci/run runs these
+        case ["pip", "install", *names] if not any("/" in name for name in names):
+            pass  # qtool and its extras are already installed
+        case ["sudo", "apt", "install", *_] | ["dask", "scheduler" | "worker", *_]:
+            pass  # these change the machine, or never end
+        case ["python", "-m", module, *_] if module.startswith("benchmarks."):
+            pass  # these take up to hours
+        case _:
+            pytest.fail(f"This test does not know how to run: {shlex.join(words)}")
 
 
 @pytest.mark.parametrize("name", PAGES)
@@ -162,8 +178,8 @@ def test_every_shipped_recipe_is_listed():
 
 def test_every_method_and_check_is_described():
     entries = [e for e in registry.installed() if e.category in ("replay", "exploration", "agents")]
-    assert {entry.name for entry in entries} <= quoted("methods.md")
-    assert {check.name for check in checks("qtool")} <= quoted("plugins.md")
+    assert {"uniform", "dqn"} < {entry.name for entry in entries} <= quoted("methods.md")
+    assert {"shapes"} < {check.name for check in checks("qtool")} <= quoted("plugins.md")
 
 
 def test_every_logged_column_is_explained():
@@ -177,7 +193,7 @@ def test_every_logged_column_is_explained():
 
 def test_the_example_environment_is_learned(cli):
     Path("my_env.py").write_text(BLOCK.search(text("docs/environments.md"))[3], "utf-8")
-    cli("init", "my_env.py:Corridor")
+    assert cli("init", "my_env.py:Corridor").exit_code == 0
     assert "Nothing wrong" in cli("check", "corridor.toml").stdout
     run = qtool.train("corridor.toml", overrides={"train.steps": 4000}, quiet=True)
     assert run.best_return > 0.9

@@ -67,9 +67,13 @@ COLOUR = re.compile(r"\x1b\[(?:\d+;)*(?:[349][0-8])(?:;\d+)*m")
 def test_no_color_is_heeded(cli, monkeypatch, words):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
-    assert COLOUR.search(cli(*words).output)
+    coloured = cli(*words)
     monkeypatch.setenv("NO_COLOR", "1")
-    assert not COLOUR.search(cli(*words).output)
+    plain = cli(*words)
+    assert coloured.exit_code == plain.exit_code == (2 if words[0] == "eval" else 0)
+    assert COLOUR.search(coloured.output)
+    assert plain.output
+    assert not COLOUR.search(plain.output)
 
 
 @pytest.mark.parametrize("words", COMMANDS[:3], ids=lambda words: words[0])

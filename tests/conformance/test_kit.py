@@ -94,6 +94,7 @@ def test_a_packages_fault_fails_its_check_with_the_fix(install, source, requires
 
 def test_every_check_is_proved_by_a_fault():
     every = {f"{table} {test.__name__}" for table, own in kit._CHECKS.items() for test in own}
+    assert "replay shapes" in every
     assert every <= {label for _, label, _ in FAULTS}
     assert {test.__name__ for test in packages.CHECKS} == {fault[2] for fault in PACKAGE_FAULTS}
 
@@ -132,8 +133,9 @@ def test_a_plugin_may_refuse_what_it_is_not_made_for(cli, name):
 
 @pytest.mark.both_backends
 def test_a_network_may_be_a_function():
-    for check in checks(f"{OWN_PARTS}:plain")[:2]:
-        check.run()
+    by_name = {check.name: check for check in checks(f"{OWN_PARTS}:plain")}
+    by_name["options"].run()
+    by_name["shapes"].run()
 
 
 def test_a_missing_package_is_a_reason_to_skip(cli, monkeypatch):

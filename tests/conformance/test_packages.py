@@ -93,7 +93,9 @@ def test_the_example_learns_and_is_named_once_it_is_gone(cli, pip_install):
 )
 def test_the_example_conforms(pip_install, kind):
     pip_install(EXAMPLE)
-    for check in checks(f"qtool-example:{kind}"):
+    found = checks(f"qtool-example:{kind}")
+    assert {check.name for check in found} >= {"options", "shapes", "seeding", "resume"}
+    for check in found:
         check.run()
 
 

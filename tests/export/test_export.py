@@ -121,6 +121,7 @@ def test_every_kind_of_observation(cli, observations, history):
     )
     export(cli, "--policy")
     about = check_against_the_agent(observations)
+    assert [port["name"] for port in about["outputs"]] == ["action", "q_values"]
     assert about["actions"] == [[-1, 1], [-1, 2], [-1, 3], [0, 1], [0, 2], [0, 3]]
 
 
@@ -151,7 +152,8 @@ def test_every_network_and_head(cli, network, agent, with_options):
 def test_every_activation(cli, activation):
     train(actions="bits", network={"activation": activation})
     export(cli, "--policy")
-    check_against_the_agent()
+    about = check_against_the_agent()
+    assert [port["name"] for port in about["outputs"]] == ["action", "q_values"]
 
 
 @in_process

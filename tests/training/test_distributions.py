@@ -140,7 +140,9 @@ def test_discounted_returns_by_a_worked_example():
 @pytest.mark.parametrize(("v_max", "warnings"), [(20, 1), (28, 0)])
 def test_a_range_that_misses_the_returns_is_named_once(cli, command, v_max, warnings):
     settings = [f"env.id={env('TenThrice')}", "agent.kind=c51", f"agent.v_max={v_max}"]
-    output = cli(command, QUICK, *(f"--set={setting}" for setting in settings)).output
+    result = cli(command, QUICK, *(f"--set={setting}" for setting in settings))
+    output = result.output
+    assert result.exit_code == 0, output
     assert output.count("returns run from 10 to 27.1") == output.count("Widen that") == warnings
 
 
@@ -182,7 +184,8 @@ def test_atoms_and_noise_travel_for_a_warm_start(cli, noisy_runs):
         return cli("train", parent / "recipe.toml", "--init-from", parent, *sets)
 
     parent = noisy_runs["c51"]
-    assert "differs from" not in start("agent.double=true", "seed=4").stderr
+    same_network = start("agent.double=true", "seed=4")
+    assert (same_network.exit_code, "differs from" in same_network.stderr) == (0, False)
     np.testing.assert_array_equal(weights("runs/recipe/last.keras"), weights(parent / "last.keras"))
     assert "in agent.v_max. The weights fit" in start("agent.v_max=50").stderr
     assert "differs in agent.atoms" in start("agent.atoms=5").stderr

@@ -94,7 +94,7 @@ def test_every_command_is_one_that_exists(name):
         if BLOCK.search(text(name))
     ],
 )
-def test_a_page_can_be_followed(name, cli, pip_install):
+def test_the_examples_and_commands_of_a_page_run(name, cli, pip_install):
     """From top to bottom in one folder, with shorter runs."""
     for folder in ("recipes", "benchmarks/study", "plugins/example"):
         shutil.copytree(REPOSITORY / folder, folder)

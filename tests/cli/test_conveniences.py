@@ -64,7 +64,7 @@ COLOUR = re.compile(r"\x1b\[(?:\d+;)*(?:[349][0-8])(?:;\d+)*m")
 
 
 @pytest.mark.parametrize("words", COMMANDS, ids=lambda words: words[0])
-def test_no_color_is_heeded(cli, monkeypatch, words):
+def test_no_color_turns_the_colours_off(cli, monkeypatch, words):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     coloured = cli(*words)

@@ -63,7 +63,7 @@ SOUND = """
 """
 PACKAGE_FAULTS = [
     (SOUND.replace("@hookimpl", ""), [], "loading", "marked with @hookimpl"),
-    (SOUND.replace("= 1", "= 2"), [], "loading", "needs plugin API 2"),
+    (SOUND.replace("= 1", "= 99"), [], "loading", "needs plugin API 99"),
     (SOUND.replace("QTOOL_API = 1", ""), [], "api_version", "Write QTOOL_API = 2"),
     (SOUND, ["QTool[all]>=0.1"], "requirements", "Take qtool out"),
     (SOUND + "    import keras", [], "light_import", "inside the methods"),
@@ -92,7 +92,7 @@ def test_a_packages_fault_fails_its_check_with_the_fix(install, source, requires
         next(check for check in checks("stranger") if check.name == name).run()
 
 
-def test_every_check_is_proved_by_a_fault():
+def test_every_check_has_a_broken_plugin_that_fails_it():
     every = {f"{table} {test.__name__}" for table, own in kit._CHECKS.items() for test in own}
     assert "replay shapes" in every
     assert every <= {label for _, label, _ in FAULTS}

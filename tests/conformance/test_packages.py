@@ -91,7 +91,7 @@ def test_the_example_learns_and_is_named_once_it_is_gone(cli, pip_install):
     ["catch", "rank", "count_bonus"]
     + [pytest.param(kind, marks=pytest.mark.slow) for kind in ("fourier", "predictive")],
 )
-def test_the_example_conforms(pip_install, kind):
+def test_the_example_package_passes_the_conformance_checks(pip_install, kind):
     pip_install(EXAMPLE)
     found = checks(f"qtool-example:{kind}")
     assert {check.name for check in found} >= {"options", "shapes", "seeding", "resume"}

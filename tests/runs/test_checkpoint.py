@@ -30,7 +30,7 @@ def lake(tmp_path_factory):
 
 
 @pytest.mark.both_backends
-def test_it_opens_in_plain_keras_on_the_other_backend_without_qtool(lake):
+def test_a_checkpoint_opens_in_plain_keras_on_the_other_backend_without_qtool(lake):
     network = {"layer_norm": True, "dueling": True}
     overrides = {"env.id": env("Composed"), "env.history": 2, "network": network}
     composed = qtool.train(QUICK, overrides=overrides, quiet=True).run_dir / "best.keras"
@@ -53,7 +53,7 @@ def test_it_opens_in_plain_keras_on_the_other_backend_without_qtool(lake):
     np.testing.assert_allclose(composed_values[0], agent.q_values(frames[1]), atol=1e-4)
 
 
-def test_it_describes_itself_and_holds_no_pickle(lake):
+def test_a_checkpoint_describes_itself_and_holds_no_pickle(lake):
     with zipfile.ZipFile(lake) as archive:
         assert set(archive.namelist()) == {
             "metadata.json",

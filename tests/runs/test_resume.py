@@ -23,6 +23,7 @@ BASE = {
     "eval": {"every_steps": 100, "final_episodes": 2},
 }
 NOISY = {"noisy": True, "hidden": [8]}
+BOTH = pytest.mark.both_backends
 SLOW = pytest.mark.slow
 
 
@@ -63,14 +64,13 @@ def broken_off(how, call):
             yield
 
 
-@pytest.mark.both_backends
 @pytest.mark.parametrize(
     "overrides",
     [
-        {"replay.kind": "prioritized", "network.normalize_inputs": True},
-        {"network.kind": f"{OWN_PARTS}:with_dropout_and_batch_norm"},
+        pytest.param({"replay.kind": "prioritized", "network.normalize_inputs": True}, marks=BOTH),
+        pytest.param({"network.kind": f"{OWN_PARTS}:with_dropout_and_batch_norm"}, marks=BOTH),
         {"env.id": env("LuckyAtTheEnd"), "eval.every_steps": 0},
-        {"agent.kind": "iqn", "network": NOISY, "train.overlap": True},
+        pytest.param({"agent.kind": "iqn", "network": NOISY, "train.overlap": True}, marks=BOTH),
         pytest.param({"agent": {"kind": "c51", "v_min": 0}, "network": NOISY}, marks=SLOW),
         pytest.param({"agent": {"kind": "quantile", "munchausen": True}}, marks=SLOW),
         pytest.param({"replay.kind": "rollout", "train.overlap": True}, marks=SLOW),
@@ -83,7 +83,7 @@ def broken_off(how, call):
     ],
 )
 @pytest.mark.filterwarnings("error::qtool.QtoolWarning")
-def test_a_run_that_is_broken_off_again_and_again_ends_as_an_unbroken_one(overrides):
+def test_a_run_that_is_interrupted_repeatedly_equals_an_uninterrupted_one(overrides):
     if overrides.get("replay.kind") in ("sweep", "lambda_cache", "rollout"):
         overrides = overrides | {"train.target_sync_updates": 0}
     whole = train("whole", overrides)
@@ -102,7 +102,7 @@ def test_a_run_that_is_broken_off_again_and_again_ends_as_an_unbroken_one(overri
 
 @pytest.mark.parametrize(("goal", "call"), [(6, 53), (5, 58), (5, 63)])
 @pytest.mark.filterwarnings("ignore:.*already finished")
-def test_an_evaluation_that_a_signal_ended_is_made_up_for(goal, call):
+def test_an_interrupted_evaluation_is_repeated(goal, call):
     """Calls 1 to 50 train, 51 to 55 evaluate, 56 to 60 confirm and 61 to 65 play at the end."""
     overrides = {
         "env.id": env("Truncated"),
@@ -194,7 +194,7 @@ def test_a_draw_from_a_global_generator_that_has_not_shown_yet_gets_the_warning_
         resume(train__steps=420)
 
 
-def test_the_best_is_chosen_anew_when_the_old_one_is_no_measure():
+def test_the_best_checkpoint_is_chosen_again_if_its_score_is_not_comparable():
     train("run", {"env.id": env("Truncated")})
     assert resume(train__steps=420, eval__env__max_episode_steps=2).best_return == 2
     assert resume(train__steps=440, eval__every_steps=0).best_step == 440

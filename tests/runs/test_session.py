@@ -32,7 +32,7 @@ def test_a_seed_decides_the_run_and_evaluating_changes_nothing():
 
 
 @pytest.mark.both_backends
-def test_an_environment_that_uses_the_global_generators_repeats_and_they_are_put_back():
+def test_the_global_random_number_generators_are_seeded_and_then_restored():
     random.seed(5)
     expected = random.Random(5).random()
     first = train({"env.id": env("GloballyRandom")})

@@ -125,7 +125,7 @@ def test_munchausen_reaches_its_own_fixed_point(agent, replay):
         ({"agent.munchausen_tau": 0.1}, "needs munchausen = true"),
     ],
 )
-def test_what_has_no_meaning_is_refused(overrides, reason):
+def test_settings_that_do_not_fit_together_are_refused(overrides, reason):
     with pytest.raises(InputError, match=reason):
         quick_recipe(overrides)
 
@@ -138,7 +138,7 @@ def test_discounted_returns_by_a_worked_example():
 
 @pytest.mark.parametrize("command", ["check", "train"])
 @pytest.mark.parametrize(("v_max", "warnings"), [(20, 1), (28, 0)])
-def test_a_range_that_misses_the_returns_is_named_once(cli, command, v_max, warnings):
+def test_c51_warns_once_if_its_range_misses_the_returns(cli, command, v_max, warnings):
     settings = [f"env.id={env('TenThrice')}", "agent.kind=c51", f"agent.v_max={v_max}"]
     result = cli(command, QUICK, *(f"--set={setting}" for setting in settings))
     output = result.output
@@ -168,7 +168,7 @@ def noisy_runs(tmp_path_factory):
 
 
 @pytest.mark.both_backends
-def test_their_checkpoints_open_in_plain_keras_on_the_other_backend(noisy_runs):
+def test_distributional_checkpoints_open_in_plain_keras_on_the_other_backend(noisy_runs):
     paths = [run / "last.keras" for run in noisy_runs.values()]
     other = "jax" if keras.backend.backend() == "tensorflow" else "tensorflow"
     result = python("-c", PLAIN_KERAS, *paths, KERAS_BACKEND=other)
@@ -178,7 +178,7 @@ def test_their_checkpoints_open_in_plain_keras_on_the_other_backend(noisy_runs):
 
 
 @pytest.mark.filterwarnings("ignore:The run ends before")
-def test_atoms_and_noise_travel_for_a_warm_start(cli, noisy_runs):
+def test_a_warm_start_keeps_the_atoms_and_the_noise_weights(cli, noisy_runs):
     def start(*settings):
         sets = (f"--set={s}" for s in ("train.steps=50", *settings))
         return cli("train", parent / "recipe.toml", "--init-from", parent, *sets)

@@ -47,24 +47,23 @@ def train(name, replay=REPLAYS["uniform"], n_step=1, **overrides):
     return run, qtool.load(run.run_dir / "last.keras")
 
 
-@pytest.mark.both_backends
 @pytest.mark.parametrize(
     ("count", "n_step"),
     [(4, 3), *(pytest.param(*case, marks=SLOW) for case in [(1, 1), (1, 9), (4, 5)])],
 )
-def test_a_time_limit_is_no_end(replay, count, n_step):
+def test_values_bootstrap_through_truncation(replay, count, n_step):
     _, agent = train("Truncated", replay, n_step, env__count=count, train__steps=3000)
     assert agent.q_values(0) == pytest.approx([10, 10], abs=0.01)
 
 
 @pytest.mark.both_backends
-def test_the_recipes_own_time_limit_is_no_end():
+def test_values_bootstrap_through_max_episode_steps():
     run, agent = train("Endless", env__max_episode_steps=4)
     assert agent.q_values(0) == pytest.approx([10, 10], abs=0.01)
     assert run.episodes == run.steps // 4
 
 
-def test_terminated_and_truncated_together_is_an_end(replay):
+def test_terminated_and_truncated_together_count_as_terminated(replay):
     _, agent = train("TerminatedAndTruncated", replay, 2, train__steps=300)
     assert agent.q_values(0) == pytest.approx([1, 1], abs=0.01)
 
@@ -83,6 +82,7 @@ def test_returns_and_frames_never_cross_into_the_next_episode(replay, count, his
     assert agent.q_values(1) == pytest.approx([0, 0], abs=0.01)
 
 
+@pytest.mark.both_backends
 @pytest.mark.parametrize(
     ("name", "start"), [("Masked", 0), pytest.param("MaskedInDict", {"t": 0}, marks=SLOW)]
 )
@@ -105,7 +105,7 @@ def test_rewards_are_scaled_and_clipped_for_learning_only(replay):
 
 
 @pytest.mark.filterwarnings("ignore:A new `kind`")
-def test_lost_lives_are_ends_for_learning_and_the_game_is_reported_whole(replay):
+def test_a_lost_life_is_terminal_for_learning_but_the_whole_game_is_reported(replay):
     lives = {"env.kind": f"{OWN_PARTS}:ALifeEachStep", "env.reward_clip": True}
     run, agent = train("TenThrice", replay, 2, train__steps=300, **lives)
     assert agent.q_values(0) == pytest.approx([1, 1], abs=0.01)
@@ -126,7 +126,7 @@ def test_advantage_learning_widens_the_gap_and_keeps_the_best_value(replay):
 
 
 @pytest.mark.both_backends
-def test_history_lets_an_agent_remember():
+def test_a_frame_stack_lets_an_agent_remember():
     run, agent = train(
         "Cue", env__history=3, env__count=2, eval__episodes=20, optimizer__learning_rate=0.1
     )

@@ -61,7 +61,7 @@ def test_any_spaces_train_and_the_checkpoint_gives_the_learners_values(seed, tmp
         pytest.param({"shape": [3, 3, 2]}, None, marks=SLOW),
     ],
 )
-def test_a_picture_of_any_layout_is_learned_from(kwargs, channels):
+def test_an_image_of_any_layout_is_learned_from(kwargs, channels):
     run = train("Spot", {"env.kwargs": kwargs, "eval.episodes": 20, "train.steps": 600})
     assert run.best_return == 1
     model = keras.saving.load_model(run.run_dir / "best.keras")
@@ -81,7 +81,7 @@ def test_bytes_and_floats_are_scaled_once(dtype, top):
 
 
 @pytest.mark.both_backends
-def test_running_normalisation_finds_the_statistics_and_they_travel_in_the_checkpoint():
+def test_running_normalisation_finds_the_statistics_and_saves_them_in_the_checkpoint():
     run = train("FarFromZero", {"network.normalize_inputs": True, "eval.episodes": 20})
     model = load_model(run.run_dir / "last.keras")
     (layer,) = (layer for layer in model.layers if hasattr(layer, "moving_mean"))
@@ -91,7 +91,7 @@ def test_running_normalisation_finds_the_statistics_and_they_travel_in_the_check
     assert run.final_return == 1
 
 
-def test_the_old_gym_api_is_seeded_and_its_time_limit_is_no_end():
+def test_the_old_gym_api_is_seeded_and_its_time_limit_is_a_truncation():
     tabular = {"network.kind": "linear", "optimizer": {"kind": "sgd", "learning_rate": 0.3}}
     settings = {"train": {"steps": 2000, "updates": 32, "target_sync_updates": 10}}
     run = train("OldGym", tabular | settings)

@@ -1,1 +1,1 @@
-"""The built-in plugins. They use the public API alone, and import Keras only when they build."""
+"""The built-in plugins. They use only the public API, and import Keras inside functions."""

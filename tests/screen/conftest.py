@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from qtool_plugins.screen import displays
+from qtool_plugins.screen.desktop import focus_the_window, private_display
 from tests.screen.kit import DODGE, LOG, eventually
 
 
@@ -23,7 +23,7 @@ def desktop(tmp_path):
     """An X server that qtool takes for the user's own."""
     from Xlib.display import Display
 
-    with displays.private_display((900, 600), tmp_path), closing(Display()) as display:
+    with private_display((900, 600), tmp_path), closing(Display()) as display:
         yield display
 
 
@@ -34,7 +34,7 @@ def game_on_the_desktop(desktop):
     place = os.environ | {"SDL_VIDEO_WINDOW_POS": "300,100"}
     with subprocess.Popen(words, env=place, stdout=subprocess.DEVNULL) as game:
         try:
-            eventually(displays.focus_the_window)
+            eventually(focus_the_window)
             yield {"launch": None, "region": [300, 100, 180, 240]}
         finally:
             game.kill()

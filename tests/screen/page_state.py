@@ -12,37 +12,36 @@ import time
 import numpy as np
 
 from qtool_plugins.screen.dino import Dino, DinoOptions
-from qtool_plugins.screen.messages import Job, Sight
-from qtool_plugins.screen.player import Player
-from qtool_plugins.screen.stage import open_stage
+from qtool_plugins.screen.game import open_session
+from qtool_plugins.screen.player import Job, Player, Snapshot
 
 RUNNER = "Runner.getInstance()"
 SCORES_TO_BEGIN_AT = (698, 0, 85, 683, 1385, 9985, 23456)
 
 
-class Referee:
+class FakeRun:
     """Stands in for the run."""
 
     sleep = staticmethod(lambda seconds: time.sleep(max(seconds, 0)))
 
-    def __init__(self, stage, games):
-        self.stage, self.ask, self.games = stage, stage.game.browser.evaluate, games
+    def __init__(self, session, games):
+        self.session, self.ask, self.games = session, session.game.browser.evaluate, games
         self.played = self.steps_after_the_crash = 0
 
     def receive(self, *_):
         return random.choice([0, 0, 0, 0, 1, 2])
 
-    def send(self, sight: Sight):
-        if sight.is_first:
+    def send(self, snapshot: Snapshot):
+        if snapshot.is_first:
             self.steps_after_the_crash = 0
             if score := SCORES_TO_BEGIN_AT[self.played % len(SCORES_TO_BEGIN_AT)]:
                 self.ask(f"{RUNNER}.distanceRan = {score / 0.025}")
         crashed = self.ask(f"{RUNNER}.crashed")
         self.steps_after_the_crash += crashed
-        if sight.is_over or self.steps_after_the_crash > 2:
+        if snapshot.is_over or self.steps_after_the_crash > 2:
             page = self.ask(f"Math.round(Math.ceil({RUNNER}.distanceRan) * 0.025)")
-            is_night = np.median(self.stage.grab()) < 128
-            seen = {"seen": [sight.is_over, sight.score], "page": [crashed, page]}
+            is_night = np.median(self.session.grab()) < 128
+            seen = {"seen": [snapshot.is_over, snapshot.score], "page": [crashed, page]}
             print(json.dumps(seen | {"night": bool(is_night)}), flush=True)
             self.played += 1
         if self.played == self.games:
@@ -52,6 +51,6 @@ class Referee:
 if __name__ == "__main__":
     random.seed(0)
     game = Dino.game(DinoOptions())
-    with open_stage(game, time.sleep, print) as stage:
-        job = Job(game=game, sends_pictures=False, follows_a_crash=False, is_proven=False)
-        Player(job, stage, Referee(stage, int(sys.argv[1]))).play()
+    with open_session(game, time.sleep, print) as session:
+        job = Job(game=game, sends_images=False, follows_a_crash=False, has_restarted=False)
+        Player(job, session, FakeRun(session, int(sys.argv[1]))).play()

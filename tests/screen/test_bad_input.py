@@ -26,7 +26,7 @@ def refusal(cli, *words):
         ({"actions": ["nothing", "click"]}, '"click 40 12"'),
         ({"restart": ["wait soon"]}, '"wait 0.5"'),
         ({"game_over": OVER | {"picture": "none.png"}}, "there is no file"),
-        ({"game_over": OVER | {"picture": "recipe.toml"}}, "cannot be read as a picture"),
+        ({"game_over": OVER | {"picture": "recipe.toml"}}, "cannot be read as an image"),
         ({"game_over": OVER | {"picture": "data:image/png;base64,AAAA"}}, "cannot be read"),
         ({"game_over": OVER}, "all of one shade"),
         ({"game_over": {"at": [0, 0]}}, "either a `picture` or"),

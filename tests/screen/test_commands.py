@@ -22,7 +22,7 @@ def screen(*words):
 def test_the_doctor_sends_a_key_round_a_private_display():
     result = screen("doctor")
     assert result.returncode == 0, result.stderr
-    assert re.search(r"ok +key +from the press to the picture in \d+ ms", result.stdout)
+    assert re.search(r"ok +key +from the press to the screen in \d+ ms", result.stdout)
     assert re.search(r"no +desktop +There is no display", result.stdout)
 
 
@@ -92,11 +92,11 @@ def test_calibration_writes_the_recipe_of_the_tutorial():
             while character := process.stdout.read(1):
                 said += character
                 question = said.rpartition("\n")[2]
-                if not re.match(r"(The|A place|What|Play on|Is the).*: $", question) or (
+                if not re.match(r"(The|A place|Which|Play on|Is the).*: $", question) or (
                     question.count("(") > question.count(")")
                 ):
                     continue
-                if question.startswith("What"):
+                if question.startswith("Which"):
                     answer = name_the_digits(re.findall(r"Open (.*)", said)[-1])
                 else:
                     answer = next((answers[key] for key in answers if key in question), [""]).pop(0)

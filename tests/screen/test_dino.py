@@ -2,28 +2,25 @@
 
 import json
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import qtool
-from qtool_plugins.screen import displays
-from tests.helpers import python
+from qtool_plugins.screen.desktop import focus_the_window
+from tests.helpers import REPOSITORY, python
 from tests.screen.kit import eventually, family, named, needs_a_browser, opened, playing
 
 pytestmark = needs_a_browser
-ROOT = str(Path(__file__).parents[2])
 
 
 @pytest.mark.timeout(2100)
 @pytest.mark.parametrize(
     ("games", "misses"), [(3, 0), pytest.param(100, 1, marks=pytest.mark.slow)]
 )
-def test_the_end_and_the_score_agree_with_the_page(games, misses):
-    result = python(
-        "-m", "tests.screen.page_state", games, PYTHONPATH=ROOT, timeout=60 + 20 * games
-    )
+def test_the_end_and_the_score_agree_with_the_page(games, misses, monkeypatch):
+    monkeypatch.chdir(REPOSITORY)
+    result = python("-m", "tests.screen.page_state", games, timeout=60 + 20 * games)
     assert result.returncode == 0, result.stderr
     played = list(map(json.loads, result.stdout.splitlines()))
     assert {game["night"] for game in played} == {True, False}
@@ -56,7 +53,7 @@ def test_on_the_desktop_it_lets_go_and_pauses_without_the_focus(write_recipe, de
         return count
 
     def is_started():
-        displays.focus_the_window()  # as a window manager would
+        focus_the_window()  # as a window manager would
         return steps_in(0.01)
 
     other = desktop.screen().root.create_window(800, 500, 20, 20, 0, X.CopyFromParent)

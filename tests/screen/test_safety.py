@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import qtool
-from qtool_plugins.screen import processes
+from qtool_plugins.screen.desktop import end_process, start_process
 from tests.screen.kit import (
     all_end,
     dodge,
@@ -82,10 +82,10 @@ def test_a_run_that_stalls_holds_no_key(write_recipe, desktop, game_on_the_deskt
 
 
 def test_what_a_launcher_leaves_behind_is_ended():
-    launcher = processes.start(["sh", "-c", "sleep 60 & echo $!"], stdout=subprocess.PIPE)
+    launcher = start_process(["sh", "-c", "sleep 60 & echo $!"], stdout=subprocess.PIPE)
     with launcher:
         game = psutil.Process(int(launcher.stdout.readline()))
-    processes.end(launcher)
+    end_process(launcher)
     all_end([game])
 
 

@@ -4,12 +4,10 @@ import numpy as np
 import pytest
 from PIL import Image, ImageChops
 
-from qtool_plugins.screen.camera import Camera
-from qtool_plugins.screen.digits import NumberReader
-from qtool_plugins.screen.moves import Click, Press, Wait, read_move
-from qtool_plugins.screen.options import ScreenOptions
-from qtool_plugins.screen.pictures import embed
-from qtool_plugins.screen.vision import Vision
+from qtool_plugins.screen.controls import Click, Press, Wait, read_move
+from qtool_plugins.screen.desktop import ScreenCapture
+from qtool_plugins.screen.options import ScreenOptions, embed
+from qtool_plugins.screen.vision import NumberReader, Vision
 from tests.screen.kit import digit_strip, written
 
 
@@ -55,16 +53,18 @@ def test_colour_edges_and_invert():
 
 def test_a_picture_is_recognised_in_any_colours_but_not_in_noise_or_a_blank():
     sign = written("OVER")
-    eyes = vision(game_over={"at": (0, 0), "picture": embed(sign)})
+    detector = vision(game_over={"at": (0, 0), "picture": embed(sign)})
     noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(20, 60, 3), dtype="u1"))
-    assert all(map(eyes.is_over, [sign, ImageChops.invert(sign), written("OVER", "red", "pink")]))
-    assert not any(map(eyes.is_over, [noise, written(""), written("12345")]))
+    assert all(
+        map(detector.is_over, [sign, ImageChops.invert(sign), written("OVER", "red", "pink")])
+    )
+    assert not any(map(detector.is_over, [noise, written(""), written("12345")]))
 
 
 def test_a_pixel_is_recognised_within_its_tolerance():
-    eyes = vision(game_over={"at": (1, 0), "color": (200, 0, 9), "tolerance": 3})
+    detector = vision(game_over={"at": (1, 0), "color": (200, 0, 9), "tolerance": 3})
     shades = [(203, 3, 6), (204, 0, 9), (200, 0, 5)]
-    assert [eyes.is_over(Image.new("RGB", (2, 1), shade)) for shade in shades] == [1, 0, 0]
+    assert [detector.is_over(Image.new("RGB", (2, 1), shade)) for shade in shades] == [1, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -73,7 +73,7 @@ def test_a_pixel_is_recognised_within_its_tolerance():
 def test_random_numbers_are_read(colours):
     reader, rng = NumberReader(digit_strip().convert("L")), np.random.default_rng(0)
     for number in [*range(100), *rng.integers(10 ** rng.integers(3, 6, 150))]:
-        reader.forget()
+        reader.reset()
         assert reader.read(grey(written(str(number), *colours))) == number
 
 
@@ -85,7 +85,7 @@ def test_a_number_that_blinks_or_is_partly_covered_is_not_misread():
 
 
 def test_a_retina_displays_pixels_are_averaged_to_the_pointers_units():
-    class Retina(Camera):
+    class Retina(ScreenCapture):
         def __init__(self):
             pass
 

@@ -1,4 +1,4 @@
-"""Learning the distribution of the return over fixed values (Bellemare et al. 2017)."""
+"""C51, which learns a categorical distribution of the return (Bellemare et al. 2017)."""
 
 from collections.abc import Iterator
 from typing import Self
@@ -9,16 +9,16 @@ from pydantic import Field, model_validator
 from qtool.plugin import Agent, Array, Batch, Count, Loss, NetworkCall, OutputLayer, Tensor
 from qtool_plugins.agents.lookahead import DoubleOptions, look_ahead, select
 
-_MOST_RETURNS_MISSED = 0.01
+_MAX_SHARE_OUTSIDE = 0.01
 
 
 class C51Options(DoubleOptions):
     atoms: Count = Field(default=51, ge=2, le=1024)
-    """How many evenly spaced values the return can take."""
+    """The number of atoms: the evenly spaced values that the return can take."""
     v_min: float = Field(default=-10.0, ge=-1e30)
-    """The lowest of them: of the discounted return, with rewards as they are learned from."""
+    """The lowest atom, as a discounted return of the rewards after any scaling or clipping."""
     v_max: float = Field(default=10.0, le=1e30)
-    """The highest of them. A return beyond either end counts as that end."""
+    """The highest atom. A return outside the range is clipped to it."""
 
     @model_validator(mode="after")
     def _is_a_range(self) -> Self:
@@ -38,7 +38,7 @@ class C51Options(DoubleOptions):
 
 
 class C51(Agent):
-    """Learns how likely each of some fixed returns is. Q is their mean."""
+    """Learns a probability for each of a fixed set of returns. Q is the distribution's mean."""
 
     Options = C51Options
 
@@ -47,7 +47,7 @@ class C51(Agent):
         low, high = options.v_min, options.v_max
         returns = returns + discounts * np.clip(0, low, high)
         beyond = np.abs(returns - returns.clip(low, high)) > options.spacing / 2
-        if beyond.mean() > _MOST_RETURNS_MISSED:
+        if beyond.mean() > _MAX_SHARE_OUTSIDE:
             yield (
                 f"The discounted returns run from {returns.min():.3g} to {returns.max():.3g}, and "
                 f"{beyond.mean():.0%} of them are outside agent.v_min = {low:g} to agent.v_max = "
@@ -64,9 +64,9 @@ class C51(Agent):
         return {"q": ops.sum(shares, axis=-1), "logits": logits}
 
     def loss(self, batch: Batch, online: NetworkCall, target: NetworkCall) -> Loss:
-        """The cross-entropy with the successor's distribution, moved by the reward and projected.
+        """Compute the cross-entropy with the next state's distribution, shifted and projected.
 
-        The error is their Kullback-Leibler divergence, as in Rainbow.
+        The error for prioritized replay is the Kullback-Leibler divergence, as in Rainbow.
         """
         from keras import ops
 
@@ -82,9 +82,9 @@ class C51(Agent):
         return Loss(losses=losses, errors=losses - entropy, metrics=metrics)
 
     def _projected(self, values: Tensor, masses: Tensor) -> Tensor:
-        """[B, atoms]: each value's mass, shared between its two neighbours by nearness.
+        """Project onto the atoms [B, atoms], splitting each mass between its two nearest atoms.
 
-        A value right on an atom gives it all, where rounding up and down would lose it.
+        Unlike the usual floor and ceiling, this keeps the mass of a value that is exactly an atom.
         """
         from keras import ops
 

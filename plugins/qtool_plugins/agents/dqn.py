@@ -11,12 +11,12 @@ from qtool_plugins.agents.lookahead import MunchausenOptions, legal, look_ahead,
 
 class DqnOptions(MunchausenOptions):
     loss: Literal["huber", "mse"] = "huber"
-    """Of an error δ. "mse": δ². "huber": δ²/2 up to |δ| = 1, and |δ| − 1/2 beyond."""
+    """The loss of a TD error δ. "mse" is δ². "huber" is δ²/2 up to |δ| = 1, then |δ| − 1/2."""
     advantage: float = Field(default=0.0, ge=0, lt=1)
-    """Advantage learning: take this share of V(s) − Q(s, a) off the target, which widens the gap
-    between the best action and the others. It helps where single steps are short."""
+    """Advantage learning: subtract this share of V(s) − Q(s, a) from the target, which widens the
+    gap between the best action and the others. It helps where a single step changes little."""
     max_value: float | None = None
-    """No successor is taken to be worth more than this: 0, where no reward is positive."""
+    """Cap the next state's value at this in the target, such as 0 if no reward is positive."""
 
 
 class Dqn(Agent):
@@ -35,9 +35,9 @@ class Dqn(Agent):
         for name in used:
             if used[name] and plan.batches_hold == "targets":
                 yield (
-                    f"agent.{name} has no meaning with this replay, which computes the targets "
-                    f"itself, from one network. Set agent.{name} = false, or choose another "
-                    "replay.kind."
+                    f"agent.{name} has no meaning with this replay buffer, which computes the "
+                    f"targets itself, from one network. Set agent.{name} = false, or choose "
+                    "another replay.kind."
                 )
 
     def loss(self, batch: Batch, online: NetworkCall, target: NetworkCall) -> Loss:
@@ -56,7 +56,7 @@ class Dqn(Agent):
         return Loss(losses=losses, errors=errors, metrics={"mean_q": chosen})
 
     def _targets(self, batch: Batch, online: NetworkCall, target: NetworkCall) -> Tensor:
-        """[B]: r + discount · the successor's value."""
+        """Compute the targets [B]: r + discount · the next state's value."""
         from keras import ops
 
         ahead = look_ahead(batch, online, target, self.options)
@@ -67,7 +67,7 @@ class Dqn(Agent):
 
 
 def _gaps(batch: Batch, target: NetworkCall) -> Tensor:
-    """[B]: V(s) − Q(s, a), by the target network (Bellemare et al. 2016)."""
+    """Compute the gaps [B], V(s) − Q(s, a), by the target network (Bellemare et al. 2016)."""
     from keras import ops
 
     values = target(batch.observations)["q"]

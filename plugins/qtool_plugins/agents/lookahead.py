@@ -1,4 +1,4 @@
-"""What every agent takes from a transition's successor: whose values count, and how much."""
+"""The bootstrapping that all agents share: plain, double and Munchausen targets."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -7,29 +7,30 @@ from pydantic import Field, model_validator
 
 from qtool.plugin import Batch, Fraction, NetworkCall, Options, Tensor
 
-# Not −∞: a terminal successor may have no legal action, and 0 × ∞ is no number.
+# Not −∞: a terminal state may have no legal action, and 0 × ∞ is NaN.
 _ILLEGAL = -1e30
 
 
 class DoubleOptions(Options):
     double: bool = False
-    """The online network picks the next action and the target values it, against overestimates."""
+    """Use double Q-learning: the online network picks the next action, and the target network
+    values it. This reduces overestimation."""
 
 
 class MunchausenOptions(DoubleOptions):
     munchausen: bool = False
-    """Learn the values of a softmax policy π, and add the log of π(action) to each reward. It
-    widens the gaps between actions, so Q is no longer the expected return."""
+    """Use Munchausen RL: learn the values of a softmax policy π, and add ln π(action) to each
+    reward. It widens the gaps between actions, so Q is not the expected return."""
     munchausen_tau: float = Field(default=0.03, ge=1e-6, le=1e6)
-    """π's temperature, in the units of Q."""
+    """The temperature τ of Munchausen's softmax policy, in the units of Q."""
     munchausen_alpha: Fraction = 0.9
-    """The share of τ · ln π(action) that is added."""
+    """The share of τ · ln π(action) that Munchausen adds to the reward."""
     munchausen_clip: float = Field(default=1.0, gt=0)
-    """τ · ln π(action) counts as no less than minus this."""
+    """Munchausen clips τ · ln π(action) from below at minus this value."""
 
     @model_validator(mode="after")
     def _munchausen_is_on_if_tuned(self) -> Self:
-        """Unless the recipe itself says that it is off."""
+        """Refuse Munchausen's options unless the recipe sets `munchausen`, to true or false."""
         tuned = sorted(name for name in self.model_fields_set if name.startswith("munchausen_"))
         if tuned and "munchausen" not in self.model_fields_set:
             raise ValueError(f"has `{tuned[0]}`, which needs munchausen = true")
@@ -41,25 +42,24 @@ class Lookahead:
     """The target of a sample is rewards + discount · Σ_a policy(a) · (a's value in `outputs`)."""
 
     outputs: dict[str, Tensor]
-    """The target network's, at the successors."""
+    """The target network's outputs for the next observations."""
     policy: Tensor
     """[B, A]: the weights of the next actions."""
     rewards: Tensor
-    """[B]"""
 
     def mix(self, values: Tensor) -> Tensor:
-        """[B, ...]: the policy's mean of [B, A, ...]."""
+        """Average values [B, A, ...] over the actions, weighted by the policy."""
         return _weighted(values, self.policy)
 
 
 def look_ahead(
     batch: Batch, online: NetworkCall, target: NetworkCall, options: DoubleOptions
 ) -> Lookahead:
-    """The policy takes the best legal action, by the target network or with `double` by the
-    online one (van Hasselt et al. 2016).
+    """Evaluate the next observations, and choose the policy to bootstrap with.
 
-    With Munchausen (Vieillard et al. 2020) it is π = softmax(Q / τ), and the reward gains
-    α · clip(τ · ln π(a | s)) and the discounted τ · entropy of π at the successor.
+    It is greedy by the target network, or with `double` by the online one (van Hasselt et al.
+    2016). With Munchausen (Vieillard et al. 2020) it is π = softmax(Q / τ), and the reward gains
+    α · clip(τ · ln π(a | s)) and the discounted τ · entropy of π at the next state.
     """
     from keras import ops
 
@@ -87,7 +87,7 @@ def legal(q_values: Tensor, masks: Tensor | None) -> Tensor:
 
 
 def select(values: Tensor, actions: Tensor) -> Tensor:
-    """[B, ...]: each row's part of [B, A, ...]. A one-hot product fuses better than a gather."""
+    """Pick each row's action from [B, A, ...]. A one-hot product fuses better than a gather."""
     from keras import ops
 
     return _weighted(values, ops.one_hot(actions, values.shape[1]))

@@ -1,4 +1,4 @@
-"""Learning the quantiles of the return (Dabney et al. 2018, in two papers)."""
+"""QR-DQN and IQN, which learn quantiles of the return (two papers by Dabney et al. 2018)."""
 
 import math
 from typing import Any, ClassVar
@@ -13,16 +13,16 @@ from qtool_plugins.networks.dense import Widths
 
 class QuantileOptions(MunchausenOptions):
     quantiles: Count = Field(default=32, le=1024)
-    """How many are learned from in each sample."""
+    """The number of quantiles per sample."""
     kappa: float = Field(default=1.0, ge=0)
-    """The loss is quadratic for errors up to this, which smooths the quantiles. 0: nowhere."""
+    """The Huber threshold κ: the loss is quadratic for errors up to it. 0 is the plain L1 form."""
 
 
 class IqnOptions(QuantileOptions):
     cosines: Count = Field(default=64, le=1024)
     """How many cosines encode a quantile's level."""
     hidden: Widths = Field(default=[])
-    """The widths of dense layers after the level has met the network's features."""
+    """The widths of dense layers applied to the product of the features and a level's embedding."""
 
 
 class Quantile(Agent):
@@ -40,7 +40,7 @@ class Quantile(Agent):
     def loss(self, batch: Batch, online: NetworkCall, target: NetworkCall) -> Loss:
         """Σ_i mean_j |τ_i − [u_ij < 0]| · Huber_κ(u_ij) / κ, where u_ij = target_j − quantile_i.
 
-        The error is the difference of the two means.
+        The error for prioritized replay is the target's mean minus the quantiles' mean.
         """
         from keras import ops
 
@@ -71,7 +71,7 @@ class Iqn(Quantile):
     Options = IqnOptions
 
     def head(self, features: Tensor, output: OutputLayer) -> dict[str, Tensor]:
-        """Each of N equal strata has one level: uniform in it, and without noise its middle."""
+        """Draw one level uniformly from each of N equal strata, or without noise its middle."""
         from keras import layers, ops
 
         count, cosines, width = self.options.quantiles, self.options.cosines, features.shape[-1]

@@ -1,7 +1,5 @@
 from qtool.plugin import Exploration, hookimpl
-from qtool_plugins.exploration.boltzmann import Boltzmann
-from qtool_plugins.exploration.epsilon import Constant, Greedy, Linear, OnSuccess, PerEpisode
-from qtool_plugins.exploration.ez_greedy import EzGreedy
+from qtool_plugins.exploration import boltzmann, epsilon
 
 QTOOL_API = 1
 
@@ -9,11 +7,11 @@ QTOOL_API = 1
 @hookimpl
 def qtool_exploration() -> dict[str, type[Exploration]]:
     return {
-        "constant": Constant,
-        "linear": Linear,
-        "greedy": Greedy,
-        "per_episode": PerEpisode,
-        "on_success": OnSuccess,
-        "boltzmann": Boltzmann,
-        "ez_greedy": EzGreedy,
+        "constant": epsilon.Constant,
+        "linear": epsilon.Linear,
+        "greedy": epsilon.Greedy,
+        "per_episode": epsilon.PerEpisode,
+        "on_success": epsilon.OnSuccess,
+        "boltzmann": boltzmann.Boltzmann,
+        "ez_greedy": epsilon.EzGreedy,
     }

@@ -1,4 +1,4 @@
-"""Exploring the actions that look nearly as good as the best."""
+"""Boltzmann (softmax) exploration."""
 
 from pydantic import field_validator
 
@@ -25,8 +25,8 @@ class Temperature(Schedule):
 
 class BoltzmannOptions(Options):
     temperature: Temperature = as_written({"start": 1.0, "end": 0.05})
-    """In the units of Q: an action worth this much less is e times rarer. A schedule, by default
-    over 20% of the run."""
+    """The softmax temperature, in the units of Q: an action worth this much less is e times rarer.
+    It is a number or a schedule, which by default takes 20% of the run."""
 
     @field_validator("temperature")
     @classmethod
@@ -40,10 +40,10 @@ class Boltzmann(Exploration):
     """Picks a legal action with a probability in proportion to exp(Q / temperature)."""
 
     Options = BoltzmannOptions
-    glossary = {"temperature": Metric(help="Where its schedule stands.", is_headline=True)}
+    glossary = {"temperature": Metric(help="The current softmax temperature.", is_headline=True)}
 
     def act(self, view: View, q: QFunction, progress: Progress) -> Array:
-        # The largest of Q + Gumbel noise has just that law, and nothing can overflow.
+        # The Gumbel-max trick samples from the softmax without computing exp, which can overflow.
         q_values, temperature = q(view.observations), self.options.temperature.at(progress)
         noise = self.setup.rng.gumbel(size=q_values.shape)
         return greedy_actions(q_values + temperature * noise, view.observations.masks)

@@ -1,22 +1,31 @@
-"""ε-greedy explorations whose ε depends on the run's progress alone."""
+"""ε-greedy exploration, with several schedules for ε."""
 
 from typing import Any, ClassVar, Self
 
-from pydantic import model_validator
+import numpy as np
+from pydantic import Field, model_validator
 
 from qtool.plugin import (
+    Array,
+    Count,
     EpsilonGreedy,
     Fraction,
     FractionSchedule,
     Options,
     Progress,
+    QFunction,
+    Setup,
+    State,
     StepCount,
+    View,
     as_written,
+    greedy_actions,
+    random_actions,
 )
 
 
 class Greedy(EpsilonGreedy):
-    """Always the action of highest value."""
+    """Always takes the action with the highest Q-value."""
 
     def epsilon(self, progress: Progress) -> float:
         return 0.0
@@ -40,13 +49,13 @@ class LinearOptions(FractionSchedule):
     start: Fraction = 1.0
     """The probability of a random action at step 0."""
     end: Fraction = 0.05
-    """The probability once the decay is over."""
+    """The probability of a random action once the decay is over."""
     decay_steps: StepCount = as_written("20%")
-    """How long the way from start to end takes."""
+    """The number of steps over which ε goes from `start` to `end`."""
 
 
 class Linear(EpsilonGreedy):
-    """ε-greedy with an ε that falls as the steps go by."""
+    """ε-greedy with an ε that decays linearly with the steps."""
 
     Options: ClassVar[Any] = LinearOptions
 
@@ -56,12 +65,12 @@ class Linear(EpsilonGreedy):
 
 class _FallingOptions(Options):
     start: Fraction = 1.0
-    """The probability of a random action at first."""
+    """The probability of a random action at the start."""
     end: Fraction = 0.01
-    """The probability falls no lower than this."""
+    """The lowest probability of a random action."""
 
     @model_validator(mode="after")
-    def _falls(self) -> Self:
+    def _end_is_not_above_start(self) -> Self:
         if self.end > self.start:
             raise ValueError(f"lowers ε, so its `end` must be at most its `start` of {self.start}")
         return self
@@ -69,7 +78,7 @@ class _FallingOptions(Options):
 
 class PerEpisodeOptions(_FallingOptions):
     factor: Fraction = 0.99
-    """ε is multiplied by this after each episode of any copy."""
+    """ε is multiplied by this after each episode in any environment."""
 
 
 class PerEpisode(EpsilonGreedy):
@@ -83,7 +92,7 @@ class PerEpisode(EpsilonGreedy):
 
 class OnSuccessOptions(_FallingOptions):
     decrement: Fraction = 0.001
-    """ε is lowered by this after each successful episode of any copy."""
+    """ε is lowered by this after each successful episode in any environment."""
 
 
 class OnSuccess(EpsilonGreedy):
@@ -94,3 +103,49 @@ class OnSuccess(EpsilonGreedy):
     def epsilon(self, progress: Progress) -> float:
         lowered = self.options.start - self.options.decrement * progress.successes
         return max(lowered, self.options.end)
+
+
+class EzGreedyOptions(LinearOptions):
+    zeta: float = Field(default=2.0, ge=1.1, le=100)
+    """A random action is held for n steps with probability ∝ n^−zeta, so lower holds it longer."""
+    max_hold_steps: Count = 10_000
+    """The most steps for which a random action is held."""
+
+
+class EzGreedy(Linear):
+    """Like `linear`, but a random action is held for a random number of steps.
+
+    This is εz-greedy (Dabney et al. 2021). The end of an episode or an illegal action ends a hold.
+    """
+
+    Options = EzGreedyOptions
+
+    def __init__(self, options: EzGreedyOptions, setup: Setup) -> None:
+        super().__init__(options, setup)
+        self._held = np.zeros(setup.count, np.int64)
+        self._steps_left = np.zeros(setup.count, np.int64)
+
+    def act(self, view: View, q: QFunction, progress: Progress) -> Array:
+        rng, masks, rows = self.setup.rng, view.observations.masks, len(view.copies)
+        actions, left = self._held[view.copies], self._steps_left[view.copies]
+        left[view.first] = 0
+        if masks is not None:
+            left[~masks[np.arange(rows), actions]] = 0
+        beginning = (left == 0) & (rng.random(rows) < self.epsilon(progress))
+        if new := int(np.count_nonzero(beginning)):
+            legal = None if masks is None else masks[beginning]
+            actions[beginning] = random_actions(rng, new, self.setup.spaces.actions.count, legal)
+            lengths = rng.zipf(self.options.zeta, new)
+            left[beginning] = np.minimum(lengths, self.options.max_hold_steps)
+            self._held[view.copies] = actions
+        holding = left > 0
+        self._steps_left[view.copies] = left - holding
+        if np.count_nonzero(holding) == rows:
+            return actions
+        return np.where(holding, actions, greedy_actions(q(view.observations), masks))
+
+    def get_state(self) -> State:
+        return {"held": self._held, "steps_left": self._steps_left}
+
+    def set_state(self, state: State) -> None:
+        self._held[...], self._steps_left[...] = state["held"], state["steps_left"]

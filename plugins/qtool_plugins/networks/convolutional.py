@@ -1,4 +1,4 @@
-"""Networks that see pictures."""
+"""Convolutional networks, for image observations."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar
@@ -12,20 +12,20 @@ _Filters = Annotated[Count, Field(le=4096)]
 _Pixels = Annotated[Count, Field(le=256)]
 
 
-class _PictureOptions(MlpOptions):
+class _ImageOptions(MlpOptions):
     hidden: Widths = Field(default=[256])
     """The width of each dense layer after the convolutions."""
     normalize_convolutions: bool = True
     """With `layer_norm`, normalise the channels of the convolutions too. It is slow on a CPU."""
 
 
-class CnnOptions(_PictureOptions):
+class CnnOptions(_ImageOptions):
     convolutions: list[tuple[_Filters, _Pixels, _Pixels]] = Field(
         default=[(16, 4, 2), (32, 4, 2)], min_length=1, max_length=64
     )
-    """[filters, kernel, stride] of each layer."""
+    """The [filters, kernel, stride] of each convolution."""
     padding: bool = False
-    """Pad each layer's input, so that only its stride shrinks the picture."""
+    """Pad each layer's input, so that only its stride shrinks the image."""
 
     @field_validator("convolutions", mode="before")
     @classmethod
@@ -43,12 +43,12 @@ class NatureCnnOptions(CnnOptions):
     convolutions: list[tuple[_Filters, _Pixels, _Pixels]] = Field(
         default=[(32, 8, 4), (64, 4, 2), (64, 3, 1)], min_length=1, max_length=64
     )
-    """[filters, kernel, stride] of each layer."""
+    """The [filters, kernel, stride] of each convolution."""
 
 
-class ImpalaCnnOptions(_PictureOptions):
+class ImpalaCnnOptions(_ImageOptions):
     filters: list[_Filters] = Field(default=[16, 32, 32], min_length=1, max_length=16)
-    """The width of each stage. A stage halves the picture."""
+    """The number of filters in each stage. Each stage halves the image's width and height."""
 
 
 class _Convolutional(Mlp):
@@ -79,8 +79,8 @@ class Cnn(_Convolutional):
         for height, width in filter(None, map(_sides, spaces.leaves)):
             if min(height, width) < needed:
                 yield (
-                    f"The picture is {width} wide and {height} high, and network.convolutions "
-                    f"need at least {needed} pixels a side. Use a larger picture, fewer or smaller "
+                    f"The image is {width} wide and {height} high, and network.convolutions "
+                    f"need at least {needed} pixels a side. Use a larger image, fewer or smaller "
                     "convolutions, or network.padding = true."
                 )
 

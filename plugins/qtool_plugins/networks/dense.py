@@ -23,17 +23,17 @@ Widths = Annotated[list[Annotated[Count, Field(le=16_384)]], Field(max_length=64
 
 class LinearOptions(Options):
     initializer: Initializer = "zeros"
-    """How the weights start: a Keras initializer, or "uniform" over `initial_range`."""
+    """How to initialise the weights: a Keras initializer, or "uniform" over `initial_range`."""
     initial_range: tuple[float, float] | None = None
-    """The lowest and the highest starting weight of the "uniform" initializer. Left out: ±0.05."""
+    """The lowest and highest initial weight for the "uniform" initializer, by default ±0.05."""
     bias: bool = True
     """Give each layer a bias."""
     dueling: bool = False
-    """Q = V + A − mean(A), from separate outputs for a state's value and the advantages."""
+    """Use a dueling head: Q = V + A − mean(A), from separate value and advantage outputs."""
     noisy: bool = False
-    """Explore by learned noise on the weights of the dense layers. Evaluation is without it."""
+    """Explore with NoisyNet: learned noise on the dense layers' weights, off in evaluation."""
     initial_noise: float = Field(default=0.5, gt=0, le=100)
-    """σ₀: the noise of a weight starts at this over the root of its layer's number of inputs."""
+    """NoisyNet's σ₀: a weight's noise starts at σ₀ / √(its layer's number of inputs)."""
 
     @model_validator(mode="after")
     def _range_is_used_and_ordered(self) -> Self:
@@ -48,13 +48,13 @@ class LinearOptions(Options):
 
 class MlpOptions(LinearOptions):
     initializer: Initializer = "glorot_uniform"
-    """How the weights start: a Keras initializer, or "uniform" over `initial_range`."""
+    """How to initialise the weights: a Keras initializer, or "uniform" over `initial_range`."""
     hidden: Widths = Field(default=[64, 64])
     """The width of each hidden layer."""
     activation: Literal[
         "relu", "leaky_relu", "elu", "selu", "gelu", "silu", "tanh", "sigmoid", "softplus", "linear"
     ] = "relu"
-    """Applied after each hidden layer."""
+    """The activation function of the hidden layers."""
     layer_norm: bool = False
     """Normalise each hidden layer before its activation, which steadies learning."""
 
@@ -99,14 +99,16 @@ class Linear(Network):
 
         if not self.options.noisy:
             return self._weighted(layers.Dense, inputs, units, activation)
-        outputs = ops.add(self._weighted(layers.Dense, inputs, units), self._jitter(inputs, units))
+        outputs = ops.add(
+            self._weighted(layers.Dense, inputs, units), self._weight_noise(inputs, units)
+        )
         return layers.Activation(activation)(outputs) if activation else outputs
 
-    def _jitter(self, inputs: Tensor, units: int) -> Tensor:
-        """What factorised noise adds to a dense layer (Fortunato et al. 2018).
+    def _weight_noise(self, inputs: Tensor, units: int) -> Tensor:
+        """Compute what factorised noise adds to a dense layer's output (Fortunato et al. 2018).
 
         With f(ε) = sign(ε)·√|ε|, weight (i, j) moves by σ_ij·f(ε_i)·f(ε_j) and bias j by
-        σ_j·f(ε_j). So σ is the weights of a second stock layer, between two products.
+        σ_j·f(ε_j). So σ can be the weights of a second plain Dense layer between two products.
         """
         from keras import initializers, layers, ops
 
@@ -130,7 +132,7 @@ class Linear(Network):
         layer = kind(*arguments, use_bias=self.options.bias, kernel_initializer=initializer)
         if initializer != "glorot_uniform":
             return layer(inputs)
-        # The usual one is drawn in NumPy, as JAX would compile its generator for every shape.
+        # Glorot weights are drawn in NumPy, because JAX would compile its generator per shape.
         declared, layer.kernel_initializer = layer.kernel_initializer, self._glorot_uniform
         outputs = layer(inputs)
         layer.kernel_initializer = declared
@@ -142,7 +144,7 @@ class Linear(Network):
 
 
 class Mlp(Linear):
-    """Fully connected hidden layers, after a small CNN for any picture."""
+    """Fully connected hidden layers, after a small CNN for any image."""
 
     Options: ClassVar[Any] = MlpOptions
     picture = Network.picture

@@ -1,4 +1,4 @@
-"""Playing a desktop game through its pixels and the keyboard."""
+"""Environments that play a desktop game through screen capture, keyboard and mouse."""
 
 from qtool.plugin import Environment, hookimpl
 

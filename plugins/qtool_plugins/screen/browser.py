@@ -1,4 +1,4 @@
-"""Chromium or Chrome, with a profile of its own and no network."""
+"""Plays a page in Chromium or Chrome, with a temporary profile and no network access."""
 
 import json
 import os
@@ -6,15 +6,26 @@ import queue
 import shutil
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from itertools import count
 from os.path import expanduser
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from qtool.plugin import InputError
-from qtool_plugins.screen import processes
-from qtool_plugins.screen.game import Lost
+import numpy as np
 
+from qtool.plugin import InputError
+from qtool_plugins.screen import desktop
+from qtool_plugins.screen.desktop import ScreenCapture
+from qtool_plugins.screen.game import Game, GameLost, Sleep
+from qtool_plugins.screen.options import ScreenOptions
+
+PAGE_SIZE = 700, 150
+DISPLAY_SIZE = 760, 240
+_ANSWER_SECONDS_IN_PLAY = 5  # short, because a key may be held down meanwhile
+_WINDOW = ("--app=data:text/html,", "--window-position=10,10", "--window-size=730,210")
+_MARKER = "data:text/html,<body style='margin:0'><div style='height:100vh;background:magenta'>"
 _NAMES = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable", "chrome")
 _USUAL_PLACES = (
     "/Applications/Google Chrome.app/Contents/MacOS/Google Chrome",
@@ -37,6 +48,80 @@ _FLAGS = (
 _FIRST_ANSWER_SECONDS = 30
 
 
+class BrowserGame(Game):
+    """A page in a browser that qtool opens. `options.region` is relative to the page's corner."""
+
+    finds_its_window = True
+
+    def __init__(self, options: ScreenOptions, address: str, browser: str | None) -> None:
+        super().__init__(options)
+        self.can_launch = True
+        self._address, self._setting = address, browser
+
+    def risks(self) -> list[str]:
+        return [f"start {self._setting or 'a browser'}", *super().risks()]
+
+    def check(self) -> None:
+        find_browser(self._setting)
+        super().check()
+
+    @contextmanager
+    def running(self, capture: ScreenCapture, scratch: Path, sleep: Sleep) -> Iterator[None]:
+        program = find_browser(self._setting)
+        with closing(Browser(program, scratch)) as self.browser:
+            self.wait_until(self.browser.attach, sleep, "opened no page")
+            width, height = PAGE_SIZE
+            metrics = {"width": width, "height": height, "deviceScaleFactor": 0, "mobile": False}
+            self.browser.call("Emulation.setDeviceMetricsOverride", **metrics)
+            self._show(_MARKER)
+            failure = "was not seen on the screen (is it covered? may qtool record the screen?)"
+            left, top = self.wait_until(lambda: _find_the_marker(capture), sleep, failure)
+            _, window_x, window_y = self._window()
+            x, y, width, height = self.options.region or (0, 0, *PAGE_SIZE)
+            self.region = left + x, top + y, width, height
+            self._from_the_window = left + x - window_x, top + y - window_y
+            self._show(self._address)
+            self.wait_until(self._is_loaded, sleep, "did not load")
+            sleep(0.5)
+            self.browser.answer_seconds = _ANSWER_SECONDS_IN_PLAY
+            yield
+
+    def check_that_it_runs(self) -> None:
+        self.browser.check_that_it_runs()
+
+    def has_focus(self) -> bool:
+        if not self.options.is_visible:
+            return True
+        has_focus, x, y = self._window()
+        self.region = x + self._from_the_window[0], y + self._from_the_window[1], *self.region[2:]
+        return has_focus
+
+    def _window(self) -> tuple[bool, int, int]:
+        return self.browser.evaluate("[document.hasFocus(), screenX, screenY]") or (False, 0, 0)
+
+    def _is_loaded(self) -> bool:
+        return self.browser.evaluate("document.readyState == 'complete' && !!document.title")
+
+    def _show(self, address: str) -> None:
+        self.browser.call("Page.navigate", url=address)
+        self.browser.call("Page.bringToFront")
+        if not self.options.is_visible:
+            desktop.focus_the_window()
+
+
+def _find_the_marker(capture: ScreenCapture) -> tuple[int, int] | None:
+    """Find the page's corner by its magenta fill, because window borders differ by desktop."""
+    area = capture.monitor(0)
+    red, green, blue = np.moveaxis(np.asarray(capture.grab(area)), -1, 0)
+    is_marked = (red > 200) & (green < 80) & (blue > 200)
+    width, height = PAGE_SIZE
+    columns = np.flatnonzero(is_marked.sum(axis=0) > 0.8 * height)
+    rows = np.flatnonzero(is_marked.sum(axis=1) > 0.8 * width)
+    if abs(len(columns) - width) > 2 or abs(len(rows) - height) > 2:
+        return None
+    return area[0] + int(columns[0]), area[1] + int(rows[0])
+
+
 def find_browser(setting: str | None) -> str:
     for name in [setting] if setting else [*_NAMES, *_USUAL_PLACES]:
         if program := shutil.which(expanduser(name)):
@@ -48,12 +133,13 @@ def find_browser(setting: str | None) -> str:
 
 
 class Browser:
-    """One page, steered over the DevTools pipe, which opens no port."""
+    """A browser with one page, controlled over the DevTools pipe, which opens no port."""
 
-    def __init__(self, program: str, scratch: Path, flags: list[str]) -> None:
+    def __init__(self, program: str, scratch: Path) -> None:
         self._log = scratch / "browser.log"
-        words = [program, *_FLAGS.split(), f"--user-data-dir={scratch / 'profile'}", *flags]
-        words += ["--host-resolver-rules=MAP * ~NOTFOUND", *["--no-sandbox"] * processes.is_root()]
+        words = [program, *_FLAGS.split(), f"--user-data-dir={scratch / 'profile'}", *_WINDOW]
+        is_root = hasattr(os, "geteuid") and os.geteuid() == 0
+        words += ["--host-resolver-rules=MAP * ~NOTFOUND", *["--no-sandbox"] * is_root]
         its_input, commands = os.pipe()
         answers, its_output = os.pipe()
         with self._log.open("wb") as log:
@@ -65,17 +151,14 @@ class Browser:
         self._numbers, self._session = count(1), {}  # type: ignore[var-annotated]
         self._has_crashed = False
         self.answer_seconds = _FIRST_ANSWER_SECONDS
-        threading.Thread(
-            target=self._listen, args=[os.fdopen(answers, "rb", 0)], daemon=True
-        ).start()
+        threading.Thread(target=self._listen, args=[answers], daemon=True).start()
 
     def attach(self) -> bool:
-        """False if it has no page yet."""
+        """Attach to the browser's page. Return False if it has none yet."""
         for target in self.call("Target.getTargets")["targetInfos"]:
             if target["type"] == "page":
-                found = self.call(
-                    "Target.attachToTarget", targetId=target["targetId"], flatten=True
-                )
+                page = target["targetId"]
+                found = self.call("Target.attachToTarget", targetId=page, flatten=True)
                 self._session = {"sessionId": found["sessionId"]}
                 self.call("Inspector.enable")
                 return True
@@ -91,18 +174,18 @@ class Browser:
                     return answer.get("result", {})
         except (OSError, queue.Empty):
             pass
-        raise self._loss()
+        raise self._lost_error()
 
     def check_that_it_runs(self) -> None:
         if self._has_crashed:
-            raise self._loss()
+            raise self._lost_error()
 
-    def _loss(self) -> Lost:
+    def _lost_error(self) -> GameLost:
         if self._session:
-            return Lost("The browser has crashed, was closed or does not answer.")
-        return Lost(
+            return GameLost("The browser has crashed, was closed or does not answer.")
+        return GameLost(
             "The browser did not start. Name a Chromium or Chrome that does, as env.browser."
-            + processes.last_words(self._log)
+            + desktop.last_line(self._log)
         )
 
     def evaluate(self, expression: str) -> Any:
@@ -110,22 +193,22 @@ class Browser:
         return answer.get("result", {}).get("value")
 
     def close(self) -> None:
-        processes.end(self.process)
+        desktop.end_process(self.process)
         self._commands.close()
 
-    def _listen(self, pipe: BinaryIO) -> None:
+    def _listen(self, descriptor: int) -> None:
         rest = b""
-        with pipe:
+        with os.fdopen(descriptor, "rb", 0) as pipe:
             while received := pipe.read(65536):
                 *messages, rest = (rest + received).split(b"\0")
                 for message in map(json.loads, messages):
                     if "id" in message:
                         self._answers.put(message)
                     elif message["method"] in ("Inspector.targetCrashed", "Inspector.detached"):
-                        self._note_the_crash()
-        self._note_the_crash()
+                        self._record_crash()
+        self._record_crash()
 
-    def _note_the_crash(self) -> None:
+    def _record_crash(self) -> None:
         self._has_crashed = True
         self._answers.put(None)
 
@@ -138,13 +221,13 @@ def _start_with_pipes(words: list[str], its_input: int, its_output: int, log: Bi
         for handle in handles:
             os.set_handle_inheritable(handle, True)
         flag = f"--remote-debugging-io-pipes={handles[0]},{handles[1]}"
-        return processes.start([*words, flag], close_fds=False, stderr=log)
+        return desktop.start_process([*words, flag], close_fds=False, stderr=log)
 
-    def as_3_and_4() -> None:
+    def move_to_descriptors_3_and_4() -> None:
         import fcntl
 
-        out_of_the_way = [fcntl.fcntl(p, fcntl.F_DUPFD_CLOEXEC, 5) for p in (its_input, its_output)]
-        for number, pipe in enumerate(out_of_the_way, 3):
+        spares = [fcntl.fcntl(p, fcntl.F_DUPFD_CLOEXEC, 5) for p in (its_input, its_output)]
+        for number, pipe in enumerate(spares, 3):
             os.dup2(pipe, number)
 
-    return processes.start(words, as_3_and_4, close_fds=False, stderr=log)
+    return desktop.start_process(words, move_to_descriptors_3_and_4, close_fds=False, stderr=log)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from qtool.plugin import Count, Options, as_written
-from qtool_plugins.screen.browser_game import DISPLAY_SIZE, BrowserGame
+from qtool_plugins.screen.browser import DISPLAY_SIZE, BrowserGame
 from qtool_plugins.screen.environment import Screen
 from qtool_plugins.screen.options import Actions, Box, Filters, Rate, Reward, ScreenOptions, Side
 
@@ -19,7 +19,7 @@ _PRESET = {
     "score": {"region": (484, 10, 58, 13), "digits": str(_HERE / "dino_digits.png"), "start": 0},
     "reward": {"score": 1},
     "countdown_seconds": 0,
-    "start": ["space", "wait game_over"],  # the first game begins unlike all others
+    "start": ["space", "wait game_over"],  # the first game starts differently, so it is skipped
     "restart": ["enter"],  # space works only after 1.2 seconds
     "settle_seconds": 2.5,  # no obstacle comes in the first 3
     "stuck_seconds": 5,
@@ -28,23 +28,23 @@ _PRESET = {
 
 class DinoOptions(Options):
     browser: str | None = None
-    """Chromium or Chrome, by name or path. Left out: looked for on PATH and in the usual places."""
+    """The name or path of Chromium or Chrome. By default PATH and the usual places are searched."""
     visible: bool | None = None
-    """Play on the desktop, with one copy. Left out: only where there is no Linux."""
+    """Play one game on the desktop. The default is a private display on Linux, else the desktop."""
     actions: Actions = Field(default=["nothing", "up", "hold down"])
-    """What the agent chooses from."""
+    """The agent's actions."""
     crop: Box = (0, 26, 312, 110)
-    """[x, y, width, height] that the agent sees, of the game's 552 by 140 pixels."""
+    """The [x, y, width, height] that the agent sees, of the game's 552 by 140 pixels."""
     size: tuple[Side, Side] = (26, 5)
-    """[width, height] that it is shrunk to."""
+    """The [width, height] to which the observation is shrunk."""
     filters: Filters = Field(default=["contrast"])
-    """Applied before shrinking. "contrast" makes the night look like the day."""
+    """Image filters, applied before shrinking. "contrast" makes the night look like the day."""
     steps_per_second: Rate = 15
-    """How often the agent looks and acts."""
+    """How many times per second the agent observes and acts."""
     learning_reward: Reward | None = as_written({"end": -1.0})
-    """{ step, end, score } to learn from. The return that is reported is the game's score."""
+    """The rewards { step, end, score } to learn from. The reported return is the game's score."""
     max_episode_steps: Count = 10_000
-    """The time limit, after which the browser is launched anew."""
+    """Truncate an episode after this many steps, and launch the browser again."""
 
 
 class Dino(Screen):
@@ -55,8 +55,8 @@ class Dino(Screen):
 
     @classmethod
     def game(cls, options: DinoOptions) -> BrowserGame:
-        settings = {name: value for name, value in options if name != "browser"}
+        given = {name: value for name, value in options if name != "browser"}
         if options.visible is None:
-            settings["visible"] = sys.platform != "linux"
-        rules = ScreenOptions.model_validate(_PRESET | settings)
-        return BrowserGame(rules, "chrome://dino", options.browser)
+            given["visible"] = sys.platform != "linux"
+        settings = ScreenOptions.model_validate(_PRESET | given)
+        return BrowserGame(settings, "chrome://dino", options.browser)

@@ -1,8 +1,7 @@
-"""The `screen` environment: a player's process for each copy, heard as each has news."""
+"""The `screen` environment kind, which runs one player process per parallel environment."""
 
 import queue
 import sys
-import warnings
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -20,28 +19,27 @@ from qtool.plugin import (
     Metric,
     Observations,
     Progress,
-    QtoolWarning,
     RunError,
     Spaces,
     State,
     Steps,
     View,
+    warn,
 )
-from qtool_plugins.screen.game import Game, Lost
-from qtool_plugins.screen.messages import NEXT_GAME, Job, Sight
+from qtool_plugins.screen.game import Game, GameLost
 from qtool_plugins.screen.options import Reward, ScreenOptions
-from qtool_plugins.screen.seat import Seat
+from qtool_plugins.screen.player import NEXT_GAME, Job, PlayerHandle, Snapshot
 
-_QUIET_SECONDS = 0.25
-_MOST_CRASHES_IN_A_ROW = 3
-_MOST_COPIES = 64
-_MOST_LATE_SHARE = 0.01
+_POLL_SECONDS = 0.25
+_MAX_CRASHES_IN_A_ROW = 3
+_MAX_GAMES = 64
+_MAX_LATE_SHARE = 0.01
 
-Step = tuple[Seat, Sight, Sight]
+Step = tuple[PlayerHandle, Snapshot, Snapshot]
 
 
 class Screen(Environment):
-    """Any desktop game, through its pixels and real key presses."""
+    """Any desktop game, played through screen capture and real key presses."""
 
     Options: ClassVar[Any] = ScreenOptions
     is_real_time = True
@@ -56,7 +54,7 @@ class Screen(Environment):
             beside="game_rate",
             is_headline=True,
         ),
-        "game_crashes": Metric(help="Games that had to be launched again."),
+        "game_crashes": Metric(help="How many times a game had to be launched again."),
     }
     examples: ClassVar[Any] = ({"actions": ["nothing", "up"]},)
 
@@ -70,15 +68,15 @@ class Screen(Environment):
 
     @classmethod
     def preprocessing(cls, options: Any) -> list[str]:
-        rules = cls.game(options).options
-        crop = [f"a crop to {list(rules.crop)}"] if rules.crop else []
-        colours = [] if rules.color else ["turning grey"]
-        filters = [f"the filter {name}" for name in rules.filters]
-        return [*crop, *colours, *filters, "shrinking to {} by {}".format(*rules.size)]
+        settings = cls.game(options).options
+        crop = [f"a crop to {list(settings.crop)}"] if settings.crop else []
+        colours = [] if settings.color else ["turning grey"]
+        filters = [f"the filter {name}" for name in settings.filters]
+        return [*crop, *colours, *filters, "shrinking to {} by {}".format(*settings.size)]
 
     @classmethod
     def most_copies(cls, options: Any) -> int:
-        return 1 if cls.game(options).options.is_visible else _MOST_COPIES
+        return 1 if cls.game(options).options.is_visible else _MAX_GAMES
 
     def __init__(self, options: Any, setup: EnvironmentSetup) -> None:
         if setup.render_mode == "human":
@@ -87,154 +85,149 @@ class Screen(Environment):
         super().__init__(options, setup)
         self._game = self.game(options)
         self._game.check()
-        self._rules = rules = self._game.options
-        shape = (*rules.size[::-1], *[3] * rules.color)
+        self._settings = settings = self._game.options
+        shape = (*settings.size[::-1], *[3] * settings.color)
         self._leaf = Leaf(path=(), shape=shape, dtype="uint8", low=0, high=255)
-        actions = Actions(sizes=(len(rules.actions),), starts=(0,))
+        actions = Actions(sizes=(len(settings.actions),), starts=(0,))
         self.spaces = Spaces(leaves=(self._leaf,), actions=actions)
-        self.max_episode_steps = rules.max_episode_steps
-        self.frames_per_second = rules.steps_per_second
-        self._news: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._seats: dict[int, Seat] = {}
-        self._leaving: list[Seat] = []
-        self._viewed: list[Seat] = []
-        self._picture: Array | None = None
-        self._has_played = self._has_ended_an_episode = self._is_proven = False
+        self.max_episode_steps = settings.max_episode_steps
+        self.frames_per_second = settings.steps_per_second
+        self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._players: dict[int, PlayerHandle] = {}
+        self._stopping: list[PlayerHandle] = []
+        self._viewed: list[PlayerHandle] = []
+        self._image: Array | None = None
+        self._has_played = self._has_ended_an_episode = self._has_restarted = False
         self._crashes_in_a_row = [0] * setup.count
         self._counts = {"steps": 0, "late_steps": 0, "crashes": 0}
-        self._late_steps_let_pass = 10  # a few at first, then those already warned of
+        self._late_steps_tolerated = 10  # a few at first, then those already warned of
         self._step_seconds: deque[float] = deque(maxlen=500)
 
     def reset(self, seeds: Sequence[int]) -> None:
         self.close()
 
     def observe(self, copies: Array) -> View:
-        self._viewed = [seat for seat in map(self._seat, copies.tolist()) if seat.is_waiting]
-        sights = [seat.sight for seat in self._viewed if seat.sight]
+        self._viewed = [p for p in map(self._player, copies.tolist()) if p.is_waiting]
+        snapshots = [player.snapshot for player in self._viewed if player.snapshot]
         return View(
-            copies=np.array([seat.copy for seat in self._viewed], int),
-            observations=self._observations(sights),
-            first=np.array([sight.is_first for sight in sights], bool),
+            copies=np.array([player.copy for player in self._viewed], int),
+            observations=self._observations(snapshots),
+            first=np.array([snapshot.is_first for snapshot in snapshots], bool),
         )
 
-    def _seat(self, copy: int) -> Seat:
-        """With a game on, or on its way."""
-        if (seat := self._seats.get(copy)) is None:
+    def _player(self, copy: int) -> PlayerHandle:
+        """Return an environment's player, starting it or its next episode if needed."""
+        if (player := self._players.get(copy)) is None:
             job = Job(
                 game=self._game,
-                sends_pictures=copy == 0 and self.setup.render_mode == "rgb_array",
+                sends_images=copy == 0 and self.setup.render_mode == "rgb_array",
                 follows_a_crash=self._crashes_in_a_row[copy] > 0,
-                is_proven=self._is_proven,
+                has_restarted=self._has_restarted,
             )
-            seat = self._seats[copy] = Seat(copy, job, self._news)
-        elif seat.is_waiting and seat.sight and (seat.sight.is_over or seat.sight.is_cut_off):
-            seat.answer(NEXT_GAME)
-        return seat
+            player = self._players[copy] = PlayerHandle(copy, job, self._messages)
+        elif player.is_waiting and player.snapshot and player.snapshot.ends_episode:
+            player.answer(NEXT_GAME)
+        return player
 
     def step(self, actions: Array) -> Steps:
-        for seat, action in zip(self._viewed, actions.tolist(), strict=True):
-            seat.answer(action)
+        for player, action in zip(self._viewed, actions.tolist(), strict=True):
+            player.answer(action)
         self._viewed = []
         steps: list[Step] = []
         with suppress(queue.Empty):
-            news = self._news.get(timeout=_QUIET_SECONDS)
+            received = self._messages.get(timeout=_POLL_SECONDS)
             while True:
-                steps += self._hear(*news)
-                news = self._news.get_nowait()
+                steps += self._handle(*received)
+                received = self._messages.get_nowait()
         return self._as_steps(steps)
 
-    def _hear(self, seat: Seat, message: Sight | str | Exception) -> list[Step]:
-        if self._seats.get(seat.copy) is not seat:
+    def _handle(self, player: PlayerHandle, message: Snapshot | str | Exception) -> list[Step]:
+        if self._players.get(player.copy) is not player:
             return []
         if isinstance(message, str):
             print(message, file=sys.stderr)
             return []
         if isinstance(message, Exception):
-            self._recover(seat, message)
+            self._recover(player, message)
             return []
-        before, seat.sight, seat.is_waiting = seat.sight, message, True
-        self._picture = self._picture if message.picture is None else message.picture
-        self._is_proven |= message.is_cut_off or (message.is_first and before is not None)
+        before, player.snapshot, player.is_waiting = player.snapshot, message, True
+        self._image = self._image if message.image is None else message.image
+        self._has_restarted |= message.is_truncated or (message.is_first and before is not None)
         if message.is_first or before is None:
             return []
-        self._count(seat, message)
-        return [(seat, before, message)]
+        self._count(player, message)
+        return [(player, before, message)]
 
-    def _count(self, seat: Seat, sight: Sight) -> None:
+    def _count(self, player: PlayerHandle, snapshot: Snapshot) -> None:
         self._has_played = True
         self._counts["steps"] += 1
-        self._counts["late_steps"] += sight.was_late
-        self._step_seconds.append(sight.seconds)
-        if sight.is_cut_off and self._rules.game_over and not self._has_ended_an_episode:
-            warnings.warn(
+        self._counts["late_steps"] += snapshot.was_late
+        self._step_seconds.append(snapshot.seconds)
+        if snapshot.is_truncated and self._settings.game_over and not self._has_ended_an_episode:
+            warn(
                 f"The game has not been seen to end in {self.max_episode_steps:,} steps, and is "
-                "cut off. If it did end, check env.game_over with `qtool screen preview`.",
-                QtoolWarning,
-                stacklevel=1,
+                "truncated. If it did end, check env.game_over with `qtool screen preview`."
             )
-        if sight.is_over or sight.is_cut_off:
+        if snapshot.ends_episode:
             self._has_ended_an_episode = True
-            self._crashes_in_a_row[seat.copy] = 0
-        if sight.is_cut_off and self._game.can_launch:
-            self._dismiss(seat)
+            self._crashes_in_a_row[player.copy] = 0
+        if snapshot.is_truncated and self._game.can_launch:
+            self._stop(player)
 
-    def _recover(self, seat: Seat, error: Exception) -> None:
-        """The open episode is dropped, and the game is launched again when it is next observed."""
-        self._dismiss(seat)
-        if not (isinstance(error, Lost) and self._game.can_launch and self._has_played):
+    def _recover(self, player: PlayerHandle, error: Exception) -> None:
+        """Drop the open episode, so that the next `observe` launches the game again, or raise."""
+        self._stop(player)
+        if not (isinstance(error, GameLost) and self._game.can_launch and self._has_played):
             raise error
         self._counts["crashes"] += 1
-        self._crashes_in_a_row[seat.copy] += 1
-        if (crashes := self._crashes_in_a_row[seat.copy]) > _MOST_CRASHES_IN_A_ROW:
+        self._crashes_in_a_row[player.copy] += 1
+        if (crashes := self._crashes_in_a_row[player.copy]) > _MAX_CRASHES_IN_A_ROW:
             raise RunError(f"{error} That makes {crashes} times without a finished game.")
-        notice = f"{error} It is launched again (crash {self._counts['crashes']})."
-        warnings.warn(notice, QtoolWarning, stacklevel=1)
+        warn(f"{error} It is launched again (crash {self._counts['crashes']}).")
 
-    def _dismiss(self, seat: Seat) -> None:
-        self._seats.pop(seat.copy).dismiss()
-        self._leaving = [seat, *(other for other in self._leaving if not other.has_left)]
+    def _stop(self, player: PlayerHandle) -> None:
+        self._players.pop(player.copy).stop()
+        self._stopping = [player, *(other for other in self._stopping if not other.has_exited)]
 
     def _as_steps(self, steps: list[Step]) -> Steps:
-        seats, earlier, sights = zip(*steps, strict=True) if steps else ((), (), ())
-        is_over = np.array([sight.is_over for sight in sights], bool)
-        points = np.array([sight.points for sight in sights], float)
+        players, earlier, snapshots = zip(*steps, strict=True) if steps else ((), (), ())
+        is_over = np.array([snapshot.is_over for snapshot in snapshots], bool)
+        points = np.array([snapshot.points for snapshot in snapshots], float)
 
         def rewards(reward: Reward) -> Array:
             return np.where(is_over, reward.end, reward.step) + reward.score * points
 
         return Steps(
-            copies=np.array([seat.copy for seat in seats], int),
-            first=np.array([sight.is_first for sight in earlier], bool),
+            copies=np.array([player.copy for player in players], int),
+            first=np.array([snapshot.is_first for snapshot in earlier], bool),
             observations=self._observations(earlier),
-            actions=np.array([seat.action for seat in seats], int),
-            rewards=rewards(self._rules.reward),
-            learning_rewards=rewards(self._rules.learning_reward or self._rules.reward),
-            next_observations=self._observations(sights),
+            actions=np.array([player.action for player in players], int),
+            rewards=rewards(self._settings.reward),
+            learning_rewards=rewards(self._settings.learning_reward or self._settings.reward),
+            next_observations=self._observations(snapshots),
             terminal=is_over,
-            episode_over=is_over | np.array([sight.is_cut_off for sight in sights], bool),
-            infos=[{} if sight.score is None else {"score": sight.score} for sight in sights],
+            episode_over=np.array([snapshot.ends_episode for snapshot in snapshots], bool),
+            infos=[{} if s.score is None else {"score": s.score} for s in snapshots],
         )
 
-    def _observations(self, sights: Sequence[Sight]) -> Observations:
-        frames = np.array([sight.observation for sight in sights], np.uint8)
+    def _observations(self, snapshots: Sequence[Snapshot]) -> Observations:
+        frames = np.array([snapshot.observation for snapshot in snapshots], np.uint8)
         return Observations(frames={self._leaf.name: frames.reshape(-1, *self._leaf.shape)})
 
     def render(self) -> Array | None:
-        return self._picture
+        return self._image
 
     def close(self) -> None:
-        for seat in list(self._seats.values()):
-            self._dismiss(seat)
-        while self._leaving:
-            self._leaving.pop().wait()
+        for player in list(self._players.values()):
+            self._stop(player)
+        while self._stopping:
+            self._stopping.pop().wait()
         steps, late = self._counts["steps"], self._counts["late_steps"]
-        if late > max(_MOST_LATE_SHARE * steps, self._late_steps_let_pass):
-            self._late_steps_let_pass = late
-            warnings.warn(
+        if late > max(_MAX_LATE_SHARE * steps, self._late_steps_tolerated):
+            self._late_steps_tolerated = late
+            warn(
                 f"{late / steps:.1%} of the steps were late, which costs points. Close other "
-                "programs, or lower env.count.",
-                QtoolWarning,
-                stacklevel=1,
+                "programs, or lower env.count."
             )
 
     def metrics(self, progress: Progress) -> dict[str, float]:
@@ -250,16 +243,12 @@ class Screen(Environment):
 
     def set_state(self, state: State) -> None:
         self._counts = dict(state)
-        warnings.warn(
-            "A game on the screen cannot be put back as it was, so new games begin.",
-            QtoolWarning,
-            stacklevel=1,
-        )
+        warn("A game on the screen cannot be restored to its saved state, so new games begin.")
 
 
 def _check_that_it_can_be_shown(game: Game) -> None:
     if not (game.options.is_visible or game.finds_its_window):
         raise InputError(
-            "This game's places are those of a private display, so --render cannot find it on the "
+            "This game's coordinates are for a private display, so --render cannot find it on the "
             "desktop. Use --video FILE, or set env.visible = true and the game's env.region there."
         )

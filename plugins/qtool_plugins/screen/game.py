@@ -1,32 +1,40 @@
-"""A game as a program: whether it can be played here, starting it, and where it is."""
+"""A game as a program (`Game`), and a running game with the means to play it (`GameSession`)."""
 
 import os
 import shlex
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from os.path import expanduser
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from time import monotonic
 from typing import Any
 
+from PIL import Image
+
 from qtool.plugin import InputError, RunError
-from qtool_plugins.screen import displays, processes
-from qtool_plugins.screen.camera import Camera
-from qtool_plugins.screen.moves import Click, Press, read_move
+from qtool_plugins.screen import desktop
+from qtool_plugins.screen.controls import Click, InputDevice, Press, read_move
+from qtool_plugins.screen.desktop import ScreenCapture
 from qtool_plugins.screen.options import Box, Launch, ScreenOptions
 from qtool_plugins.screen.vision import Vision
 
 Sleep = Callable[[float], None]
 LAUNCH_SECONDS = 60
+_RESTART_TRIES = 3
+_RESTART_SECONDS = 3
+_ENDING_SECONDS = 60
+_POLL_SECONDS = 0.02
 
 
-class Lost(RunError):
+class GameLost(RunError):
     """The game has crashed, was closed or hangs. Launching it again may help."""
 
 
 class Game:
-    """The user's own: on the desktop already, or started by `env.launch`."""
+    """A user's game, which is either on the desktop already or started by `env.launch`."""
 
     finds_its_window = False
 
@@ -34,11 +42,11 @@ class Game:
         self.options = options
         self.can_launch = options.launch is not None
         self.region: Box = (0, 0, 1, 1)
-        """On the whole desktop, while it runs."""
+        """The game's box in desktop coordinates, set while it runs."""
         self._process: Any = None
 
     def risks(self) -> list[str]:
-        """One for each setting: a risk that the user's `--set` rewords is not asked about."""
+        """List one risk per setting, so that a user's `--set` waives only that setting's risk."""
         if not (launch := self.options.launch):
             return ["press keys"]
         return [f"start `{shlex.join(launch.command)}`", f"work in {launch.folder}", "press keys"]
@@ -49,16 +57,16 @@ class Game:
         return [move for move in moves if isinstance(move, Press)]
 
     def check(self) -> None:
-        """All that can be known without starting it."""
+        """Check everything that can be checked without starting the game."""
         options = self.options
         if options.launch:
             _program(options.launch)
         if options.is_visible:
-            displays.check_desktop()
-            with closing(Camera()) as camera:
-                screen_size = camera.monitor(options.monitor)[2:]
+            desktop.check_desktop()
+            with closing(ScreenCapture()) as capture:
+                screen_size = capture.monitor(options.monitor)[2:]
         elif self.can_launch:
-            displays.check_xvfb()
+            desktop.check_xvfb()
             screen_size = options.display_size
         else:
             raise InputError(
@@ -78,9 +86,9 @@ class Game:
                 _check_inside("A click", (part.x, part.y, 1, 1), "the game's region", size)
 
     @contextmanager
-    def running(self, camera: Camera, scratch: Path, sleep: Sleep) -> Iterator[None]:
+    def running(self, capture: ScreenCapture, scratch: Path, sleep: Sleep) -> Iterator[None]:
         options = self.options
-        left, top, *size = camera.monitor(options.monitor if options.is_visible else 1)
+        left, top, *size = capture.monitor(options.monitor if options.is_visible else 1)
         x, y, width, height = options.region or (0, 0, *size)
         self.region = left + x, top + y, width, height
         if not options.launch:
@@ -90,36 +98,36 @@ class Game:
         words = [_program(options.launch), *options.launch.command[1:]]
         try:
             with self._log.open("wb") as log:
-                self._process = processes.start(words, cwd=options.launch.folder, stderr=log)
+                self._process = desktop.start_process(words, cwd=options.launch.folder, stderr=log)
         except OSError as error:
             raise InputError(f"env.launch: {words[0]} cannot be run: {error.strerror}.") from error
         try:
             if not options.is_visible:
-                self.wait_until(displays.focus_the_window, sleep, "opened no window")
-                sleep(0.5)  # for its first picture, and as some open their window twice
-                displays.focus_the_window()
+                self.wait_until(desktop.focus_the_window, sleep, "opened no window")
+                sleep(0.5)  # for its first frame, and because some games open their window twice
+                desktop.focus_the_window()
             yield
         finally:
-            processes.end(self._process)
+            desktop.end_process(self._process)
 
     def wait_until(self, is_ready: Callable[[], Any], sleep: Sleep, failure: str) -> Any:
         deadline = monotonic() + LAUNCH_SECONDS
         while not (found := is_ready()):
             self.check_that_it_runs()
             if monotonic() > deadline:
-                raise Lost(f"The game {failure} in {LAUNCH_SECONDS} seconds.")
+                raise GameLost(f"The game {failure} in {LAUNCH_SECONDS} seconds.")
             sleep(0.1)
         return found
 
     def check_that_it_runs(self) -> None:
         if self._process and (status := self._process.poll()) is not None:
-            raise Lost(
+            raise GameLost(
                 f"The game's program has ended, with status {status}. env.launch must run until "
-                f"the game is closed.{processes.last_words(self._log)}"
+                f"the game is closed.{desktop.last_line(self._log)}"
             )
 
     def has_focus(self) -> bool:
-        """True where that cannot be known."""
+        """Whether the game has the keyboard focus. True if that cannot be known."""
         return True
 
 
@@ -134,7 +142,7 @@ def _program(launch: Launch) -> str:
             f"env.launch: there is no program `{name}`, on PATH or in {folder}. Begin with one, "
             'as in "python3 game.py".'
         )
-    return os.path.abspath(program)  # noqa: PTH100  # a virtual environment's Python is a link
+    return os.path.abspath(program)  # noqa: PTH100  # a virtual environment's Python is a run
 
 
 def _check_inside(what: str, box: Box, where: str, size: tuple[int, int]) -> None:
@@ -144,3 +152,101 @@ def _check_inside(what: str, box: Box, where: str, size: tuple[int, int]) -> Non
             f"{what} reaches to x = {x + width} and y = {y + height}, outside {where}, which is "
             f"{size[0]} by {size[1]}. Correct it, or run `qtool screen calibrate`."
         )
+
+
+@dataclass
+class GameSession:
+    """A running game, with its screen capture, input device and detectors."""
+
+    game: Game
+    capture: ScreenCapture
+    device: InputDevice
+    vision: Vision
+    sleep: Sleep
+    say: Callable[[str], None]
+    has_restarted: bool = False
+    """A restart has worked, so any later failure is the game's fault and not the recipe's."""
+
+    def grab(self) -> Image.Image:
+        self.game.check_that_it_runs()
+        return self.capture.grab(self.game.region)
+
+    def press(self, press: Press) -> None:
+        self.device.press(press, self.game.region[:2])
+
+    def pause_without_focus(self) -> bool:
+        """Wait until the game has the focus, and return whether that took a pause."""
+        if self.game.has_focus():
+            return False
+        self.device.release()
+        self.say("Paused until the game's window has the focus.")
+        while not self.game.has_focus():
+            self.device.check_the_fail_safe()
+            self.sleep(0.1)
+        return True
+
+    def count_down(self) -> None:
+        options = self.game.options
+        for left in range(options.countdown_seconds if options.is_visible else 0, 0, -1):
+            self.say(f"Give the game the focus: {left}")
+            self.sleep(1)
+
+    def perform(self, moves: Sequence[str]) -> None:
+        for move in map(read_move, moves):
+            if isinstance(move, Press):
+                self.pause_without_focus()
+                self.press(move)
+            elif move.seconds is not None:
+                self.sleep(move.seconds)
+            elif not self._wait_for(is_over=True, seconds=_ENDING_SECONDS):
+                raise self.failure(f"The game was not seen to end in {_ENDING_SECONDS} seconds.")
+        self.device.release()
+
+    def begin(self) -> Image.Image:
+        """Restart the game if it is over, and return the first frame of the episode."""
+        options = self.game.options
+        for _ in range(_RESTART_TRIES):
+            if was_over := self.vision.is_over(self.grab()):
+                self.perform(options.restart)
+            if self._wait_for(is_over=False, seconds=_RESTART_SECONDS):
+                self.sleep(options.settle_seconds)
+                self.pause_without_focus()
+                if not self.vision.is_over(frame := self.grab()):
+                    self.has_restarted |= was_over
+                    self.vision.reset()
+                    return frame
+        raise self.failure(
+            f"The game does not restart: it still looks over after {_RESTART_TRIES} tries.",
+            "env.restart, env.settle_seconds and env.game_over",
+        )
+
+    def failure(self, cause: str, keys: str = "env.start and env.game_over") -> RunError:
+        if self.has_restarted:
+            return GameLost(cause)
+        return RunError(f"{cause} Check {keys} with `qtool screen preview`.")
+
+    def _wait_for(self, *, is_over: bool, seconds: float) -> bool:
+        deadline = monotonic() + seconds
+        while self.vision.is_over(self.grab()) != is_over:
+            if self.pause_without_focus():
+                deadline = monotonic() + seconds
+            if monotonic() > deadline:
+                return False
+            self.sleep(_POLL_SECONDS)
+        return True
+
+
+@contextmanager
+def open_session(game: Game, sleep: Sleep, say: Callable[[str], None]) -> Iterator[GameSession]:
+    """Start a game. However the block ends, keys are released and started programs are ended."""
+    options = game.options
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(TemporaryDirectory("", "qtool-", None, True)))
+        if not options.is_visible:
+            stack.enter_context(desktop.private_display(options.display_size, scratch))
+        capture = stack.enter_context(closing(ScreenCapture()))
+        device = InputDevice(has_fail_safe=options.is_visible)
+        device.check(game.presses())
+        stack.enter_context(game.running(capture, scratch, sleep))
+        stack.callback(device.release)
+        yield GameSession(game, capture, device, Vision(options), sleep, say)

@@ -1,24 +1,58 @@
-"""What a recipe says of a game on the screen."""
+"""The options of the `screen` environment."""
 
+import base64
+import io
 import os
 import shlex
 import sys
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
+from PIL import Image
+from pydantic import (
+    AfterValidator,
+    Field,
+    TypeAdapter,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from qtool.plugin import Count, FilePath, Options, as_written
-from qtool_plugins.screen.digits import split_strip
-from qtool_plugins.screen.moves import Wait, read_move, read_press
-from qtool_plugins.screen.pictures import Picture, unpack
+from qtool_plugins.screen.controls import Wait, read_move, read_press
+from qtool_plugins.screen.vision import DATA_PREFIX, open_image, split_strip, unpack
+
+_MAX_BYTES = 150_000
 
 
-def _press(text: str) -> str:
+def embed(image: Image.Image) -> str:
+    """Encode an image as a data URL, so that it travels inside a recipe or a checkpoint."""
+    content = io.BytesIO()
+    image.convert("L").save(content, "PNG")
+    if content.tell() > _MAX_BYTES:
+        raise ValueError(f"is over the limit of {_MAX_BYTES:,} bytes. Cut out a smaller part")
+    return DATA_PREFIX + base64.b64encode(content.getvalue()).decode()
+
+
+def _embed_file(text: str, info: ValidationInfo) -> str:
+    if text.startswith(DATA_PREFIX):
+        unpack(text)
+        return text
+    path = Path(TypeAdapter(FilePath).validate_python(text, context=info.context))
+    if not path.is_file():
+        raise ValueError(f"is missing: there is no file {path}. `qtool screen calibrate` makes one")
+    return embed(open_image(path))
+
+
+EmbeddedImage = Annotated[str, AfterValidator(_embed_file)]
+
+
+def _check_press(text: str) -> str:
     read_press(text)
     return text
 
 
-def _move(text: str) -> str:
+def _check_move(text: str) -> str:
     read_move(text)
     return text
 
@@ -30,9 +64,9 @@ Side = Annotated[int, Field(ge=1, le=1024)]
 Byte = Annotated[int, Field(ge=0, le=255)]
 Box = tuple[Offset, Offset, Length, Length]
 Actions = Annotated[
-    list[Annotated[str, AfterValidator(_press)]], Field(min_length=2, max_length=256)
+    list[Annotated[str, AfterValidator(_check_press)]], Field(min_length=2, max_length=256)
 ]
-Moves = Annotated[list[Annotated[str, AfterValidator(_move)]], Field(max_length=64)]
+Moves = Annotated[list[Annotated[str, AfterValidator(_check_move)]], Field(max_length=64)]
 Filters = Annotated[list[Literal["contrast", "edges", "invert"]], Field(max_length=8)]
 Rate = Annotated[float, Field(ge=0.1, le=240)]
 Seconds = Annotated[float, Field(ge=0, le=600)]
@@ -40,13 +74,13 @@ Seconds = Annotated[float, Field(ge=0, le=600)]
 
 class Launch(Options):
     command: list[str] = Field(min_length=1, max_length=256)
-    """The program and its arguments. No shell reads them."""
+    """The program and its arguments. They are not passed through a shell."""
     folder: FilePath
-    """Where it runs. Left out: beside the recipe."""
+    """The working directory. Left out, it is the recipe's folder."""
 
     @model_validator(mode="before")
     @classmethod
-    def _may_be_only_a_command(cls, value: Any, info: ValidationInfo) -> Any:
+    def _accept_a_bare_command(cls, value: Any, info: ValidationInfo) -> Any:
         table = value if isinstance(value, dict) else {"command": value}
         command = table.get("command")
         written = command[-1] if isinstance(command, list) and command else command
@@ -55,7 +89,7 @@ class Launch(Options):
 
     @field_validator("command", mode="before")
     @classmethod
-    def _may_be_one_line(cls, command: Any) -> Any:
+    def _accept_one_string(cls, command: Any) -> Any:
         return split_command(command) if isinstance(command, str) else command
 
 
@@ -68,32 +102,32 @@ def split_command(text: str) -> list[str]:
 
 class GameOver(Options):
     at: tuple[Offset, Offset]
-    """[x, y] in the region: the picture's top left corner, or the pixel."""
-    picture: Picture | None = None
-    """What is shown there only when the game is over, in these colours or any others."""
+    """The [x, y] in the game's region of the image's top left corner, or of the pixel."""
+    picture: EmbeddedImage | None = None
+    """An image file of what appears there only when the game is over. It matches in any colours."""
     threshold: float = Field(default=0.8, gt=0, le=1)
-    """How well the picture must match: the size of its correlation with the screen."""
+    """The lowest absolute correlation between the image and the screen that counts as a match."""
     color: tuple[Byte, Byte, Byte] | None = None
-    """[red, green, blue] that the pixel has only when the game is over."""
+    """The [red, green, blue] that the pixel has only when the game is over."""
     tolerance: Byte = 10
-    """How far each of the three may be off."""
+    """How far each channel of the pixel may differ from `color`."""
 
     @model_validator(mode="after")
-    def _has_one_sign(self) -> Self:
+    def _need_picture_or_color(self) -> Self:
         if (self.picture is None) == (self.color is None):
             raise ValueError("needs either a `picture` or a pixel's `color`")
         if self.picture and len(set(unpack(self.picture).getextrema())) == 1:
-            raise ValueError("has a picture all of one shade. Give a pixel's `color` instead")
+            raise ValueError("has an image all of one shade. Give a pixel's `color` instead")
         return self
 
 
 class Score(Options):
     region: Box
-    """[x, y, width, height] of the number, in the game's region."""
-    digits: Picture
-    """The digits from 0 to 9, side by side in cells of equal width, as high as `region`."""
+    """The [x, y, width, height] of the score, in the game's region."""
+    digits: EmbeddedImage
+    """An image file of the digits 0 to 9 in ten cells of equal width, as high as `region`."""
     start: int | None = None
-    """The score at which a game begins. Left out: the first that is read."""
+    """The score at which a game begins. By default it is the first score that is read."""
 
     @model_validator(mode="after")
     def _digits_fit(self) -> Self:
@@ -109,59 +143,60 @@ class Score(Options):
 
 class Reward(Options):
     step: float = 0.0
-    """For each step survived."""
+    """The reward for each step survived."""
     end: float = 0.0
-    """When the game is over."""
+    """The reward when the game is over."""
     score: float = 0.0
-    """For each point that the score gains."""
+    """The reward for each point that the score gains."""
 
 
 class ScreenOptions(Options):
     actions: Actions
-    """What the agent chooses from, as in ["nothing", "up", "hold shift+left", "click 40 12"]."""
+    """The agent's actions, such as ["nothing", "up", "hold shift+left", "click 40 12"]."""
     launch: Launch | None = None
-    """The command that starts the game, which runs until the game is closed. Left out: the game
-    is already on the desktop."""
+    """The command that starts the game, and runs until the game is closed. Without one, the game
+    must already be on the desktop."""
     visible: bool | None = None
-    """Play on the desktop, with one copy. Left out: a private display, given Linux and `launch`."""
+    """Play one game on the desktop. On Linux with `launch`, the default is a private display."""
     display_size: tuple[Length, Length] = (1280, 720)
-    """[width, height] of a private display."""
+    """The [width, height] of a private display."""
     monitor: int = Field(default=1, ge=1)
-    """Which of the desktop's monitors."""
+    """The number of the desktop's monitor that shows the game."""
     region: Box | None = None
-    """[x, y, width, height] of the game on the monitor. Left out: all of it. Every other place
-    counts from this one's top left corner."""
+    """The [x, y, width, height] of the game on the monitor, by default the whole monitor. All other
+    coordinates are relative to its top left corner."""
     crop: Box | None = None
-    """The part of the region that the agent sees. Left out: all of it."""
+    """The [x, y, width, height] of the part of the region that the agent sees, by default all."""
     size: tuple[Side, Side] = (64, 64)
-    """[width, height] that it is shrunk to, by averaging."""
+    """The [width, height] to which the observation is shrunk, by averaging."""
     color: bool = False
-    """Keep red, green and blue apart."""
+    """Give the agent RGB observations instead of grey ones."""
     filters: Filters = Field(default=[])
-    """Applied in order before shrinking. "contrast" keeps what stands out from the background,
-    as white on black; also "edges" and "invert"."""
+    """Image filters, applied in order before shrinking: "edges", "invert", or "contrast", which
+    shows what stands out from the background as white on black."""
     steps_per_second: Rate = 15
-    """How often the agent looks and acts."""
+    """How many times per second the agent observes and acts."""
     game_over: GameOver | None = None
-    """{ at = [x, y], picture = "over.png" } or { at = [x, y], color = [255, 0, 0] }."""
+    """How to recognise the end of a game: { at = [x, y], picture = "over.png" } or
+    { at = [x, y], color = [255, 0, 0] }."""
     score: Score | None = None
-    """{ region = [x, y, width, height], digits = "digits.png" }: gives info["score"]."""
+    """Where to read info["score"]: { region = [x, y, width, height], digits = "digits.png" }."""
     reward: Reward = as_written({"step": 1.0})
-    """{ step, end, score }: for each step survived, at the game's end, and for each point."""
+    """The rewards { step, end, score }: per step survived, at the game's end, and per point."""
     learning_reward: Reward | None = None
-    """Learn from this instead. Reports keep to `reward`."""
+    """Rewards for the agent to learn from instead of `reward`, which is still the one reported."""
     countdown_seconds: int = Field(default=5, ge=0, le=600)
-    """On the desktop: the time to give the game the focus."""
+    """How long to wait, on the desktop, for you to give the game the focus."""
     start: Moves = Field(default=[])
-    """What leads to the first game, as in ["wait 2", "enter"]."""
+    """The moves that start the first game, such as ["wait 2", "enter"]."""
     restart: Moves = Field(default=[])
-    """What leads from a game that is over to the next."""
+    """The moves that start the next game when one is over."""
     settle_seconds: Seconds = 0.0
-    """The time from a game's beginning to its first step."""
+    """How long to wait between the start of a game and its first step."""
     max_episode_steps: Count = 10_000
-    """The time limit. A game that qtool has launched is then launched anew."""
+    """Truncate an episode after this many steps. A game that qtool launched is launched again."""
     stuck_seconds: float | None = Field(default=30.0, gt=0)
-    """A game whose picture stays the same for so long is taken to hang."""
+    """Treat the game as hung when its image has not changed for this many seconds."""
 
     @property
     def is_visible(self) -> bool:
@@ -170,11 +205,11 @@ class ScreenOptions(Options):
 
     @field_validator("start", "restart", mode="before")
     @classmethod
-    def _may_be_one_move(cls, moves: Any) -> Any:
+    def _accept_one_move(cls, moves: Any) -> Any:
         return [moves] if isinstance(moves, str) else moves
 
     @model_validator(mode="after")
-    def _has_what_it_refers_to(self) -> Self:
+    def _need_the_detectors_used(self) -> Self:
         rewards = [reward for reward in (self.reward, self.learning_reward) if reward]
         if not self.score and any(reward.score for reward in rewards):
             raise ValueError("rewards the score, so it needs env.score to say where that is")

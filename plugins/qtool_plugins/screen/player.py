@@ -1,37 +1,131 @@
-"""The process that plays one copy, by its own clock: python -m qtool_plugins.screen.player
+"""The player: a child process that plays one game in real time, and the run's handle on it.
 
-It stops when its input closes, which also happens when the run is killed.
+A player stops when its standard input closes, which also happens when the run is killed.
 """
 
 import os
 import pickle
 import queue
 import signal
+import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from time import monotonic
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image
 
-from qtool.plugin import InputError, RunError
-from qtool_plugins.screen.game import Lost
-from qtool_plugins.screen.messages import Job, Sight
-from qtool_plugins.screen.moves import read_press
-from qtool_plugins.screen.stage import Stage, open_stage
+from qtool.plugin import Array, InputError, RunError
+from qtool_plugins.screen import desktop
+from qtool_plugins.screen.controls import read_press
+from qtool_plugins.screen.game import Game, GameLost, GameSession, open_session
 
-_PATIENCE_SECONDS = 1
-
-
-class Dismissed(Exception):
-    """The run needs this player no more."""
+NEXT_GAME = -1
+"""Sent instead of an action, to start the next episode."""
+_EXIT_SECONDS = 10
+_STALL_SECONDS = 1
 
 
-class Link:
-    """To the run. Every wait is one of its, so that none outlasts the run."""
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """The first message to a player."""
+
+    game: Game
+    sends_images: bool
+    follows_a_crash: bool
+    has_restarted: bool
+    """The run has already got from one episode to the next."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Snapshot:
+    """What a player sends at the start of an episode and after each step."""
+
+    observation: Array
+    image: Array | None
+    is_first: bool = False
+    is_over: bool = False
+    is_truncated: bool = False
+    score: int | None = None
+    points: int = 0
+    """How much the score rose in this step."""
+    seconds: float = 0.0
+    """The time since the previous snapshot."""
+    was_late: bool = False
+    """The keys were pressed more than half a step too late."""
+
+    @property
+    def ends_episode(self) -> bool:
+        return self.is_over or self.is_truncated
+
+
+def _write_message(pipe: BinaryIO, message: object) -> None:
+    with suppress(OSError, ValueError):  # the reading side notices that the other process is gone
+        pickle.dump(message, pipe)
+        pipe.flush()
+
+
+def _read_messages(pipe: BinaryIO) -> Iterator[Any]:
+    with suppress(EOFError, OSError, pickle.UnpicklingError), pipe:
+        while True:
+            yield pickle.load(pipe)
+
+
+class PlayerHandle:
+    """The run's side of a player. Only `wait` blocks.
+
+    The player's snapshots, lines for the user and errors go to `messages` as (handle, message).
+    """
+
+    def __init__(self, copy: int, job: Job, messages: queue.SimpleQueue[Any]) -> None:
+        self.copy = copy
+        self.snapshot: Snapshot | None = None
+        self.action = 0
+        self.is_waiting = False
+        """The player waits for an action, or for NEXT_GAME after an episode."""
+        # In its own session, it survives a signal to the terminal and can clean up.
+        self._process: Any = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"from {__name__} import main; main()"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        )
+        threading.Thread(target=self._listen, args=[job, messages], daemon=True).start()
+
+    def answer(self, action: int) -> None:
+        self.action, self.is_waiting = action, False
+        _write_message(self._process.stdin, action)
+
+    def stop(self) -> None:
+        with suppress(OSError):
+            self._process.stdin.close()
+
+    @property
+    def has_exited(self) -> bool:
+        return self._process.poll() is not None
+
+    def wait(self) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_EXIT_SECONDS)
+        desktop.end_process(self._process)
+
+    def _listen(self, job: Job, messages: queue.SimpleQueue[Any]) -> None:
+        _write_message(self._process.stdin, job)  # on this thread, because a large job blocks
+        for message in _read_messages(self._process.stdout):
+            messages.put((self, message))
+        messages.put((self, GameLost("The process that played the game has ended.")))
+
+
+class Stopped(Exception):
+    """The run has told this player to stop, or has ended."""
+
+
+class RunConnection:
+    """The player's side of the pipe. All waiting goes through it, so no wait outlasts the run."""
 
     def __init__(self) -> None:
         self._output = os.fdopen(os.dup(1), "wb")
@@ -40,135 +134,125 @@ class Link:
         threading.Thread(target=self._listen, daemon=True).start()
 
     def send(self, message: object) -> None:
-        with suppress(OSError):
-            pickle.dump(message, self._output)
-            self._output.flush()
+        _write_message(self._output, message)
 
-    def receive(self, if_kept_waiting: Callable[[], None] = lambda: None) -> Any:
+    def receive(self, on_stall: Callable[[], None] = lambda: None) -> Any:
         try:
-            message = self._received.get(timeout=_PATIENCE_SECONDS)
+            message = self._received.get(timeout=_STALL_SECONDS)
         except queue.Empty:  # as after Ctrl-Z
-            if_kept_waiting()
+            on_stall()
             message = self._received.get()
         if message is None:
-            raise Dismissed
+            raise Stopped
         return message
 
     def sleep(self, seconds: float) -> None:
         with suppress(queue.Empty):
-            self._received.get(timeout=max(seconds, 0))  # only the end can come unasked
-            raise Dismissed
+            self._received.get(timeout=max(seconds, 0))  # only a stop can arrive here
+            raise Stopped
 
     def close(self, *_: object) -> None:
         self._received.put(None)
 
     def _listen(self) -> None:
-        with (
-            suppress(EOFError, OSError, pickle.UnpicklingError),
-            os.fdopen(os.dup(0), "rb") as pipe,
-        ):
-            while True:
-                self._received.put(pickle.load(pipe))
+        for message in _read_messages(os.fdopen(os.dup(0), "rb")):
+            self._received.put(message)
         self.close()
 
 
 class Player:
-    def __init__(self, job: Job, stage: Stage, link: Link) -> None:
-        self._job, self._stage, self._link = job, stage, link
+    def __init__(self, job: Job, session: GameSession, run: RunConnection) -> None:
+        self._job, self._session, self._run = job, session, run
         self._options = job.game.options
         self._actions = list(map(read_press, self._options.actions))
         self._period = 1 / self._options.steps_per_second
         self._score: int | None = None
 
     def play(self) -> None:
-        stage, score = self._stage, self._options.score
-        stage.is_proven = self._job.is_proven
+        session, score = self._session, self._options.score
+        session.has_restarted = self._job.has_restarted
         if self._job.follows_a_crash:
-            stage.hands.let_go_of(self._actions)
-        stage.count_down()
-        stage.perform(self._options.start)
+            session.device.release_held(self._actions)
+        session.count_down()
+        session.perform(self._options.start)
         is_new_game = self._job.game.can_launch
         while True:
-            is_new_game |= stage.vision.is_over(stage.grab())
-            frame = stage.begin()
+            is_new_game |= session.vision.is_over(session.grab())
+            frame = session.begin()
             has_a_start = score and score.start is not None and is_new_game
-            self._score = score.start if score and has_a_start else stage.vision.score(frame)
+            self._score = score.start if score and has_a_start else session.vision.score(frame)
             is_new_game = self._play_an_episode(frame)
-            self._link.receive()
+            self._run.receive()
 
     def _play_an_episode(self, frame: Image.Image) -> bool:
-        """Whether the game came to its end."""
-        stage, options = self._stage, self._options
+        """Play one episode, and return whether it terminated rather than being truncated."""
+        session, options = self._session, self._options
         due = seen_at = changed_at = monotonic()
         self._send(frame, is_first=True)
         for step in range(1, options.max_episode_steps + 1):
-            action = self._link.receive(stage.hands.let_go)
-            if stage.pause_without_focus():
+            action = self._run.receive(session.device.release)
+            if session.pause_without_focus():
                 due = seen_at = changed_at = monotonic()
-            stage.press(self._actions[action])
+            session.press(self._actions[action])
             was_late = (pressed_at := monotonic()) > due + self._period / 2
-            due = (pressed_at if was_late else due) + self._period  # no hurrying to catch up
-            self._link.sleep(due - monotonic())
-            if stage.pause_without_focus():  # another window may cover the game
+            due = (pressed_at if was_late else due) + self._period  # never speed up to catch up
+            self._run.sleep(due - monotonic())
+            if session.pause_without_focus():  # another window may cover the game
                 due = seen_at = changed_at = monotonic()
-            before, frame = frame, stage.grab()
+            before, frame = frame, session.grab()
             seconds, seen_at = monotonic() - seen_at, monotonic()
-            is_over, is_last = stage.vision.is_over(frame), step == options.max_episode_steps
+            is_over, is_last = session.vision.is_over(frame), step == options.max_episode_steps
             if frame != before:
                 changed_at = seen_at
             elif options.stuck_seconds and seen_at - changed_at > options.stuck_seconds:
-                raise stage.fault(
-                    f"The game's picture has not changed in {options.stuck_seconds:g} seconds, "
+                raise session.failure(
+                    f"The game's image has not changed in {options.stuck_seconds:g} seconds, "
                     "and it does not look over.",
                     "env.region, env.start and env.game_over",
                 )
             if is_over or is_last:
-                stage.hands.let_go()
+                session.device.release()
             points = self._points(frame) + (self._last_points() if is_over else 0)
-            ending = {"is_over": is_over, "is_cut_off": is_last and not is_over}
+            ending = {"is_over": is_over, "is_truncated": is_last and not is_over}
             self._send(frame, points=points, seconds=seconds, was_late=was_late, **ending)
             if is_over:
                 return True
         return False
 
     def _points(self, frame: Image.Image) -> int:
-        before, score = self._score, self._stage.vision.score(frame)
+        before, score = self._score, self._session.vision.score(frame)
         if score is None:
             return 0
         self._score = score
         return 0 if before is None else score - before
 
     def _last_points(self) -> int:
-        """A second look, as the first may have caught the picture half drawn."""
+        """Read the final score again, because the first capture may have been half drawn."""
         if not self._options.score:
             return 0
-        self._link.sleep(0.05)
-        frame = self._stage.grab()
-        return self._points(frame) if self._stage.vision.is_over(frame) else 0
+        self._run.sleep(0.05)
+        frame = self._session.grab()
+        return self._points(frame) if self._session.vision.is_over(frame) else 0
 
-    def _send(self, frame: Image.Image, **news: Any) -> None:
-        observation = self._stage.vision.observation(frame)
-        picture = np.asarray(frame) if self._job.sends_pictures else None
-        self._link.send(Sight(observation=observation, picture=picture, score=self._score, **news))
+    def _send(self, frame: Image.Image, **fields: Any) -> None:
+        observation = self._session.vision.observation(frame)
+        image = np.asarray(frame) if self._job.sends_images else None
+        self._run.send(Snapshot(observation=observation, image=image, score=self._score, **fields))
 
 
 def main() -> None:
-    link = Link()
+    run = RunConnection()
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, link.close)
+        signal.signal(number, run.close)
     try:
-        job = link.receive()
-        with open_stage(job.game, link.sleep, link.send) as stage:
-            Player(job, stage, link).play()
-    except Dismissed:
+        job = run.receive()
+        with open_session(job.game, run.sleep, run.send) as session:
+            Player(job, session, run).play()
+    except Stopped:
         pass
     except (InputError, RunError) as error:
-        link.send(error)
+        run.send(error)
     except Exception as error:  # as when the display has gone
-        link.send(Lost(f"The game could not be played ({type(error).__name__}: {error})."))
+        run.send(GameLost(f"The game could not be played ({type(error).__name__}: {error})."))
     sys.stderr.flush()
     os._exit(0)  # the listening thread would hold up an ordinary exit
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""Catch, the smallest game from pixels, with all copies in one array."""
+"""Catch, a minimal game from pixels, with all parallel environments in one array."""
 
 from collections.abc import Sequence
 
@@ -26,7 +26,7 @@ class CatchOptions(Options):
     rows: int = Field(default=10, ge=2, le=256)
     """The height of the board."""
     columns: int = Field(default=5, ge=2, le=256)
-    """Its width."""
+    """The width of the board."""
 
 
 class Catch(Environment):

@@ -24,18 +24,18 @@ _COUNTERS = 2**18
 
 class CountBonusOptions(Options):
     bonus: float = Field(default=0.1, ge=0)
-    """Reaching a cell for the n-th time pays this over √n, for learning only."""
+    """The n-th visit to a cell adds bonus / √n to the reward that the agent learns from."""
     bins: Count = Field(default=16, le=1024)
-    """Into how many a number's range is cut. Without bounds, the range from −1 to 1 is."""
+    """The number of bins across each input's range, or across −1 to 1 if it has no bounds."""
     epsilon: Fraction = 0.02
     """The probability of a random action."""
 
 
 class CountBonus(EpsilonGreedy):
-    """Pays a bonus for reaching what has seldom been seen."""
+    """Adds a reward bonus for reaching rarely visited states."""
 
     Options = CountBonusOptions
-    glossary = {"cells": Metric(help="Cells that have been reached.", is_headline=True)}
+    glossary = {"cells": Metric(help="The number of cells visited.", is_headline=True)}
 
     def __init__(self, options: CountBonusOptions, setup: Setup) -> None:
         super().__init__(options, setup)
@@ -52,7 +52,7 @@ class CountBonus(EpsilonGreedy):
         return self.options.bonus / np.sqrt(self._counts[counters])
 
     def _cells(self, leaf: Leaf, frames: Array) -> Array:
-        """[n, elements] whole numbers."""
+        """Discretise observations into [n, elements] integers."""
         values = frames.reshape(len(frames), -1)
         if not leaf.categorical:
             low, high = leaf.bounds

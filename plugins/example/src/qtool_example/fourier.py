@@ -9,16 +9,16 @@ from pydantic import Field
 
 from qtool.plugin import Count, InputError, Network, Options, Spaces, Tensor
 
-_MOST_FEATURES = 2**14
+_MAX_FEATURES = 2**14
 
 
 class FourierOptions(Options):
     order: Count = Field(default=3, le=64)
-    """The highest frequency along each number. d numbers make (order + 1)^d features."""
+    """The highest frequency along each input. d inputs make (order + 1)^d features."""
 
 
 class Fourier(Network):
-    """Linear in cos(π c·x) for all whole c up to `order`. It suits a few bounded numbers."""
+    """Linear in cos(π c·x) for all integer vectors c up to `order`, for a few bounded inputs."""
 
     Options = FourierOptions
 
@@ -31,10 +31,10 @@ class Fourier(Network):
         from keras import layers, ops
 
         numbers, frequencies = encoded.shape[-1], range(self.options.order + 1)
-        if len(frequencies) ** numbers > _MOST_FEATURES:
+        if len(frequencies) ** numbers > _MAX_FEATURES:
             raise InputError(
                 f"{numbers} numbers at network.order = {self.options.order} make over "
-                f'{_MOST_FEATURES:,} features. Lower the order, or use "mlp".'
+                f'{_MAX_FEATURES:,} features. Lower the order, or use "mlp".'
             )
         # The encoded numbers run from −1 to 1, and the basis is for 0 to 1.
         kernel = math.pi / 2 * np.array(list(product(frequencies, repeat=numbers))).T

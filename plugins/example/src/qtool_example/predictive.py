@@ -1,4 +1,4 @@
-"""An auxiliary loss: the features must also foresee the reward and the next features."""
+"""An auxiliary loss: the features must also predict the reward and the next features."""
 
 from typing import Any
 
@@ -19,16 +19,16 @@ from qtool.plugin import (
 
 class PredictiveOptions(Options):
     weight: float = Field(default=0.5, ge=0)
-    """What the loss of the prediction is multiplied by."""
+    """The weight of the prediction loss."""
     width: Count = Field(default=64, le=4096)
-    """The hidden units of the predictor."""
+    """The number of hidden units in the predictor."""
 
 
 class Predictive(Agent):
-    """Q-learning whose features also learn from steps that pay nothing."""
+    """Q-learning whose features also learn from steps without a reward."""
 
     Options = PredictiveOptions
-    glossary = {"prediction_loss": Metric(help="Of the reward and the next features.")}
+    glossary = {"prediction_loss": Metric(help="The error in the reward and the next features.")}
 
     def head(self, features: Tensor, output: OutputLayer) -> dict[str, Tensor]:
         import keras
@@ -55,10 +55,10 @@ class Predictive(Agent):
         following = then["q"] if masks is None else ops.where(masks, then["q"], -1e30)
         errors = batch.rewards + batch.discounts * ops.max(following, axis=-1) - chosen
 
-        foreseen = self._predictor(ops.concatenate([now["features"], taken], axis=-1))
-        gaps = _direction(foreseen[:, 1:]) - _direction(then["features"])
+        predicted = self._predictor(ops.concatenate([now["features"], taken], axis=-1))
+        gaps = _direction(predicted[:, 1:]) - _direction(then["features"])
         has_a_successor = ops.cast(batch.discounts > 0, "float32")
-        prediction = ops.square(foreseen[:, 0] - batch.rewards)
+        prediction = ops.square(predicted[:, 0] - batch.rewards)
         prediction += has_a_successor * ops.sum(ops.square(gaps), axis=-1)
         return Loss(
             losses=ops.square(errors) + self.options.weight * prediction,
@@ -68,7 +68,7 @@ class Predictive(Agent):
 
 
 def _direction(features: Tensor) -> Tensor:
-    """Else the features would shrink to 0, which is easy to predict."""
+    """Normalise features, or they would shrink to 0 to be easy to predict."""
     from keras import ops
 
     return features * ops.rsqrt(ops.sum(ops.square(features), axis=-1, keepdims=True) + 1e-6)

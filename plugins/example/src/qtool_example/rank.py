@@ -24,15 +24,15 @@ _UNSEEN = np.inf
 
 class RankOptions(Options):
     alpha: Fraction = 0.7
-    """The step with the n-th largest error is drawn in proportion to n^−alpha. 0 is uniform."""
+    """The step with the n-th largest TD error has priority n^−alpha. 0 samples uniformly."""
     beta: FractionSchedule = as_written({"start": 0.5, "end": 1.0})
-    """How fully the importance weights undo that bias: a schedule."""
+    """The exponent of the importance weights, as a number or a schedule. 1 removes the bias."""
     growth: Fraction = 0.01
-    """The ranks are renewed when this share of the stored steps is new. Those wait until then."""
+    """Rank the steps again when this share of them is new. New steps wait until then."""
 
 
 class Rank(Replay):
-    """Draws steps by the rank of their last error, so that no outlier takes over."""
+    """Samples steps by the rank of their latest TD error, so that no outlier dominates."""
 
     Options = RankOptions
     supported_features = ("extras",)  # `ring.transitions` passes them on
@@ -41,7 +41,7 @@ class Rank(Replay):
         super().__init__(options, setup)
         self._errors = np.full(self.ring.size, _UNSEEN, np.float32)
         self._ranked = np.zeros(0, np.int64)
-        """Slots, the largest error first."""
+        """The slots in order of their errors, largest first."""
         self._new_steps = 0
         self._priorities = np.arange(1.0, self.ring.size + 1) ** -options.alpha
         self._running = self._priorities.cumsum()
@@ -65,7 +65,7 @@ class Rank(Replay):
             shares = (np.arange(strata) + rng.random((size, strata))) / strata
             ranks = running[:-1].searchsorted(shares * running[-1], side="right")
             slots = self._ranked[ranks]
-            is_gone = ~ring.is_step[slots]  # the ring has moved on since they were ranked
+            is_gone = ~ring.is_step[slots]  # overwritten since they were ranked
             slots[is_gone] = ring.draw(rng, (int(is_gone.sum()),))
             priorities = self._priorities[ranks]
             lowest = priorities.min(axis=1, keepdims=True)

@@ -1,4 +1,4 @@
-"""`qtool screen`. Each command imports its work when it is run, to keep `--help` quick."""
+"""`qtool screen`. Each command imports its code only when it runs, to keep `--help` quick."""
 
 from os.path import expanduser
 from pathlib import Path
@@ -14,6 +14,8 @@ Recipe = Annotated[
 Set = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Change a setting.")
 ]
+NewRecipe = Annotated[Path, typer.Argument(metavar="FILE", help="The recipe to write.")]
+NewFolder = Annotated[Path, typer.Option("-o", "--out", metavar="DIR", help="The folder to make.")]
 Seconds = Annotated[float, typer.Option(min=0.1, max=3600, metavar="S", help="How long to watch.")]
 Random = Annotated[
     bool | None,
@@ -23,16 +25,16 @@ Random = Annotated[
         show_default=False,
     ),
 ]
-Visible = Annotated[bool, typer.Option("--visible", help="On the desktop, even under Linux.")]
+Visible = Annotated[bool, typer.Option("--visible", help="Use the desktop, even on Linux.")]
 
 
 @app.command()
 def doctor(
     context: typer.Context,
     visible: Visible = False,
-    browser: Annotated[str | None, typer.Option(metavar="PATH", help="As `env.browser`.")] = None,
+    browser: Annotated[str | None, typer.Option(metavar="PATH", help="The browser to try.")] = None,
 ) -> None:
-    """Check that this machine can read a game's picture and press its keys."""
+    """Check that this machine can capture a game's screen and press its keys."""
     from qtool_plugins.screen.commands.checkup import check_up
 
     with context.obj.running() as console:
@@ -42,35 +44,25 @@ def doctor(
 @app.command()
 def calibrate(
     context: typer.Context,
-    recipe: Annotated[Path, typer.Argument(metavar="FILE", help="The recipe to write.")] = Path(
-        "game.toml"
-    ),
+    recipe: NewRecipe = Path("game.toml"),
     launch: Annotated[
         str | None,
-        typer.Option(metavar="COMMAND", help="Starts the game. Default: it is on the desktop."),
+        typer.Option(metavar="COMMAND", help="Start the game with this command."),
     ] = None,
     visible: Visible = False,
-    monitor: Annotated[int, typer.Option(min=1, metavar="N", help="Of the desktop.")] = 1,
+    monitor: Annotated[int, typer.Option(min=1, metavar="N", help="The monitor to use.")] = 1,
     display_size: Annotated[
         tuple[int, int] | None,
-        typer.Option(metavar="WIDTH HEIGHT", help="Of a private display. Default: 1280 720."),
+        typer.Option(metavar="WIDTH HEIGHT", help="A private display's size. Default: 1280 720."),
     ] = None,
     seconds: Seconds = 15,
 ) -> None:
     """Ask where a game is and how it is played, and write its recipe."""
-    from qtool_plugins.screen.commands.calibration import calibrate_game
+    from qtool_plugins.screen.commands.calibration import calibrate_game, table_from
 
     with context.obj.running() as console:
         path = Path(expanduser(recipe))
-        calibrate_game(
-            console,
-            path,
-            launch,
-            visible=visible,
-            monitor=monitor,
-            display_size=display_size,
-            seconds=seconds,
-        )
+        calibrate_game(console, path, table_from(launch, visible, monitor, display_size), seconds)
         console.print(f"Wrote {path}. Next:", style="bold", markup=False, soft_wrap=True)
         for name in ("screen preview", "train"):
             line = context.obj.command_line(name, path)
@@ -85,16 +77,14 @@ def preview(
     seconds: Seconds = 15,
     random: Random = None,
     frames: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Look at what `record` saved, not the game.")
+        Path | None, typer.Option(metavar="DIR", help="Read frames that `record` saved here.")
     ] = None,
     out: Annotated[
         Path | None, typer.Option("-o", "--out", metavar="FILE", help="Save the last view as PNG.")
     ] = None,
 ) -> None:
     """Show what the agent sees, and what is read as the game's end and its score."""
-    from qtool_plugins.screen.commands.previewing import show
-    from qtool_plugins.screen.commands.recording import recorded
-    from qtool_plugins.screen.commands.rehearsal import game_of, watched
+    from qtool_plugins.screen.commands.previewing import game_of, recorded, show, watched
 
     with context.obj.running() as console:
         game = game_of(context.obj, recipe, set_)
@@ -106,16 +96,13 @@ def preview(
 def record(
     context: typer.Context,
     recipe: Recipe,
-    out: Annotated[Path, typer.Option("-o", "--out", metavar="DIR", help="A new folder.")] = Path(
-        "frames"
-    ),
+    out: NewFolder = Path("frames"),
     set_: Set = None,
     seconds: Seconds = 15,
     random: Random = None,
 ) -> None:
     """Save a game's frames as PNG, to tune a recipe on with `preview --frames`."""
-    from qtool_plugins.screen.commands.recording import save
-    from qtool_plugins.screen.commands.rehearsal import game_of, watched
+    from qtool_plugins.screen.commands.previewing import game_of, save, watched
 
     with context.obj.running() as console:
         game = game_of(context.obj, recipe, set_)

@@ -1,4 +1,4 @@
-"""Whether this machine can play."""
+"""`qtool screen doctor`: checks that this machine can play screen games."""
 
 import ctypes
 import sys
@@ -11,12 +11,11 @@ from rich.console import Console
 from rich.text import Text
 
 from qtool.plugin import InputError, RunError
-from qtool_plugins.screen import displays
-from qtool_plugins.screen.browser import find_browser
-from qtool_plugins.screen.browser_game import DISPLAY_SIZE, BrowserGame
-from qtool_plugins.screen.camera import Camera
-from qtool_plugins.screen.commands.rehearsal import staged
-from qtool_plugins.screen.moves import read_press
+from qtool_plugins.screen import desktop
+from qtool_plugins.screen.browser import DISPLAY_SIZE, BrowserGame, find_browser
+from qtool_plugins.screen.commands.previewing import local_session
+from qtool_plugins.screen.controls import read_press
+from qtool_plugins.screen.desktop import ScreenCapture
 from qtool_plugins.screen.options import ScreenOptions
 
 _PAGE = "<title>qtool</title><body onkeydown='document.body.bgColor=\"black\"' bgcolor=white>"
@@ -28,7 +27,7 @@ _MAC_PERMISSIONS = {
 
 
 def check_up(console: Console, *, visible: bool, browser: str | None) -> None:
-    """On Linux a private display will do, so there the desktop is optional."""
+    """Print the result of each check. On Linux the desktop is optional, given a private display."""
     visible, failed = visible or sys.platform != "linux", []
 
     def report(name: str, check: Callable[[], str], *, is_needed: bool = True) -> bool:
@@ -43,7 +42,7 @@ def check_up(console: Console, *, visible: bool, browser: str | None) -> None:
     if report("desktop", _desktop, is_needed=visible):
         report("scaling", _scaling, is_needed=visible)
     report("permissions", _permissions)
-    report("private display", displays.check_xvfb, is_needed=not visible)
+    report("private display", desktop.check_xvfb, is_needed=not visible)
     report("browser", lambda: find_browser(browser))
     if not failed:
         report("key", lambda: _round_trip(console, visible, browser))
@@ -53,16 +52,16 @@ def check_up(console: Console, *, visible: bool, browser: str | None) -> None:
 
 
 def _desktop() -> str:
-    displays.check_desktop()
-    with closing(Camera()) as camera:
-        width, height = camera.monitor(1)[2:]
+    desktop.check_desktop()
+    with closing(ScreenCapture()) as capture:
+        width, height = capture.monitor(1)[2:]
     return f"the first monitor is {width} by {height}" + ", on X11" * (sys.platform == "linux")
 
 
 def _scaling() -> str:
-    with closing(Camera()) as camera:
-        monitor = camera.monitor(1)
-        return f"{camera.pixels(monitor).width / monitor[2]:g} pixel(s) to a unit of env.region"
+    with closing(ScreenCapture()) as capture:
+        monitor = capture.monitor(1)
+        return f"{capture.pixels(monitor).width / monitor[2]:g} pixel(s) to a unit of env.region"
 
 
 def _permissions() -> str:
@@ -78,7 +77,7 @@ def _permissions() -> str:
 
 
 def _round_trip(console: Console, visible: bool, browser: str | None) -> str:
-    """A page of our own turns black at a key."""
+    """Time a key press, using a test page that turns black when it gets one."""
     options = ScreenOptions.model_validate(
         {
             "actions": ["nothing", "space"],
@@ -88,14 +87,15 @@ def _round_trip(console: Console, visible: bool, browser: str | None) -> str:
             "game_over": {"at": (0, 0), "color": (0, 0, 0)},
         }
     )
-    with staged(BrowserGame(options, f"data:text/html,{quote(_PAGE)}", browser), console) as stage:
-        stage.pause_without_focus()
-        if stage.vision.is_over(stage.grab()):
+    game = BrowserGame(options, f"data:text/html,{quote(_PAGE)}", browser)
+    with local_session(game, console) as session:
+        session.pause_without_focus()
+        if session.vision.is_over(session.grab()):
             raise RunError("The screen reads as black. Allow this terminal to record it.")
         began = time.monotonic()
-        stage.press(read_press("space"))
-        while not stage.vision.is_over(stage.grab()):
+        session.press(read_press("space"))
+        while not session.vision.is_over(session.grab()):
             if time.monotonic() > began + _ROUND_TRIP_SECONDS:
                 raise RunError("A key that was pressed did not reach the browser's window.")
             time.sleep(0.001)
-        return f"from the press to the picture in {1000 * (time.monotonic() - began):.0f} ms"
+        return f"from the press to the screen in {1000 * (time.monotonic() - began):.0f} ms"

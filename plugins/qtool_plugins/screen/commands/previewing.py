@@ -1,12 +1,19 @@
-"""What the agent sees, in the terminal."""
+"""`qtool screen preview` and `record`: watch a game, and show or save what a recipe sees."""
 
+import csv
 import os
-from contextlib import closing
+import random
+import signal
+import time
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from os.path import expanduser
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 from rich.color import Color
 from rich.console import Console, Group
 from rich.live import Live
@@ -14,18 +21,127 @@ from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
-from qtool.plugin import Array, InputError
-from qtool_plugins.screen.commands.readings import Reading, read
-from qtool_plugins.screen.commands.rehearsal import Frames
-from qtool_plugins.screen.commands.sheets import beside_its_observation
+from qtool.plugin import Array, InputError, Shell
+from qtool_plugins.screen.controls import read_press
+from qtool_plugins.screen.environment import Screen
+from qtool_plugins.screen.game import Game, GameSession, open_session
 from qtool_plugins.screen.options import ScreenOptions
 from qtool_plugins.screen.vision import Vision
 
+Frames: TypeAlias = Generator[Image.Image, None, None]
+
+_SECONDS_BEFORE_RESTART = 0.5
+_CHANGES_PER_SECOND = 3  # a new action at every step ends most games before they show much
 _SHADES = " .:+#@"
+_MARGIN = 32
+_BACKGROUND, _HIGHLIGHT = "white", "#d0106a"
+
+
+def game_of(shell: Shell, recipe: str, sets: list[str] | None) -> Game:
+    plugin, options = shell.read_env(recipe, sets or [])
+    if not issubclass(plugin, Screen):
+        raise InputError(
+            f'{recipe} is no game on the screen: its env.kind is not "screen" or "dino". '
+            "`qtool screen calibrate` writes such a recipe."
+        )
+    return plugin.game(options)
+
+
+@contextmanager
+def local_session(game: Game, console: Console) -> Iterator[GameSession]:
+    """Check and start a game in this process, without a player process."""
+    game.check()
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so keys are released
+    try:
+        with open_session(game, time.sleep, console.print) as session:
+            yield session
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def watched(game: Game, console: Console, seconds: float, at_random: bool | None) -> Frames:
+    with local_session(game, console) as session:
+        at_random = not game.options.is_visible if at_random is None else at_random
+        session.count_down()
+        if at_random:
+            # Skip any wait for the game's end, because its detection is what is being tested.
+            session.perform([move for move in game.options.start if "game_over" not in move])
+        yield from play_frames(session, seconds, at_random=at_random)
+
+
+def play_frames(session: GameSession, seconds: float, *, at_random: bool) -> Frames:
+    """Yield a frame per step. With random play, restart the game whenever it looks over."""
+    options, began = session.game.options, time.monotonic()
+    actions, period = list(map(read_press, options.actions)), 1 / options.steps_per_second
+    was_on_at, action = began, random.choice(actions)
+    while (now := time.monotonic()) < began + seconds:
+        yield (frame := session.grab())
+        if not session.vision.is_over(frame):
+            was_on_at = now
+            if at_random and not session.pause_without_focus():
+                if random.random() < _CHANGES_PER_SECOND * period:
+                    action = random.choice(actions)
+                session.press(action)
+        elif at_random and now > was_on_at + _SECONDS_BEFORE_RESTART:
+            session.perform(options.restart)
+            was_on_at = time.monotonic()
+        else:
+            session.device.release()
+        time.sleep(max(now + period - time.monotonic(), 0))
+    session.device.release()
+
+
+@dataclass(frozen=True)
+class Reading:
+    frame: Image.Image
+    match: float
+    is_over: bool
+    score: int | None
+
+
+def read(vision: Vision, frames: Iterable[Image.Image]) -> Iterator[Reading]:
+    for frame in frames:
+        reading = Reading(frame, vision.match(frame), vision.is_over(frame), vision.score(frame))
+        if reading.is_over:
+            vision.reset()
+        yield reading
+
+
+def save(options: ScreenOptions, frames: Frames, folder: Path) -> int:
+    """Save the frames, with what was detected in each in frames.csv, and return their number."""
+    count = 0
+    try:
+        if os.path.lexists(folder) and any(folder.iterdir()):
+            raise InputError(f"{folder} is not empty, and is never overwritten. Name another.")
+        with closing(frames):
+            for count, reading in enumerate(read(Vision(options), frames), 1):
+                folder.mkdir(parents=True, exist_ok=True)
+                reading.frame.save(folder / (name := f"{count:06}.png"), compress_level=1)
+                row = name, f"{reading.match:.3f}", int(reading.is_over), reading.score
+                with (folder / "frames.csv").open("a", encoding="utf-8", newline="") as file:
+                    header = [("file", "match", "game_over", "score")] * (count == 1)
+                    csv.writer(file, lineterminator="\n").writerows([*header, row])
+    except OSError as error:
+        raise InputError(f"{folder} cannot be written: {error.strerror}. Name another.") from error
+    return count
+
+
+def recorded(game: Game, folder: Path) -> Frames:
+    if not (files := sorted(Path(expanduser(folder)).glob("*.png"))):
+        raise InputError(f"{folder} has no PNG frames. Make some with `qtool screen record`.")
+    for file in files:
+        try:
+            with Image.open(file) as image:
+                frame = image.convert("RGB")
+        except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+            raise InputError(f"{file} cannot be read as an image. Remove it.") from error
+        if file == files[0]:
+            game.check_places(frame.size)
+        yield frame
 
 
 @dataclass
-class _Tally:
+class _Summary:
     options: ScreenOptions
     matches: dict[bool, list[float]] = field(default_factory=lambda: {False: [], True: []})
     scores: list[int] = field(default_factory=list)
@@ -60,13 +176,13 @@ class _Tally:
 def show(console: Console, options: ScreenOptions, frames: Frames, out: Path | None) -> None:
     if out and os.path.lexists(out):
         raise InputError(f"{out} exists, and is never overwritten. Name another with -o.")
-    vision, tally, shown = Vision(options), _Tally(options), None
+    vision, summary, shown = Vision(options), _Summary(options), None
     with closing(frames), Live(console=console, auto_refresh=False) as live:
         for reading in read(vision, frames):
-            tally.add(reading)
+            summary.add(reading)
             shown = shown if shown and reading.is_over else reading.frame
-            picture = _as_text(vision.observation(shown), console)
-            live.update(Group(picture, tally.table()), refresh=True)
+            text = _as_text(vision.observation(shown), console)
+            live.update(Group(text, summary.table()), refresh=True)
     if out and shown:
         try:
             beside_its_observation(shown, vision).save(out, "PNG")
@@ -75,7 +191,7 @@ def show(console: Console, options: ScreenOptions, frames: Frames, out: Path | N
 
 
 def _as_text(observation: Array, console: Console) -> Text:
-    """A character is twice as high as wide, so it shows two pixels."""
+    """Draw an observation in the terminal, with two pixels, one above the other, per character."""
     image = Image.fromarray(observation).convert("RGB")
     scale = min(console.width / image.width, 2 * max(console.height - 10, 4) / image.height, 3)
     scale = int(scale) or scale
@@ -84,10 +200,50 @@ def _as_text(observation: Array, console: Console) -> Text:
     for upper_row, lower_row in zip(pixels[::2], pixels[1::2], strict=True):
         for upper, lower in zip(upper_row, lower_row, strict=True):
             if console.color_system and not console.no_color:
-                text.append(
-                    "▀", Style(color=Color.from_rgb(*upper), bgcolor=Color.from_rgb(*lower))
-                )
+                style = Style(color=Color.from_rgb(*upper), bgcolor=Color.from_rgb(*lower))
+                text.append("▀", style)
             else:
                 text.append(_SHADES[-(-sum(upper + lower) * (len(_SHADES) - 1) // (6 * 255))])
         text.append("\n")
     return text
+
+
+def with_rulers(frame: Image.Image) -> Image.Image:
+    """Add rulers with the frame's coordinates along its edges, enlarging a small frame."""
+    zoom = max(1, min(4, 1200 // frame.width, 800 // frame.height))
+    large = frame.resize((frame.width * zoom, frame.height * zoom), Image.Resampling.NEAREST)
+    sheet = Image.new("RGB", (large.width + 2 * _MARGIN, large.height + 2 * _MARGIN), _BACKGROUND)
+    sheet.paste(large, (_MARGIN, _MARGIN))
+    pen, step = ImageDraw.Draw(sheet, "RGBA"), {1: 50, 2: 20}.get(zoom, 10)
+    for x in range(0, frame.width + 1, step):
+        pen.line(
+            (at := _MARGIN + x * zoom, _MARGIN - 5, at, _MARGIN + large.height), f"{_HIGHLIGHT}50"
+        )
+        pen.text((at, _MARGIN - 7), str(x), "black", anchor="mb")
+    for y in range(0, frame.height + 1, step):
+        pen.line(
+            (_MARGIN - 5, at := _MARGIN + y * zoom, _MARGIN + large.width, at), f"{_HIGHLIGHT}50"
+        )
+        pen.text((_MARGIN - 7, at), str(y), "black", anchor="rm")
+    return sheet
+
+
+def in_a_row(parts: Sequence[Image.Image | Array], zoom: int = 1) -> Image.Image:
+    images = [p if isinstance(p, Image.Image) else Image.fromarray(p) for p in parts]
+    width = sum(image.width * zoom + 8 for image in images) + 8
+    sheet, x = Image.new("RGB", (width, max(i.height for i in images) * zoom + 16), _HIGHLIGHT), 8
+    for image in images:
+        size = image.width * zoom, image.height * zoom
+        sheet.paste(image.resize(size, Image.Resampling.NEAREST), (x, 8))
+        x += size[0] + 8
+    return sheet
+
+
+def beside_its_observation(frame: Image.Image, vision: Vision) -> Image.Image:
+    """Put the frame, with each area that is read outlined, beside the agent's observation."""
+    marked, places = frame.copy(), vision.places()
+    for x, y, width, height in places.values():
+        ImageDraw.Draw(marked).rectangle((x - 1, y - 1, x + width, y + height), outline=_HIGHLIGHT)
+    size = places["crop"][2:] if "crop" in places else frame.size
+    seen = Image.fromarray(vision.observation(frame)).resize(size, Image.Resampling.NEAREST)
+    return in_a_row([marked, seen])

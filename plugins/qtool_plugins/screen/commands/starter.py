@@ -1,18 +1,19 @@
-"""The recipe that calibration writes."""
+"""Writes the starter recipe that `qtool screen calibrate` produces."""
 
 import json
 import math
 import os
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from qtool.plugin import InputError
-from qtool_plugins.screen.pictures import unpack
+from qtool_plugins.screen.vision import unpack
 
 _CELLS = 256
-_PICTURES = {"game_over": "picture", "score": "digits"}
+_IMAGE_KEYS = {"game_over": "picture", "score": "digits"}
 _WHERE = ("launch", "visible", "display_size", "monitor", "region")
-_ORDER = (*_WHERE, "actions", "start", "restart", *_PICTURES)
+_ORDER = (*_WHERE, "actions", "start", "restart", *_IMAGE_KEYS)
 _LEARNING = """\
 steps_per_second = 15
 history = 3               # enough to see movement
@@ -53,22 +54,21 @@ episodes = 3              # after training
 """
 
 
-def _picture_path(path: Path, key: str) -> Path:
+def _image_path(path: Path, key: str) -> Path:
     return path.with_name(f"{path.stem}-{key.replace('_', '-')}.png")
 
 
 def check_is_free(path: Path) -> None:
-    if os.path.lexists(path):
-        raise InputError(f"{path} exists, and is never overwritten. Name another recipe.")
-    for picture in (_picture_path(path, key) for key in _PICTURES):
-        if os.path.lexists(picture):
-            raise InputError(f"{picture} exists, and is never overwritten. Name another recipe.")
+    # Lazily, because a path such as "." exists but has no name to derive an image's from.
+    for file in chain([path], (_image_path(path, key) for key in _IMAGE_KEYS)):
+        if os.path.lexists(file):
+            raise InputError(f"{file} exists, and is never overwritten. Name another recipe.")
     if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
         raise InputError(f"{path.parent} is no folder that can be written to. Name another.")
 
 
 def write(path: Path, table: dict[str, Any], *, is_visible: bool, only_survives: bool) -> None:
-    """The pictures go beside it."""
+    """Write the recipe, and its images as files beside it."""
     check_is_free(path)
     env: dict[str, Any] = {"kind": "screen"} | {key: table[key] for key in _ORDER if table.get(key)}
     width, height = table["region"][2:]
@@ -81,9 +81,9 @@ def write(path: Path, table: dict[str, Any], *, is_visible: bool, only_survives:
         **({} if only_survives else {"reward_clip": True}),
         "count": 1 if is_visible else 3,
     }
-    for key, name in _PICTURES.items():
-        if picture := table.get(key, {}).get(name):
-            unpack(picture).save(file := _picture_path(path, key))
+    for key, name in _IMAGE_KEYS.items():
+        if image := table.get(key, {}).get(name):
+            unpack(image).save(file := _image_path(path, key))
             env[key] = table[key] | {name: file.name}
     lines = "".join(f"{key} = {_inline(value)}\n" for key, value in (env | rest).items())
     path.write_text(f"[env]\n{lines}{_LEARNING}", encoding="utf-8")

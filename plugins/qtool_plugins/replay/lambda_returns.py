@@ -1,6 +1,7 @@
-"""DQN(λ) (Daley and Amato 2019): a cache of returns in place of a target network."""
+"""Replay buffers that learn from precomputed λ-returns instead of a target network."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -10,12 +11,17 @@ from qtool.plugin import (
     Array,
     Batch,
     Count,
+    Fraction,
     FractionSchedule,
     Metric,
     Options,
+    Plan,
     Progress,
     QFunction,
     Replay,
+    Setup,
+    State,
+    Steps,
     as_written,
 )
 from qtool_plugins.replay import returns
@@ -64,7 +70,7 @@ class LambdaCacheOptions(Options):
 class LambdaCache(Replay):
     """Computes λ-returns over blocks of consecutive steps, and samples minibatches from them.
 
-    The cache is rebuilt for each round of updates, with as many samples as the round needs.
+    This is DQN(λ) (Daley and Amato 2019). Each round of updates gets a new cache of its own size.
     """
 
     Options = LambdaCacheOptions
@@ -121,3 +127,67 @@ class LambdaCache(Replay):
 
     def metrics(self, progress: Progress) -> dict[str, float]:
         return super().metrics(progress) | {"priority": self.options.priority.at(progress)}
+
+
+class RolloutOptions(Options):
+    trace_lambda: Fraction = 0.65
+    """λ of Peng's Q(λ) return: 0 gives one-step targets, and 1 sums to the end of the rollout."""
+
+
+class Rollout(Replay):
+    """Computes λ-returns over the steps since the last updates, learns from them and drops them.
+
+    This is PQN (Gallici et al. 2025). Each epoch has a new order. replay.capacity is not used.
+    """
+
+    Options = RolloutOptions
+    gives = "targets"
+    supported_features = ("extras",)
+
+    @classmethod
+    def conflicts(cls, options: RolloutOptions, plan: Plan) -> Iterator[str]:
+        if plan.updates * plan.batch_size < plan.every_steps:
+            yield (
+                f"A rollout has {plan.every_steps:,} steps, and {plan.updates:,} batches of "
+                f"{plan.batch_size} would leave some unlearned. Raise train.updates."
+            )
+
+    def __init__(self, options: RolloutOptions, setup: Setup) -> None:
+        # A truncated step takes a second slot, and every step might be truncated.
+        super().__init__(options, replace(setup, capacity=2 * (setup.every_steps + setup.count)))
+        self._starts = self.ring.cursors.copy()
+        self._steps = 0
+
+    def add(self, steps: Steps) -> None:
+        super().add(steps)
+        self._steps += len(steps.copies)
+        if self._steps <= self.setup.warmup_steps:
+            self._starts = self.ring.cursors.copy()
+
+    def batches(
+        self, sizes: list[int], q: QFunction, progress: Progress
+    ) -> Iterator[tuple[Array, Batch]]:
+        samples = sum(sizes) * self.setup.batch_size
+        fresh, targets = self._take_the_rollout(q)
+        epochs = [self.setup.rng.permutation(len(fresh)) for _ in range(-(-samples // len(fresh)))]
+        yield from returns.target_batches(
+            self, fresh, targets, np.concatenate(epochs)[:samples], sizes
+        )
+
+    def _take_the_rollout(self, q: QFunction) -> tuple[Array, Array]:
+        """Return the slots [n] of the steps since the last call, and their λ-returns [n]."""
+        ring = self.ring
+        starts, self._starts = np.maximum(self._starts, ring.oldest), ring.cursors.copy()
+        positions = starts + np.arange(0, (ring.cursors - starts).max(), ring.count)[:, None]
+        # An environment with fewer steps is padded with its newest slot, which holds no step.
+        slots = np.minimum(positions, ring.cursors) % ring.size
+        blocks, _ = returns.evaluate_blocks(ring, slots, q, self.setup.gamma)
+        is_step = ring.is_step[slots]
+        return slots[is_step], returns.lambda_returns(blocks, self.options.trace_lambda)[is_step]
+
+    def get_state(self) -> State:
+        return super().get_state() | {"starts": self._starts, "steps": self._steps}
+
+    def set_state(self, state: State) -> None:
+        super().set_state(state)
+        self._starts, self._steps = np.array(state["starts"]), state["steps"]

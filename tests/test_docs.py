@@ -128,7 +128,8 @@ def follow(words, cli, pip_install):
             result = python("-m", "qtool", "plugins", "test", name)
             assert result.returncode == 0, result.stdout
         case ["qtool", *rest, ">", file]:
-            assert (result := cli(*rest)).exit_code == 0, (words, result.output)
+            result = cli(*rest)
+            assert result.exit_code == 0, (words, result.output)
             Path(file).write_bytes(result.stdout_bytes)
             read_recipe(file)
         case ["qtool", _, *rest] if NOT_RUN.search(" ".join(rest)):

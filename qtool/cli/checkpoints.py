@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from qtool.backend import BACKENDS
@@ -98,10 +98,7 @@ def _progress_bar(console: Console) -> Iterator[Callable[[int, int], None]]:
 def _print_score(output: Output, path: Path, score: Score) -> None:
     played = "1 episode" if score.episodes == 1 else f"{score.episodes:,} episodes"
     output.say((f"{path}, {played}", "bold"))
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="dim")
-    table.add_column(justify="right", style="bold")
-    table.add_column()
+    table = Table.grid(Column(style="dim"), Column(justify="right", style="bold"), padding=(0, 2))
     ends = score.interval
     error = f"95% confidence interval {number(ends[0])} to {number(ends[1])}" if ends else ""
     spread = f"returns from {number(min(score.returns))} to {number(max(score.returns))}"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from rich.console import Console
 from rich.padding import Padding
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from qtool.cli import flags
@@ -88,9 +88,8 @@ def _print_plugins(console: Console) -> None:
         for entry in entries:
             provider = (f" ({entry.provider})", "dim")
             console.print(Text.assemble((entry.kind, "bold cyan"), provider, "  ", entry.summary))
-            options = Table.grid(padding=(0, 2))
-            options.add_column(width=min(32, console.width // 2 - 2), overflow="fold")
-            options.add_column(style="dim", overflow="fold")
+            names = Column(width=min(32, console.width // 2 - 2), overflow="fold")
+            options = Table.grid(names, Column(style="dim", overflow="fold"), padding=(0, 2))
             for name, option in describe(entry.options).items():
                 default = "" if option["default"] is None else f" = {brief_toml(option['default'])}"
                 choices = ", ".join(map(str, option["choices"] or ()))

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from qtool.advice.checkup import Checkup, check_up
@@ -102,9 +102,7 @@ def check(
 
 def _print_checkup(output: Output, recipe: Recipe, checkup: Checkup) -> None:
     output.console.print(Text(recipe.name, style="bold"))
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="dim")
-    table.add_column(overflow="fold")
+    table = Table.grid(Column(style="dim"), Column(overflow="fold"), padding=(0, 2))
     for label, text in _plan(recipe, checkup).items():
         table.add_row(label, Text(text))
     output.console.print(table, "")
@@ -128,6 +126,7 @@ def _random_play(checkup: Checkup) -> str:
 def _plan(recipe: Recipe, checkup: Checkup) -> dict[str, str]:
     train, evaluation, env = recipe.train, recipe.eval, recipe.env.core
     limits = {"steps": train.steps, "episodes": train.episodes, "minutes": train.max_minutes}
+    plugins = (f"{getattr(recipe, name).kind.name} {name}" for name in list(SLOTS)[1:])
     longest = checkup.max_episode_steps
     when = f"every {evaluation.every_steps:,} steps" if evaluation.every_steps else None
     when = when and ("after training" if recipe.env.kind.plugin.is_real_time else when)
@@ -136,9 +135,7 @@ def _plan(recipe: Recipe, checkup: Checkup) -> dict[str, str]:
         "Episodes": f"{env.count:,} at a time"
         + (f", of at most {longest:,} steps" if longest else ""),
         "Random play": _random_play(checkup),
-        "Plugins": ", ".join(
-            f"{getattr(recipe, name).kind.name} {name}" for name in list(SLOTS)[1:]
-        ),
+        "Plugins": ", ".join(plugins),
         "Length": " or ".join(f"{limit:,} {unit}" for unit, limit in limits.items() if limit)
         + f", the first {train.warmup_steps:,} steps at random",
         "Updates": f"{train.updates:,} × {train.batch_size} samples "
@@ -176,9 +173,8 @@ def recipes(
         elif name:
             typer.echo(shipped[name].read_bytes(), nl=False)  # always UTF-8, whatever the locale
         else:
-            table = Table.grid(padding=(0, 2))
-            table.add_column(style="bold cyan", no_wrap=True)
-            table.add_column(overflow="fold")
+            names = Column(style="bold cyan", no_wrap=True)
+            table = Table.grid(names, Column(overflow="fold"), padding=(0, 2))
             for recipe in listed:
                 table.add_row(recipe["name"], Text(recipe["summary"]))
             output.console.print(table, "")

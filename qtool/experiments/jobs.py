@@ -50,36 +50,6 @@ def check_folder_is_for(name: str, folder: Path) -> None:
             raise InputError(f"{folder} was written by `qtool {command}`. Choose another --out.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    """One run: train or resume, then score best.keras on fresh episodes."""
-
-    name: str
-    tables: dict[str, Any]
-    """The resolved recipe, with its seed."""
-    folder: Path
-    episodes: int
-    """The number of episodes that the score averages."""
-    objective: str = "score"
-    """The study's --objective, which decides what `prune_below` is compared with."""
-    prune_below: float | None = None
-    """Stop the run halfway if `best_by_halfway` is below this."""
-    keep_state: bool = True
-
-    @property
-    def seed(self) -> int:
-        return self.tables["seed"]
-
-    def outcome(self) -> "Outcome | None":
-        """Read the job's outcome, or return None if the job has not ended."""
-        return Outcome.read(self.folder / OUTCOME)
-
-
-def jobs_for(tables: dict[str, Any], seeds: range, folder: Path, **fields: Any) -> list[Job]:
-    """Make one job per seed, each in its own subfolder of `folder`."""
-    return [Job(tables=tables | {"seed": s}, folder=folder / f"seed-{s}", **fields) for s in seeds]
-
-
 class Outcome(Document):
     """How a job ended: with a score, with an error, or with neither if it was pruned."""
 
@@ -109,47 +79,74 @@ class JobProgress:
 OnProgress = Callable[[JobProgress], None]
 
 
-def read_progress(job: Job) -> JobProgress:
-    if not (reports := _rows(job.folder / "progress.csv")):
-        return JobProgress()
-    last, train = reports[-1], job.tables["train"]
-    spent = {
-        "steps": int(last["step"]),
-        "episodes": int(last["episodes"]),
-        "max_minutes": float(last["seconds"]) / 60,
-    }
-    return JobProgress(
-        steps=int(last["step"]),
-        done=min(max(spent[limit] / train[limit] for limit in spent if train.get(limit)), 1),
-        mean_return=float(last["mean_return"]) if last.get("mean_return") else None,
-    )
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """One run: train or resume, then score best.keras on fresh episodes."""
+
+    name: str
+    tables: dict[str, Any]
+    """The resolved recipe, with its seed."""
+    folder: Path
+    episodes: int
+    """The number of episodes that the score averages."""
+    objective: str = "score"
+    """The study's --objective, which decides what `prune_below` is compared with."""
+    prune_below: float | None = None
+    """Stop the run halfway if `best_by_halfway` is below this."""
+    keep_state: bool = True
+
+    @property
+    def seed(self) -> int:
+        return self.tables["seed"]
+
+    def outcome(self) -> Outcome | None:
+        """Read the job's outcome, or return None if the job has not ended."""
+        return Outcome.read(self.folder / OUTCOME)
+
+    def progress(self) -> JobProgress:
+        if not (reports := _rows(self.folder / "progress.csv")):
+            return JobProgress()
+        last, train = reports[-1], self.tables["train"]
+        spent = {
+            "steps": int(last["step"]),
+            "episodes": int(last["episodes"]),
+            "max_minutes": float(last["seconds"]) / 60,
+        }
+        return JobProgress(
+            steps=int(last["step"]),
+            done=min(max(spent[limit] / train[limit] for limit in spent if train.get(limit)), 1),
+            mean_return=float(last["mean_return"]) if last.get("mean_return") else None,
+        )
+
+    def best_by_halfway(self) -> float | None:
+        """Return the best evaluation in the run's first half, or None until that half is over.
+
+        This is the objective's `info` number, negated if it is minimised, or else the mean return.
+        It is read from the logs, so it does not depend on when this is called.
+        """
+        train, ends = self.tables["train"], []
+        if train.get("steps"):
+            ends.append(train["steps"] // 2)
+        if train.get("episodes"):
+            later = _rows(self.folder / "episodes.csv")[train["episodes"] // 2 :]
+            ends += [int(row["step"]) for row in later]
+        evaluations = _rows(self.folder / "evaluations.csv")
+        if not (ends and evaluations and int(evaluations[-1]["step"]) > min(ends)):
+            return None
+        info = info_objective(self.objective)
+        column, sign = (f"info.{info[0]}", info[1]) if info else ("mean", 1)
+        early = (row.get(column) for row in evaluations if int(row["step"]) <= min(ends))
+        return max((sign * float(cell) for cell in early if cell), default=None)
+
+    def logged_info_names(self) -> set[str]:
+        """Return the names of the `info` numbers that a run's training episodes have given."""
+        columns = next(csv.reader(whole_lines(self.folder / "episodes.csv")), [])
+        return {column.removeprefix("info.") for column in columns if column.startswith("info.")}
 
 
-def best_by_halfway(job: Job) -> float | None:
-    """Return the best evaluation in the first half of a run, or None until that half is over.
-
-    The value is the objective's `info` number, negated if it is minimised, or else the mean return.
-    It is read from the logs, so it does not depend on when this is called.
-    """
-    train, ends = job.tables["train"], []
-    if train.get("steps"):
-        ends.append(train["steps"] // 2)
-    if train.get("episodes"):
-        later = _rows(job.folder / "episodes.csv")[train["episodes"] // 2 :]
-        ends += [int(row["step"]) for row in later]
-    evaluations = _rows(job.folder / "evaluations.csv")
-    if not (ends and evaluations and int(evaluations[-1]["step"]) > min(ends)):
-        return None
-    info = info_objective(job.objective)
-    column, sign = (f"info.{info[0]}", info[1]) if info else ("mean", 1)
-    early = (row.get(column) for row in evaluations if int(row["step"]) <= min(ends))
-    return max((sign * float(cell) for cell in early if cell), default=None)
-
-
-def logged_info_names(job: Job) -> set[str]:
-    """Return the names of the `info` numbers that a run's training episodes have given."""
-    columns = next(csv.reader(whole_lines(job.folder / "episodes.csv")), [])
-    return {column.removeprefix("info.") for column in columns if column.startswith("info.")}
+def jobs_for(tables: dict[str, Any], seeds: range, folder: Path, **fields: Any) -> list[Job]:
+    """Make one job per seed, each in its own subfolder of `folder`."""
+    return [Job(tables=tables | {"seed": s}, folder=folder / f"seed-{s}", **fields) for s in seeds]
 
 
 def whole_lines(path: Path) -> io.StringIO:

@@ -51,11 +51,9 @@ def _bytes_of_a_run(recipe: Recipe) -> int:
 
 def seeds_of(recipe: Recipe, count: int) -> range:
     if count < 1:
-        raise InputError(f"--seeds {count} leaves nothing to run. Ask for at least 1, better 10.")
+        raise InputError(f"--seeds {count} leaves nothing to run. Use at least 1, ideally 10.")
     if recipe.seed + count - 1 > MAX_SEED:
-        raise InputError(
-            f"The seeds from {recipe.seed} on exceed the highest allowed. Lower `seed`."
-        )
+        raise InputError(f"The last seed would exceed {MAX_SEED}, the highest. Lower `seed`.")
     return range(recipe.seed, recipe.seed + count)
 
 

@@ -21,15 +21,7 @@ from rich.console import Console
 from qtool.backend import claim_the_process
 from qtool.blame import describe
 from qtool.errors import Diverged, QtoolWarning
-from qtool.experiments.jobs import (
-    OUTCOME,
-    OUTPUT,
-    Job,
-    OnProgress,
-    Outcome,
-    best_by_halfway,
-    read_progress,
-)
+from qtool.experiments.jobs import OUTCOME, OUTPUT, Job, OnProgress, Outcome
 from qtool.recipe.reader import read_tables
 from qtool.recipe.sources import from_overrides
 from qtool.runs import resuming
@@ -89,16 +81,16 @@ def run_in_subprocess(
             stderr=output,
             cwd=working_folder,
             env={**os.environ, **limits, **variables},
-            start_new_session=True,  # or Ctrl-C would reach it twice: directly and through us
+            start_new_session=True,  # so that it hears of Ctrl-C only once, from us
         )
     try:
         _send_job(job, child, cores)
         while _is_running(child) and not (must_stop() or _should_prune(job)):
-            on_progress(read_progress(job))
+            on_progress(job.progress())
     finally:
         _stop(child)
     if _should_prune(job):
-        Outcome(steps=read_progress(job).steps).write(job.folder / OUTCOME)
+        Outcome(steps=job.progress().steps).write(job.folder / OUTCOME)
     elif not (job.outcome() or must_stop()):
         error = (
             f"Its process ended with status {child.returncode}. It may have crashed or run out of "
@@ -129,7 +121,9 @@ def _is_running(child: subprocess.Popen[bytes], wait_seconds: float = _POLL_SECO
 
 def _should_prune(job: Job) -> bool:
     threshold = job.prune_below
-    return threshold is not None and (best := best_by_halfway(job)) is not None and best < threshold
+    return (
+        threshold is not None and (best := job.best_by_halfway()) is not None and best < threshold
+    )
 
 
 def _stop(child: subprocess.Popen[bytes]) -> None:

@@ -14,16 +14,7 @@ from pydantic import BaseModel, Field
 from qtool.errors import InputError
 from qtool.experiments import planning
 from qtool.experiments.executor import Executor, Task
-from qtool.experiments.jobs import (
-    STUDY,
-    Document,
-    Job,
-    Outcome,
-    best_by_halfway,
-    has_a_goal,
-    jobs_for,
-    logged_info_names,
-)
+from qtool.experiments.jobs import STUDY, Document, Job, Outcome, has_a_goal, jobs_for
 from qtool.experiments.space import Dimension, SearchSpace
 from qtool.experiments.statistics import mean_info
 from qtool.recipe.tables import info_objective
@@ -242,7 +233,7 @@ class Search:
             if missing := self._missing_objective(job, outcome):
                 trial.state, trial.error = "failed", missing
                 return trial
-            if (best := best_by_halfway(job)) is not None:
+            if (best := job.best_by_halfway()) is not None:
                 trial.marks[halfway] = best
             runs.append(outcome)
             self.study.rate(trial, runs)
@@ -257,7 +248,7 @@ class Search:
         """Explain why a run has no value for the objective. Raise if the name seems wrong."""
         if not (info := info_objective(self.study.objective)) or info[0] in outcome.info:
             return None
-        known = outcome.info.keys() | logged_info_names(job)
+        known = outcome.info.keys() | job.logged_info_names()
         if info[0] in known or self.study.has_a_value():  # only some episodes give this number
             return f"No scoring episode of seed {job.seed} ended with `{info[0]}` in its info."
         raise InputError(

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from qtool.experiments.executor import Executor
-from qtool.experiments.jobs import OUTCOME, Job, Outcome, best_by_halfway
+from qtool.experiments.jobs import OUTCOME, Job, Outcome
 from qtool.experiments.process import run_in_subprocess
 from qtool.experiments.space import SearchSpace
 from qtool.recipe.reader import read_recipe
@@ -121,7 +121,7 @@ def test_an_info_objective_ranks_and_prunes_the_trials(cli, formula, objective, 
         threshold = np.quantile(earlier, 0.25)
         (job,) = (job for job in formula.done if job.name == f"trial-{trial['number']}")
         assert job.prune_below == pytest.approx(threshold)
-        assert best_by_halfway(job) == pytest.approx(sign * trial["value"])
+        assert job.best_by_halfway() == pytest.approx(sign * trial["value"])
         assert sign * trial["value"] < threshold
 
 
@@ -223,7 +223,7 @@ def test_halfway_is_by_steps_or_episodes(limits, best):
     Path("evaluations.csv").write_text("step,mean\n10,5\n20,7\n30,6\n40,9\n50,1")
     Path("episodes.csv").write_text("step\n4\n12\n")
     assert (
-        best_by_halfway(Job(name="", tables={"train": limits}, folder=Path(), episodes=1)) == best
+        Job(name="", tables={"train": limits}, folder=Path(), episodes=1).best_by_halfway() == best
     )
 
 
@@ -233,7 +233,7 @@ def test_halfway_is_by_steps_or_episodes(limits, best):
 def test_halfway_is_judged_by_the_objective(objective, best):
     Path("evaluations.csv").write_text("step,mean,info.a\n10,5,4\n20,7,\n30,6,2\n40,9,9\n")
     job = Job(name="", tables={"train": {"steps": 60}}, folder=Path(), episodes=1)
-    assert best_by_halfway(replace(job, objective=objective)) == best
+    assert replace(job, objective=objective).best_by_halfway() == best
 
 
 def test_what_a_key_holds_decides_whether_its_range_is_whole():

@@ -16,12 +16,13 @@ import gymnasium
 import numpy as np
 
 from benchmarks.peers import is_atari
+from qtool.acting.environments import make_environment
 from qtool.backend import choose_backend, start_keras
 from qtool.recipe.reader import read_recipe
 from qtool.recipe.recipe import Recipe
 from qtool.recipe.sources import from_overrides
-from qtool.training.assembly import assemble, make_environment
-from qtool.training.cadence import Cadence
+from qtool.training.assembly import assemble
+from qtool.training.timing import updates_by
 
 SAMPLE_SECONDS = 1.0
 
@@ -62,7 +63,7 @@ def seconds_per_update(path: str, backend: str) -> float:
         loop = assemble(recipe, environment)
         next(episodes for episodes in loop.run() if loop.progress.updates)
     learner, fused = loop.learner, loop.learner.fused_updates
-    _, batch = next(loop.learning.replay.batches([fused], learner.q, loop.progress))
+    _, batch = next(loop.trainer.replay.batches([fused], learner.q, loop.progress))
     return seconds_per_call(lambda: learner.update(batch, 1e-5)) / fused
 
 
@@ -76,7 +77,7 @@ def main() -> None:
     steps = recipe.train.steps or 0
     seconds = {
         "steps": (steps - untimed_steps(recipe)) * seconds_per_step(recipe),
-        "updates": Cadence.of(recipe.train).updates_by(steps) * seconds_per_update(path, backend),
+        "updates": updates_by(recipe.plan, steps) * seconds_per_update(path, backend),
     }
     print(json.dumps(seconds))
 

@@ -12,10 +12,11 @@ import tempfile
 from statistics import median, quantiles
 
 from benchmarks.commands import WORKLOADS, machine, qtool
+from qtool.acting.environments import make_environment
 from qtool.backend import BACKENDS
 from qtool.recipe.reader import read_recipe
 from qtool.recipe.sources import from_overrides
-from qtool.training.assembly import assemble, make_environment
+from qtool.training.assembly import assemble
 from qtool.training.loop import Loop
 
 RECIPE = WORKLOADS / "small.toml"

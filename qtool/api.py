@@ -1,20 +1,20 @@
-"""Training and loading from Python."""
+"""The public functions: train, resume and load."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 
+from qtool.plugin.callback import Callback
 from qtool.recipe.reader import read_recipe, read_sources
 from qtool.recipe.sources import Source, from_overrides, from_tables
-from qtool.runs import resuming
 from qtool.runs.checkpoint import locate
-from qtool.runs.launch import launch
 from qtool.runs.result import Run
 from qtool.runs.signals import pass_on
 from qtool.runs.trained import TrainedAgent
+from qtool.training import launch
 
 
 def train(
@@ -26,6 +26,7 @@ def train(
     backend: str | None = None,
     init_from: str | Path | None = None,
     quiet: bool = False,
+    callbacks: Sequence[Callback] = (),
 ) -> Run:
     """Train an agent, as `qtool train` does.
 
@@ -34,10 +35,11 @@ def train(
             `overrides`, a class or a function stands for its "module:name".
         out: the run folder. By default a new one under `runs/`.
         overrides: dotted keys and their values, such as `{"train.steps": 20_000}`.
-        seed: instead of the recipe's.
+        seed: replaces the recipe's seed.
         backend: "tensorflow" or "jax", instead of the recipe's.
         init_from: a checkpoint or a run folder, to start from its weights.
         quiet: show no progress. It goes to stderr otherwise.
+        callbacks: instances of `qtool.plugin.Callback`, called after the recipe's own.
 
     Raises:
         InputError: the recipe or the folder is wrong. Nothing has been written.
@@ -50,7 +52,7 @@ def train(
         settings = read_sources("recipe", from_tables(recipe), sources)
     else:
         settings = read_recipe(recipe, sources)
-    run = launch(settings, folder, None if quiet else Console(stderr=True))
+    run = launch.train(settings, folder, None if quiet else Console(stderr=True), callbacks)
     pass_on(run.stop_reason)
     return run
 
@@ -61,11 +63,15 @@ def resume(
     overrides: Mapping[str, Any] | None = None,
     backend: str | None = None,
     quiet: bool = False,
+    callbacks: Sequence[Callback] = (),
 ) -> Run:
-    """Continue a stopped run, or extend a finished one. The arguments are as for `train`."""
+    """Continue a stopped run, or extend a finished one. The arguments are as for `train`.
+
+    Pass the same `callbacks` as to `train`, and each gets its saved state back.
+    """
     folder = Path(expanduser(run_dir))
-    recipe = resuming.read_run(folder, _sources(overrides, {"backend": backend}))
-    run = resuming.resume(recipe, folder, None if quiet else Console(stderr=True))
+    recipe = launch.read_run(folder, _sources(overrides, {"backend": backend}))
+    run = launch.resume(recipe, folder, None if quiet else Console(stderr=True), callbacks)
     pass_on(run.stop_reason)
     return run
 

@@ -15,13 +15,13 @@ Backend = Literal["tensorflow", "jax"]
 BACKENDS: tuple[Backend, ...] = get_args(Backend)
 
 _OPTIONAL_TO_KERAS = ("cv2", "jax", "matplotlib", "scipy.signal", "sklearn")
-_is_our_process = False
+_may_hide_imports = False
 
 
-def claim_the_process() -> None:
-    """No program around qtool will want Keras to plot, or to read sound, so it can start lean."""
-    global _is_our_process
-    _is_our_process = True
+def allow_lean_imports() -> None:
+    """Let Keras start without its optional imports. Only for processes that run qtool alone."""
+    global _may_hide_imports
+    _may_hide_imports = True
 
 
 def is_installed(backend: str) -> bool:
@@ -29,7 +29,7 @@ def is_installed(backend: str) -> bool:
 
 
 def choose_backend(requested: str | None) -> Backend:
-    """The requested backend, else the one in use, else KERAS_BACKEND's, else TensorFlow."""
+    """Return the requested backend, else the one in use, else KERAS_BACKEND, else TensorFlow."""
     in_use = sys.modules["keras"].backend.backend() if "keras" in sys.modules else None
     name = requested or in_use or os.environ.get("KERAS_BACKEND") or "tensorflow"
     if name not in BACKENDS:
@@ -45,23 +45,23 @@ def choose_backend(requested: str | None) -> Backend:
 
 
 def prepare_for_keras(backend: Backend) -> None:
-    """Whoever imports Keras from now on gets it, quietly, on a backend from `choose_backend`."""
+    """Set the environment variables so that importing Keras is quiet and uses this backend."""
     if "keras" in sys.modules:
         return
     os.environ["KERAS_BACKEND"] = backend
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    # On some CPUs oneDNN announces itself at any level, and the updates are XLA's work anyway.
+    # On some CPUs oneDNN prints a notice at any log level, and XLA computes the updates anyway.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
-    # Else either takes most of a GPU's memory, and a second run finds none.
+    # Otherwise either backend takes most of a GPU's memory, and a second run finds none.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 @contextmanager
 def if_keras_is_imported(requested: object) -> Iterator[None]:
-    """Code in the block that imports Keras gets this backend. If none does, nothing is chosen."""
+    """Prepare for this backend during the block, and undo that unless the block imports Keras."""
     before = dict(os.environ)
-    with suppress(InputError):  # whoever needs the backend will say what is wrong with it
+    with suppress(InputError):  # a wrong backend is reported later, where it is needed
         prepare_for_keras(choose_backend(requested if isinstance(requested, str) else None))
     changed = {name for name in os.environ if os.environ[name] != before.get(name)}
     try:
@@ -73,23 +73,23 @@ def if_keras_is_imported(requested: object) -> Iterator[None]:
 
 
 def start_keras(backend: Backend) -> None:
-    """It takes seconds."""
+    """Import Keras with the chosen backend, which takes seconds."""
     prepare_for_keras(backend)
     if backend == "jax":
         import jax
 
         # Each update's result is needed at once, so handing it to another thread only adds delay.
         jax.config.update("jax_cpu_enable_async_dispatch", False)
-    with _lean_imports() if _is_our_process and "keras" not in sys.modules else nullcontext():
+    with _lean_imports() if _may_hide_imports and "keras" not in sys.modules else nullcontext():
         import keras  # noqa: F401
 
 
 @contextmanager
 def _lean_imports() -> Iterator[None]:
-    """Keras imports these if it can, which takes seconds. Anyone may import them afterwards."""
+    """Hide Keras's optional dependencies during the block, as importing them takes seconds."""
     hidden: dict[str, Any] = {name: None for name in _OPTIONAL_TO_KERAS if name not in sys.modules}
     sys.modules.update(hidden)
-    gc.disable()  # what an import makes is there to stay, so searching it for garbage is in vain
+    gc.disable()  # imported objects are never garbage, so collecting only costs time
     try:
         yield
     finally:

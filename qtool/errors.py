@@ -1,4 +1,4 @@
-"""The failures that qtool explains, as opposed to those it only passes on."""
+"""The errors and warnings that qtool explains, and suggestions for misspelt names."""
 
 import warnings
 from collections.abc import Iterable
@@ -35,14 +35,14 @@ def warn(message: str) -> None:
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
-    """The choice that `word` is most likely a misspelling of."""
+    """Return the choice that `word` is most likely a misspelling of."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     matches = get_close_matches(word.lower()[:100], by_lower_case, n=1)
     return by_lower_case[matches[0]] if matches else None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or else all of them."""
+    """Write a sentence that offers the nearest choice, or else all of them."""
     names = sorted(choices)
     if match := nearest(word, names):
         return f"Did you mean `{match}`?"

@@ -1,4 +1,4 @@
-"""Optional packages, and what to say when one is missing."""
+"""Checking for optional packages, and naming the command that installs them."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from qtool.errors import MissingPackage
 
 
 def require_packages(needed_by: str, packages: Mapping[str, str]) -> None:
-    """Raise an `InputError` with the command that installs those that are missing.
+    """Raise an `InputError` with the command that installs the missing packages.
 
     `packages` gives each module's name for pip, as in {"ale_py": "ale-py"}.
     """
@@ -29,7 +29,7 @@ def require_packages(needed_by: str, packages: Mapping[str, str]) -> None:
 
 
 def pip(*words: str) -> str:
-    """A command for this Python, whose pip is not on PATH unless its environment is active."""
+    """Write a pip command for this Python, whose pip is on PATH only if its venv is active."""
     found = shutil.which("pip")
     is_ours = found and Path(found).parent == Path(sys.executable).parent
     return shell_line(*(["pip"] if is_ours else [sys.executable, "-m", "pip"]), *words)

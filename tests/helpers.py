@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
+from qtool.acting.environments import make_environment
 from qtool.backend import choose_backend
 from qtool.recipe.reader import read_recipe
 from qtool.recipe.sources import from_overrides
-from qtool.training.assembly import assemble, make_environment
+from qtool.training.assembly import assemble
 
 REPOSITORY = Path(__file__).parents[1]
 ENVS = Path(__file__).with_name("envs.py")

@@ -5,8 +5,8 @@ from tests.helpers import python
 
 LEAN_START = """
 import sys
-from qtool.backend import choose_backend, claim_the_process, start_keras
-claim_the_process()
+from qtool.backend import choose_backend, allow_lean_imports, start_keras
+allow_lean_imports()
 start_keras(choose_backend(None))
 print([name for name in ("keras", "matplotlib", "scipy.signal") if name in sys.modules])
 import gc, matplotlib

@@ -163,7 +163,7 @@ def test_every_link_leads_somewhere(name):
 def test_every_key_that_is_named_exists(name):
     for table, key in re.findall(rf"(?:`|--set \"?)({'|'.join(CORE)})\.(\w+)", text(name)):
         known = {k for own in (CORE[table], *kinds_of(table).values()) for k in own.model_fields}
-        users_own = {"doubt", "width", "step", "KEY"}
+        users_own = {"chance", "width", "step", "retries", "KEY"}
         assert key in {"kind", *known, *users_own}, f"{table}.{key}"
 
 

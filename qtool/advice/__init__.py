@@ -1,1 +1,1 @@
-"""Trying an environment out, to check a recipe for it or to write one."""
+"""Probing an environment, to check a recipe for it or to write one."""

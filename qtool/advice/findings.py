@@ -1,4 +1,4 @@
-"""What is wrong, or unwise, in an environment that was probed."""
+"""The errors and warnings that `qtool check` derives from probing an environment."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -9,7 +9,7 @@ import numpy as np
 
 from qtool.advice.probe import Probe
 from qtool.recipe.recipe import Recipe
-from qtool.training.doubts import discounted_returns
+from qtool.training.trainer import discounted_returns
 
 SLOW_STEP_SECONDS = 1e-3
 _LARGE_INPUT = 100
@@ -17,7 +17,7 @@ _LEAST_SHARE_OF_BOUNDS = 0.005
 _UNREPEATABLE = {
     "reset": "`reset` ignores its seed: the same seed gave another first observation.",
     "step": "The same seed and the same actions gave another episode.",
-    "resume": "An episode went another way when it was played again in a new copy.",
+    "resume": "An episode differed when it was replayed in a new instance of the environment.",
 }
 
 
@@ -79,7 +79,7 @@ def lacks_a_step_limit(found: Probe) -> bool:
 
 
 def fitting_scale(rewards: Iterable[float]) -> float:
-    """A power of ten. A rare ±100 does no harm, so that gets 1."""
+    """Return the power of ten that brings these rewards near 1. A rare ±100 is left as it is."""
     sizes = np.array([abs(reward) for reward in rewards if reward])
     if not sizes.size or (0.02 <= sizes.max() < 500 and sizes.mean() <= 20):
         return 1

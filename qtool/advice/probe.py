@@ -1,4 +1,4 @@
-"""A short spell of random play, and what it shows of an environment."""
+"""Probing an environment with a few seconds of random play."""
 
 import warnings
 import zlib
@@ -9,22 +9,21 @@ from typing import Any
 
 import numpy as np
 
+from qtool.acting.actor import Actor
+from qtool.acting.environments import make_environment
+from qtool.acting.rollout import Rollout
 from qtool.errors import QtoolWarning
-from qtool.experience.choices import random_actions
-from qtool.experience.records import Array, Observations, Steps
+from qtool.experience.records import Array, Observations
 from qtool.experience.spaces import Spaces
 from qtool.plugin.environment import Environment
 from qtool.recipe.recipe import Choice
 from qtool.recipe.tables import EnvTable
-from qtool.training.assembly import make_environment
-from qtool.training.checks import check_steps, check_view
-from qtool.training.episodes import EpisodeCounter
 
 MOST_STEPS = 3000
 MOST_SECONDS = 4.0
 _SEEDS_REPEATED = (11, 12, 13)
 _STEPS_REPEATED = 30
-_ONLY_COPY = np.zeros(1, int)
+_ONE_ENVIRONMENT = np.zeros(1, int)
 
 
 @dataclass(kw_only=True)
@@ -34,7 +33,7 @@ class Probe:
     solved_return: float | None
     is_masked: bool = False
     rewards: list[float] = field(default_factory=list)
-    """Of every step, as they are learned from before scaling."""
+    """The reward for learning of every step, before any scaling."""
     terminal: list[bool] = field(default_factory=list)
     episode_over: list[bool] = field(default_factory=list)
     returns: list[float] = field(default_factory=list)
@@ -43,7 +42,7 @@ class Probe:
     extremes: dict[str, tuple[Array, Array]] = field(default_factory=dict)
     """The lowest and the highest value of each element of each leaf, flat."""
     unrepeatable: str | None = None
-    """What went another way from the same seed: "reset", "step", or "resume"."""
+    """What differed when repeated from the same seed: "reset", "step", or "resume"."""
 
     def see(self, observations: Observations) -> None:
         self.is_masked = observations.masks is not None
@@ -54,7 +53,7 @@ class Probe:
 
 
 def probe(choice: Choice[EnvTable]) -> Probe:
-    """Raises what training would raise."""
+    """Play at random, and test that episodes repeat. It raises the errors that training would."""
     choice = choice.with_core(count=1, workers=0)
     with closing(make_environment(choice)) as env:
         found = Probe(
@@ -71,19 +70,15 @@ def probe(choice: Choice[EnvTable]) -> Probe:
     return found
 
 
-def _step(env: Environment, rng: np.random.Generator) -> Steps:
-    view = env.observe(_ONLY_COPY)
-    check_view(view)
-    steps = env.step(random_actions(rng, 1, env.spaces.actions.count, view.observations.masks))
-    check_steps(steps)
-    return steps
+def _random_rollout(env: Environment, seed: int) -> Rollout:
+    return Rollout(env, Actor.random(env.spaces, np.random.default_rng(seed)))
 
 
 def _play(env: Environment, found: Probe) -> None:
     env.reset([0])
-    rng, counter, started = np.random.default_rng(0), EpisodeCounter(1, None), perf_counter()
+    rollout, started = _random_rollout(env, 0), perf_counter()
     while len(found.rewards) < MOST_STEPS and perf_counter() - started < MOST_SECONDS:
-        steps = _step(env, rng)
+        steps, episodes = rollout.step()
         if steps.first.any():
             found.see(steps.observations)
         if not steps.terminal.any():  # the network never sees a terminal observation
@@ -92,39 +87,42 @@ def _play(env: Environment, found: Probe) -> None:
         found.rewards += steps.learning_rewards.tolist()
         found.terminal += steps.terminal.tolist()
         found.episode_over += steps.episode_over.tolist()
-        found.returns += [episode.total_reward for episode in counter.add(steps)]
+        found.returns += [episode.total_reward for episode in episodes]
     found.seconds_per_step = (perf_counter() - started) / len(found.rewards)
 
 
 def _first_difference(env: Environment, steps: int) -> str | None:
-    def course(seed: int) -> list[Any]:
+    def trajectory(seed: int) -> list[Any]:
         env.reset([seed])
-        return _course(env, seed, steps)
+        return _trajectory(env, seed, steps)
 
-    pairs = [(course(seed), course(seed)) for seed in _SEEDS_REPEATED]
+    pairs = [(trajectory(seed), trajectory(seed)) for seed in _SEEDS_REPEATED]
     if any(first[0] != second[0] for first, second in pairs):
         return "reset"
     return "step" if any(first != second for first, second in pairs) else None
 
 
 def _try_resuming(env: Environment, choice: Choice[EnvTable], steps: int) -> str | None:
-    """From a later episode than the first, which alone has a seed. Both then play on."""
-    rng = np.random.default_rng(0)
+    """Copy the state in the second episode, which has no seed, and compare how both go on."""
+    rollout = _random_rollout(env, 0)
     for _ in range(10 * steps):
-        if _step(env, rng).episode_over.any():
-            _step(env, rng)
+        if rollout.step()[1]:
+            rollout.step()
             break
     with closing(make_environment(choice)) as other, warnings.catch_warnings():
         warnings.simplefilter("ignore", QtoolWarning)
         other.reset([1])
-        other.observe(_ONLY_COPY)
+        other.observe(_ONE_ENVIRONMENT)
         other.set_state(env.get_state())
-        return None if _course(env, 0, 5 * steps) == _course(other, 0, 5 * steps) else "resume"
+        return (
+            None if _trajectory(env, 0, 5 * steps) == _trajectory(other, 0, 5 * steps) else "resume"
+        )
 
 
-def _course(env: Environment, seed: int, steps: int) -> list[Any]:
-    rng, start = np.random.default_rng(seed), _checksums(env.observe(_ONLY_COPY).observations)
-    later = (_step(env, rng) for _ in range(steps))
+def _trajectory(env: Environment, seed: int, steps: int) -> list[Any]:
+    rollout = _random_rollout(env, seed)
+    start = _checksums(env.observe(_ONE_ENVIRONMENT).observations)
+    later = (rollout.step()[0] for _ in range(steps))
     return [start, *((_checksums(s.next_observations), s.rewards.tolist()) for s in later)]
 
 

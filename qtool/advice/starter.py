@@ -1,4 +1,4 @@
-"""A first recipe for an environment, with a comment on each choice."""
+"""`qtool init`: writing a first recipe for an environment, with a comment on each choice."""
 
 import math
 import os
@@ -7,48 +7,52 @@ from typing import Any
 from qtool.advice import findings
 from qtool.advice.probe import Probe
 from qtool.recipe.inline import inline_toml
-from qtool.training.memory import memory_limit
+from qtool.training.preflight import memory_limit
 
 Line = tuple[str, Any, str]
 """A key, its value, and why."""
 
 _COMMENT_COLUMN = 28
 _LARGEST_TABLE = 1000
-_COPIES = 8
+_ENVIRONMENTS = 8
 
 
 def starter_recipe(env: dict[str, Any], found: Probe) -> str:
-    """`env` has what the user has said of the environment."""
+    """Return the recipe's text. `env` has the keys of [env] that the user gave."""
     leaves = found.spaces.leaves
-    has_pictures = any(leaf.picture_axis is not None for leaf in leaves)
+    has_images = any(leaf.picture_axis is not None for leaf in leaves)
     is_table = len(leaves) == 1 and leaves[0].categorical and not leaves[0].shape
     is_table = is_table and int(leaves[0].bounds[1][0] - leaves[0].bounds[0][0]) < _LARGEST_TABLE
-    rate = 1e-2 if is_table else 5e-4 if has_pictures else 1e-3
+    rate = 1e-2 if is_table else 5e-4 if has_images else 1e-3
     tables: dict[str, list[Line]] = {
         "env": [(key, value, "") for key, value in env.items()]
         + [line for line in _env(found) if line[0] not in env],
-        "network": _network(found, is_table=is_table, has_pictures=has_pictures),
+        "network": _network(found, is_table=is_table, has_images=has_images),
         "replay": [
-            ("capacity", _capacity(found), "steps that are kept to learn from"),
-            ("n_step", 1 if is_table else 3, "more carries a reward back sooner, but less truly"),
+            ("capacity", _capacity(found), "steps in the replay buffer"),
+            (
+                "n_step",
+                1 if is_table else 3,
+                "higher spreads rewards sooner, with more bias",
+            ),
         ],
         "exploration": [
             ("kind", "linear", 'for a goal that is far away, try "ez_greedy"'),
             ("start", 1.0, "ε, the chance of a random action"),
             ("end", 0.2 if is_table else 0.03, ""),
-            ("decay_steps", "20%", "of the run"),
+            ("decay_steps", "20%", "the share of the run over which ε falls"),
         ],
         "agent": [
             ("gamma", 0.99, "looks about 1 / (1 − γ) = 100 steps ahead"),
-            ("double", True, "corrects for the maximum of noisy values being too high"),
-            ("loss", "mse", 'learns the mean outcome; "huber" mutes large errors'),
+            ("double", True, "double DQN, against overestimated values"),
+            ("loss", "mse", 'learns the mean outcome; "huber" limits the effect of large errors'),
         ],
         "optimizer": [("learning_rate", {"start": rate, "end": rate / 50}, "")],
         "train": [
-            ("steps", 100_000, "summed over the copies"),
-            ("batch_size", 32 if has_pictures else 64, ""),
-            ("every_steps", 32, "after this many steps..."),
-            ("updates", 4 if has_pictures else 16, "...this many updates"),
+            ("steps", 100_000, "summed over the parallel environments"),
+            ("batch_size", 32 if has_images else 64, ""),
+            ("every_steps", 32, "steps between two rounds of updates"),
+            ("updates", 4 if has_images else 16, "gradient updates in each round"),
             ("target_sync_updates", 20 if is_table else 100, ""),
         ],
         "eval": _eval(found),
@@ -68,10 +72,10 @@ def _write(line: Line) -> str:
 
 
 def _env(found: Probe) -> list[Line]:
-    lines: list[Line] = [("count", _COPIES, "copies, stepped together")]
+    lines: list[Line] = [("count", _ENVIRONMENTS, "parallel environments")]
     if found.seconds_per_step > findings.SLOW_STEP_SECONDS:
         why = f"processes, as a step takes {1000 * found.seconds_per_step:.1f} ms"
-        lines.append(("workers", min(os.cpu_count() or 1, _COPIES), why))
+        lines.append(("workers", min(os.cpu_count() or 1, _ENVIRONMENTS), why))
     if findings.lacks_a_step_limit(found):
         typical = len(found.rewards) / len(found.returns) if len(found.returns) > 1 else 100
         limit = int(float(f"{max(10 * typical, 200):.0e}"))
@@ -83,15 +87,15 @@ def _env(found: Probe) -> list[Line]:
     return lines
 
 
-def _network(found: Probe, *, is_table: bool, has_pictures: bool) -> list[Line]:
+def _network(found: Probe, *, is_table: bool, has_images: bool) -> list[Line]:
     if is_table:
         return [
-            ("kind", "linear", "a state arrives one-hot, so one dense layer..."),
-            ("bias", False, "...without a bias is a table of Q-values"),
+            ("kind", "linear", "one dense layer on the one-hot state"),
+            ("bias", False, "so that its weights are a table of Q-values"),
         ]
     lines: list[Line] = [
-        ("kind", "mlp", "a picture goes through a small CNN first" if has_pictures else ""),
-        ("hidden", [128] if has_pictures else [64, 64], ""),
+        ("kind", "mlp", "an image goes through a small CNN first" if has_images else ""),
+        ("hidden", [128] if has_images else [64, 64], ""),
         ("layer_norm", True, "steadies learning"),
     ]
     if findings.badly_scaled(found):
@@ -110,5 +114,5 @@ def _eval(found: Probe) -> list[Line]:
         ("episodes", 24, ""),
     ]
     if found.solved_return is not None:
-        lines.append(("stop_at", found.solved_return, "the environment's own mark of solved"))
+        lines.append(("stop_at", found.solved_return, "the environment's own threshold for solved"))
     return lines

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from qtool.backend import claim_the_process
+from qtool.backend import allow_lean_imports
 from qtool.cli import flags, plugins
 from qtool.cli.checkpoints import evaluate, export
 from qtool.cli.experiments import experiment, report, tune
@@ -95,5 +95,5 @@ def _before_any_command(_: Annotated[bool, _VERSION] = False) -> None:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a Windows pipe may be unable to encode ε
-    claim_the_process()
+    allow_lean_imports()
     app(prog_name="qtool")

@@ -20,12 +20,12 @@ from qtool.backend import BACKENDS
 from qtool.cli import flags
 from qtool.cli.output import Output, command
 from qtool.errors import InputError, suggest, warn
+from qtool.experience.records import Score
 from qtool.export.exporting import export_checkpoint
 from qtool.runs.checkpoint import locate
 from qtool.runs.formatting import number
 from qtool.runs.loading import Consent
 from qtool.runs.scoring import score_checkpoint
-from qtool.training.evaluation import Score
 
 _SCREENS = {"DISPLAY", "WAYLAND_DISPLAY"}
 

@@ -15,9 +15,9 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from qtool.blame import describe, is_from_the_user
 from qtool.errors import InputError
 from qtool.extras import shell_line
+from qtool.tracebacks import describe, is_from_the_user
 
 
 @dataclass(frozen=True)

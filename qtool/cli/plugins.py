@@ -19,7 +19,7 @@ from qtool.plugin.options import describe
 from qtool.plugin.registry import CONTRACTS, Entry, installed
 from qtool.recipe.inline import brief_toml
 from qtool.recipe.kinds import TABLES
-from qtool.runs.display import waiting
+from qtool.runs.formatting import waiting
 from qtool.scaffold.package import Package, read_categories
 
 if TYPE_CHECKING:

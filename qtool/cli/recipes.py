@@ -29,8 +29,7 @@ from qtool.recipe.schema import recipe_schema
 from qtool.recipe.sources import from_overrides, shipped_recipes
 from qtool.recipe.tables import ENV_ALIASES
 from qtool.runs.atomic import check_can_write, replacing
-from qtool.runs.formatting import number
-from qtool.training.memory import gigabytes
+from qtool.runs.formatting import gigabytes, number
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow"}
 

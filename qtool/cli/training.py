@@ -12,11 +12,10 @@ from qtool.plugin.references import names_a_file
 from qtool.recipe.reader import read_recipe
 from qtool.recipe.recipe import Recipe
 from qtool.recipe.tables import info_objective
-from qtool.runs import resuming
 from qtool.runs.formatting import duration, number
-from qtool.runs.launch import launch
 from qtool.runs.result import Run, run_to_json
 from qtool.runs.signals import SIGNALS
+from qtool.training import launch
 
 _ENDINGS = {
     "steps": "Finished",
@@ -51,7 +50,9 @@ def train(
         by_flag = {"seed": seed, "backend": backend, "train.init_from": init_from}
         by_flag["train.tensorboard"] = tensorboard or None
         settings = read_recipe(recipe, flags.overrides(set_, by_flag))
-        _finish(output, settings, launch(settings, out and Path(expanduser(out)), output.console))
+        _finish(
+            output, settings, launch.train(settings, out and Path(expanduser(out)), output.console)
+        )
 
 
 def resume(
@@ -67,8 +68,8 @@ def resume(
     """Continue a stopped run exactly, or extend a finished one."""
     with command(as_json=as_json) as output:
         folder = Path(expanduser(run_dir))
-        recipe = resuming.read_run(folder, flags.overrides(set_, {"backend": backend}))
-        _finish(output, recipe, resuming.resume(recipe, folder, output.console))
+        recipe = launch.read_run(folder, flags.overrides(set_, {"backend": backend}))
+        _finish(output, recipe, launch.resume(recipe, folder, output.console))
 
 
 def _finish(output: Output, recipe: Recipe, run: Run) -> None:

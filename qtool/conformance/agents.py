@@ -1,4 +1,4 @@
-"""The checks of an agent."""
+"""The conformance checks of an agent."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from qtool.acting.environments import make_environment
 from qtool.backend import choose_backend, start_keras
 from qtool.conformance import task
 from qtool.conformance.check import expect
-from qtool.conformance.subject import Subject, expect_metrics
+from qtool.conformance.harness import PluginUnderTest, expect_metrics
 from qtool.conformance.training import Training, checkpoint, expect_to_learn
 from qtool.experience.records import Batch, Observations, Progress
 from qtool.plugin.agent import Loss
 from qtool.plugin.base import Tensor
 from qtool.private_apis import without_importing_tensorflow
 from qtool.recipe.recipe import Recipe
-from qtool.training.assembly import begin, make_environment
+from qtool.training.preflight import reset_and_describe
 
 _ROWS = 7
 _FIXES = {
@@ -28,7 +29,7 @@ _FIXES = {
 }
 
 
-def shapes(subject: Subject) -> None:
+def shapes(subject: PluginUnderTest) -> None:
     recipe = subject.recipe()
     for holds in sorted({"transitions", "targets"} & set(subject.plugin.accepts)):
         plan = replace(recipe.plan, batches_hold=holds)
@@ -43,7 +44,7 @@ def _expect_shapes(recipe: Recipe, holds: str) -> None:
     from qtool.learner.model import build_models, with_noise
 
     with closing(make_environment(recipe.env)) as environment, without_importing_tensorflow():
-        setup = replace(begin(recipe, environment), batches_hold=holds)
+        setup = replace(reset_and_describe(recipe, environment), batches_hold=holds)
         agent = recipe.agent.create(setup)
         models = build_models(setup, recipe.network.create(setup), agent, recipe.network.core)
     layers = [models.whole, *agent.extra_layers()]
@@ -84,12 +85,12 @@ def _batch(holds: str) -> Batch:
     )
 
 
-def masks(subject: Subject) -> None:
+def masks(subject: PluginUnderTest) -> None:
     fix = "Value a successor by its legal actions only: `batch.successors.masks`, unless None"
     expect_to_learn(subject, partial(task.expect_the_masked_value, fix=fix), masked=True)
 
 
-def known_value(subject: Subject) -> None:
+def known_value(subject: PluginUnderTest) -> None:
     judge = partial(task.expect_the_values, fix_of=_FIXES.__getitem__)
     expect_to_learn(subject, judge, masked=False)
 

@@ -1,4 +1,4 @@
-"""A check, and how it fails."""
+"""One conformance check, and the assertions that checks are written with."""
 
 import warnings
 from collections.abc import Callable
@@ -7,8 +7,8 @@ from unittest import SkipTest
 
 import numpy as np
 
-from qtool.blame import describe
 from qtool.errors import MissingPackage, QtoolWarning
+from qtool.tracebacks import describe
 
 
 class Check:
@@ -23,7 +23,7 @@ class Check:
         return f"{self.subject}: {self.name}"
 
     def run(self) -> None:
-        """Raises `AssertionError`, with the fault and its fix, or `unittest.SkipTest`."""
+        """Run the check. It raises `AssertionError` with the fault and its fix, or `SkipTest`."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", QtoolWarning)  # they are about the kit's own recipes
             try:
@@ -46,7 +46,7 @@ def expect(condition: object, fault: str, fix: str) -> None:
 
 
 def expect_array(value: Any, name: str, shape: tuple[int, ...], kind: str) -> None:
-    """`kind` is "bool", "int", "float", or the name of one dtype."""
+    """Expect a finite array of this shape. `kind` is "bool", "int", "float" or a dtype's name."""
     letters = {"bool": "b", "int": "iu", "float": "f"}.get(kind, "")
     is_array = isinstance(value, np.ndarray)
     fits = is_array and (value.dtype.kind in letters or value.dtype.name == kind)
@@ -60,7 +60,7 @@ def expect_array(value: Any, name: str, shape: tuple[int, ...], kind: str) -> No
 
 
 def are_equal(first: Any, second: Any) -> bool:
-    """Of nested lists and dicts of arrays."""
+    """Compare nested lists and dicts of arrays."""
     try:
         np.testing.assert_equal(first, second)
     except AssertionError:

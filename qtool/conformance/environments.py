@@ -1,4 +1,4 @@
-"""The checks of an environment."""
+"""The conformance checks of an environment."""
 
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -7,13 +7,13 @@ from unittest import SkipTest
 
 import numpy as np
 
+from qtool.acting.actor import Actor
+from qtool.acting.environments import make_environment
+from qtool.acting.rollout import Rollout
 from qtool.conformance.check import are_equal, expect, expect_array
-from qtool.conformance.rehearsal import Rehearsal
-from qtool.conformance.subject import Subject, expect_metrics
-from qtool.experience.choices import random_actions
+from qtool.conformance.harness import Harness, PluginUnderTest, expect_metrics
 from qtool.experience.records import Array, Observations, Progress, State, Steps, View
 from qtool.experience.spaces import Spaces
-from qtool.training.assembly import make_environment
 
 _ROUNDS, _MOST_ROUNDS = 100, 5000
 _FIELDS = {
@@ -27,10 +27,10 @@ _FIELDS = {
 }
 
 
-class _Play(Rehearsal):
-    source_of_chance = "a generator for each copy, made in `reset` from its seed"
+class _Playing(Harness):
+    source_of_randomness = "a generator for each environment, made in `reset` from its seed"
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: PluginUnderTest) -> None:
         if subject.plugin.is_real_time:
             raise SkipTest("It plays in real time, and the kit starts no game.")
         self.environment = make_environment(subject.recipe().env)
@@ -41,13 +41,16 @@ class _Play(Rehearsal):
         self.environment.reset((self.copies + 11).tolist())
         self._rng = np.random.default_rng(0)
 
+    def _actor(self) -> Actor:
+        return Actor.random(self.environment.spaces, self._rng, count=len(self.copies))
+
     def step(self, view: View) -> Steps:
-        actions, masks = self.environment.spaces.actions.count, view.observations.masks
-        return self.environment.step(random_actions(self._rng, len(view.copies), actions, masks))
+        """Step without the rollout's checks, so that the kit's own can name the fix."""
+        return self.environment.step(self._actor().act(view))
 
     def play(self, steps: int) -> list[Any]:
-        rounds = range(steps // len(self.copies))
-        return [_snapshot(self.step(self.environment.observe(self.copies))) for _ in rounds]
+        rollout = Rollout(self.environment, self._actor())
+        return [_snapshot(rollout.step()[0]) for _ in range(steps // len(self.copies))]
 
     def get_state(self) -> State:
         return {"own": self.environment.get_state(), "rng": self._rng.bit_generator.state}
@@ -61,8 +64,8 @@ class _Play(Rehearsal):
         self.environment.close()
 
 
-def shapes(subject: Subject) -> None:
-    with closing(_Play(subject)) as play:
+def shapes(subject: PluginUnderTest) -> None:
+    with closing(_Playing(subject)) as play:
         environment = play.environment
         spaces: Any = getattr(environment, "spaces", None)
         expect(isinstance(spaces, Spaces), "It has no `spaces`", "Set them in the constructor")
@@ -72,7 +75,7 @@ def shapes(subject: Subject) -> None:
             expect_array(view.copies, "`copies` of a view", (rows,), "int")
             expect(
                 rows and set(view.copies.tolist()) <= set(copies.tolist()),
-                f"Asked for the copies {copies}, `observe` gave {view.copies}",
+                f"Asked for the environments {copies}, `observe` gave {view.copies}",
                 "Give only those asked for: an evaluation leaves some out",
             )
             expect_array(view.first, "`first` of a view", (rows,), "bool")
@@ -83,7 +86,11 @@ def shapes(subject: Subject) -> None:
                 expect_array(getattr(steps, name), f"`{name}` of the steps", (rows,), kind)
             _expect_frames(steps.observations, "`observations`", rows, spaces)
             _expect_frames(steps.next_observations, "`next_observations`", rows, spaces)
-            expect(len(steps.infos) == rows, "`infos` has another length", "Give a dict per copy")
+            expect(
+                len(steps.infos) == rows,
+                "`infos` has another length",
+                "Give a dict per environment",
+            )
         expect_metrics(environment, Progress())
 
 
@@ -93,9 +100,9 @@ def _expect_frames(observations: Observations, place: str, rows: int, spaces: Sp
         expect_array(frames, f"`{leaf.name}` of {place}", (rows, *leaf.shape), leaf.dtype)
 
 
-def episodes(subject: Subject) -> None:
-    """Each step goes on from the last, or begins an episode."""
-    with closing(_Play(subject)) as play:
+def episodes(subject: PluginUnderTest) -> None:
+    """Check that each step continues the previous one, or begins an episode."""
+    with closing(_Playing(subject)) as play:
         following: dict[int, Any] = {}
         beginnings = 0
         for played in range(_MOST_ROUNDS):
@@ -106,7 +113,7 @@ def episodes(subject: Subject) -> None:
             expect(
                 are_equal(seen, asdict(view)),
                 "Observing twice gives two different views",
-                "Let `observe` change only a copy whose episode is over",
+                "Let `observe` change only an environment whose episode is over",
             )
             steps = play.step(view)
             expect(
@@ -138,8 +145,8 @@ def _row(observations: Observations, row: int) -> dict[str, Array]:
     return {name: frames[row].copy() for name, frames in observations.frames.items()}
 
 
-def masks(subject: Subject) -> None:
-    with closing(_Play(subject)) as play:
+def masks(subject: PluginUnderTest) -> None:
+    with closing(_Playing(subject)) as play:
         is_masked = play.environment.observe(play.copies).observations.masks is not None
         for _ in range(_ROUNDS):
             view = play.environment.observe(play.copies)
@@ -149,7 +156,7 @@ def masks(subject: Subject) -> None:
             _expect_masks(steps.next_observations, steps.terminal, play, is_masked)
 
 
-def _expect_masks(given: Observations, terminal: Array, play: _Play, is_masked: bool) -> None:
+def _expect_masks(given: Observations, terminal: Array, play: _Playing, is_masked: bool) -> None:
     expect(
         (given.masks is not None) == is_masked,
         "Some observations have masks, and others none",
@@ -165,15 +172,15 @@ def _expect_masks(given: Observations, terminal: Array, play: _Play, is_masked: 
         )
 
 
-def seeding(subject: Subject) -> None:
-    _Play.seeding(subject)
-    with closing(_Play(subject)) as play:
+def seeding(subject: PluginUnderTest) -> None:
+    _Playing.seeding(subject)
+    with closing(_Playing(subject)) as play:
         first = play.play(_ROUNDS)
         play.begin()
         expect(
             are_equal(first, play.play(_ROUNDS)),
             "A second `reset` with the same seeds gives other episodes",
-            f"Drop the open episodes there, and draw from {_Play.source_of_chance}",
+            f"Drop the open episodes there, and draw from {_Playing.source_of_randomness}",
         )
 
 
@@ -181,4 +188,4 @@ def _snapshot(steps: Steps) -> dict[str, Any]:
     return asdict(replace(steps, infos=[]))  # an `info` may tell the time
 
 
-CHECKS = (shapes, episodes, masks, seeding, _Play.resume)
+CHECKS = (shapes, episodes, masks, seeding, _Playing.resume)

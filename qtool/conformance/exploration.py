@@ -1,4 +1,4 @@
-"""The checks of an exploration."""
+"""The conformance checks of an exploration."""
 
 from collections.abc import Sequence
 from contextlib import closing, nullcontext, suppress
@@ -6,27 +6,26 @@ from typing import Any
 
 import numpy as np
 
-from qtool.blame import describe
 from qtool.conformance import task
 from qtool.conformance.check import expect, expect_array
-from qtool.conformance.rehearsal import WithoutKeras
-from qtool.conformance.subject import STEPS, Subject, expect_metrics
+from qtool.conformance.harness import STEPS, NumpyHarness, PluginUnderTest, expect_metrics
 from qtool.errors import InputError
 from qtool.experience.records import Array, Observations, Steps, View
+from qtool.tracebacks import describe
 
 _BEST = 1
 
 
-class _Exploring(WithoutKeras):
+class _Exploring(NumpyHarness):
     def __init__(
         self,
-        subject: Subject,
+        subject: PluginUnderTest,
         forms: Sequence[str] = task.FORMS,
         *,
         masked: bool = False,
         history: int = 1,
     ) -> None:
-        """On the first of the observations that it takes."""
+        """Use the first of these forms of observation that the plugin accepts."""
         for form in forms:
             env = task.env_table(form, masked=masked, history=history)
             with suppress(InputError) if form != forms[-1] else nullcontext():
@@ -66,9 +65,9 @@ class _Exploring(WithoutKeras):
         return steps.actions.copy(), bonus
 
 
-def shapes(subject: Subject) -> None:
+def shapes(subject: PluginUnderTest) -> None:
     variants = [_Exploring(subject)]
-    for form, history in [("number", 1), ("picture", 2)]:
+    for form, history in [("number", 1), ("image", 2)]:
         with suppress(InputError):  # it may refuse what it is not made for
             variants.append(_Exploring(subject, [form], history=history))
     for exploring in variants:
@@ -77,12 +76,12 @@ def shapes(subject: Subject) -> None:
             expect_metrics(exploring.plugin, exploring.progress)
 
 
-def masks(subject: Subject) -> None:
+def masks(subject: PluginUnderTest) -> None:
     with closing(_Exploring(subject, masked=True)) as exploring:
         exploring.play(STEPS)
 
 
-def known_value(subject: Subject) -> None:
+def known_value(subject: PluginUnderTest) -> None:
     with closing(_Exploring(subject)) as exploring:
         exploring.play(STEPS // 2)
         share = np.mean(np.concatenate([a for a, _ in exploring.play(STEPS // 2)]) == _BEST)

@@ -1,4 +1,4 @@
-"""All the checks of a package, or of one plugin."""
+"""Collecting the conformance checks of a package, or of one plugin."""
 
 import os
 import warnings
@@ -8,14 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from qtool.backend import choose_backend, if_keras_is_imported
-from qtool.conformance import agents, environments, exploration, networks, packages, replay
+from qtool.conformance import (
+    agents,
+    callbacks,
+    environments,
+    exploration,
+    networks,
+    packages,
+    replay,
+)
 from qtool.conformance.check import Check
-from qtool.conformance.subject import Subject, options
+from qtool.conformance.harness import CALLBACK_TABLE, PluginUnderTest, options
 from qtool.errors import InputError, QtoolWarning, suggest
 from qtool.plugin import registry
 from qtool.plugin.references import anchor, import_reference, names_a_file
 from qtool.recipe.inline import brief_toml
-from qtool.recipe.kinds import SLOTS, TABLES
+from qtool.recipe.kinds import TABLES, slot_at
 
 _CHECKS: dict[str, Any] = {
     "env": environments.CHECKS,
@@ -23,11 +31,12 @@ _CHECKS: dict[str, Any] = {
     "replay": replay.CHECKS,
     "exploration": exploration.CHECKS,
     "agent": agents.CHECKS,
+    "callbacks": callbacks.CHECKS,
 }
 
 
 def checks(package: str | Path, *, backend: str | None = None) -> list[Check]:
-    """The checks that `qtool plugins test` runs.
+    """Return the checks that `qtool plugins test` runs.
 
     Args:
         package: the folder or the name of a package. Or one plugin, as "package:kind" or
@@ -71,12 +80,15 @@ def _of_a_file(reference: str, backend: str) -> Iterator[Check]:
             "To try a Gymnasium environment, use `qtool init` and `qtool check`."
         )
     table = TABLES[next(categories, "networks")]  # the only kind that can be a function
-    return _of_a_plugin(table, reference, SLOTS[table].pick(reference).plugin, backend)
+    return _of_a_plugin(table, reference, slot_at((table,)).pick(reference).plugin, backend)
 
 
 def _of_a_plugin(table: str, kind: str, plugin: Any, backend: str) -> Iterator[Check]:
+    key = CALLBACK_TABLE if table == "callbacks" else table
     for example in plugin.examples or [{}]:
-        subject = Subject(table=table, kind=kind, plugin=plugin, example=example, backend=backend)
+        subject = PluginUnderTest(
+            table=key, kind=kind, plugin=plugin, example=example, backend=backend
+        )
         label = f"{table} {kind.rpartition(':')[2]}"
         label += f" {brief_toml(dict(example))}" if example else ""
         for test in (options, *_CHECKS[table]):

@@ -1,4 +1,4 @@
-"""The checks of a network."""
+"""The conformance checks of a network."""
 
 from dataclasses import asdict
 from unittest import SkipTest
@@ -9,7 +9,7 @@ from gymnasium import spaces
 from qtool.backend import choose_backend, start_keras
 from qtool.conformance import task
 from qtool.conformance.check import expect
-from qtool.conformance.subject import Subject, expect_metrics
+from qtool.conformance.harness import PluginUnderTest, expect_metrics
 from qtool.conformance.training import Training, checkpoint, expect_to_learn, fits
 from qtool.experience.records import Batch, Progress
 from qtool.experience.spaces import Spaces
@@ -18,8 +18,8 @@ from qtool.plugin.base import Setup, Tensor
 from qtool.private_apis import without_importing_tensorflow
 
 _ACTIONS, _PER_ACTION, _ROWS = 3, 5, 4
-_PICTURE, _VECTOR = spaces.Box(0, 255, (84, 84, 3), np.uint8), spaces.Box(-1, 1, (2,))
-_OBSERVATIONS = (_VECTOR, spaces.Discrete(4), _PICTURE, spaces.Dict(eye=_PICTURE, speed=_VECTOR))
+_IMAGE, _VECTOR = spaces.Box(0, 255, (84, 84, 3), np.uint8), spaces.Box(-1, 1, (2,))
+_OBSERVATIONS = (_VECTOR, spaces.Discrete(4), _IMAGE, spaces.Dict(eye=_IMAGE, speed=_VECTOR))
 
 
 class _Distributional(Agent):
@@ -36,7 +36,7 @@ class _Distributional(Agent):
         raise NotImplementedError("It is only built.")
 
 
-def shapes(subject: Subject) -> None:
+def shapes(subject: PluginUnderTest) -> None:
     recipe = subject.recipe()
     pairs = [(s, Spaces.from_gymnasium(s, spaces.Discrete(_ACTIONS))) for s in _OBSERVATIONS]
     if not (fitting := [(space, given) for space, given in pairs if fits(recipe, given)]):
@@ -65,7 +65,7 @@ def shapes(subject: Subject) -> None:
         expect_metrics(network, Progress())
 
 
-def known_value(subject: Subject) -> None:
+def known_value(subject: PluginUnderTest) -> None:
     fix = "Let the observation, and the gradient, through to the output. No layer may be stuck at 0"
     expect_to_learn(subject, lambda q: task.expect_the_values(q, lambda _: fix), masked=False)
 

@@ -28,7 +28,7 @@ print("keras" in sys.modules)
 
 
 def find_package(name: str) -> Distribution:
-    """The sources in a folder come first, since an installed copy of them may be old."""
+    """Find a package by folder or name. A folder comes first, as an installed copy may be old."""
     project = Path(os.path.expanduser(name), "pyproject.toml")
     try:
         return distribution(_mount(project) if os.path.isfile(project) else name)
@@ -41,7 +41,7 @@ def find_package(name: str) -> Distribution:
 
 
 def _mount(path: Path) -> str:
-    """Make a project look installed to this process, as `pip install -e` would. Gives its name."""
+    """Make a project look installed to this process, as `pip install -e` would. Return its name."""
     try:
         project = tomllib.loads(path.read_text(encoding="utf-8-sig"))["project"]
         name, points = project["name"], project.get("entry-points", {}).get(registry.GROUP, {})

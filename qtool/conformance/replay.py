@@ -1,4 +1,4 @@
-"""The checks of a replay. A table in NumPy learns from it, so they take a moment."""
+"""The conformance checks of a replay buffer. A Q-table in NumPy learns from it, for speed."""
 
 from contextlib import closing, suppress
 from dataclasses import asdict
@@ -7,14 +7,14 @@ from unittest import SkipTest
 
 import numpy as np
 
+from qtool.acting.actor import greedy_policy
 from qtool.conformance import task
 from qtool.conformance.check import expect, expect_array
-from qtool.conformance.rehearsal import WithoutKeras
-from qtool.conformance.subject import STEPS, Subject, expect_metrics
+from qtool.conformance.harness import STEPS, NumpyHarness, PluginUnderTest, expect_metrics
 from qtool.errors import InputError
-from qtool.experience.choices import greedy_actions
 from qtool.experience.records import Array, Batch, Observations, State, Steps, View
-from qtool.training.cadence import Cadence, chunks
+from qtool.experience.spaces import greedy_actions
+from qtool.training.timing import chunks, updates_by
 
 _EPSILON, _RATE, _FUSED_UPDATES = 0.2, 0.2, 5
 _FIELDS = {"transitions": {"rewards", "discounts", "successors"}, "targets": {"targets"}}
@@ -26,13 +26,12 @@ _FIXES = {
 }
 
 
-class _Replaying(WithoutKeras):
-    def __init__(self, subject: Subject, *, masked: bool = False, history: int = 1) -> None:
+class _Replaying(NumpyHarness):
+    def __init__(self, subject: PluginUnderTest, *, masked: bool = False, history: int = 1) -> None:
         recipe = subject.recipe({"env": task.env_table("number", masked=masked, history=history)})
         self._build(recipe, "replay")
         if self.plugin.gives not in _FIELDS:
             raise SkipTest(f"The kit cannot learn from {self.plugin.gives}.")
-        self._cadence = Cadence.of(recipe.train)
         self._form: Any = None
         self.table = np.zeros((len(task.STATES), 2), np.float32)
 
@@ -44,14 +43,12 @@ class _Replaying(WithoutKeras):
         return self.table[self._states(observations)]
 
     def _act(self, view: View) -> Array:
-        greedy = greedy_actions(self._q(view.observations), view.observations.masks)
-        explores = self.setup.rng.random(len(greedy)) < _EPSILON
-        return np.where(explores, self._at_random(view), greedy)
+        return greedy_policy(_EPSILON, self.setup.rng)(view, self._q)
 
     def _see(self, steps: Steps) -> Any:
         self.plugin.add(steps)
         progress, given = self.progress, list[Any]()
-        if (due := self._cadence.updates_by(progress.steps) - progress.updates) <= 0:
+        if (due := updates_by(self.setup, progress.steps) - progress.updates) <= 0:
             return given
         sizes = chunks(due, _FUSED_UPDATES)
         for ids, batch in self.plugin.batches(list(sizes), self._q, progress):
@@ -118,9 +115,9 @@ class _Replaying(WithoutKeras):
         self.table[...] = state["table"]
 
 
-def shapes(subject: Subject) -> None:
+def shapes(subject: PluginUnderTest) -> None:
     variants = [_Replaying(subject)]
-    with suppress(InputError):  # it need not take a history
+    with suppress(InputError):  # it need not take a frame stack
         variants.append(_Replaying(subject, history=2))
     for replaying in variants:
         with closing(replaying):
@@ -128,14 +125,14 @@ def shapes(subject: Subject) -> None:
             expect_metrics(replaying.plugin, replaying.progress)
 
 
-def masks(subject: Subject) -> None:
+def masks(subject: PluginUnderTest) -> None:
     with closing(_Replaying(subject, masked=True)) as replaying:
         replaying.play(STEPS)
     fix = "Take a state's value from its legal actions only: they are in `ring.masks`"
     task.expect_the_masked_value(replaying.table, fix)
 
 
-def known_value(subject: Subject) -> None:
+def known_value(subject: PluginUnderTest) -> None:
     with closing(_Replaying(subject)) as replaying:
         replaying.play(STEPS)
     task.expect_the_values(replaying.table, _FIXES.__getitem__)

@@ -12,17 +12,17 @@ from qtool.experience.records import Array
 
 GAMMA = 0.5
 LOOP, APPROACH, FORK = STATES = (0, 1, 2)
-FORMS = ("vector", "number", "picture", "large picture")
-_SIDES = {"picture": 39, "large picture": 84}
+FORMS = ("vector", "number", "image", "large image")
+_SIDES = {"image": 39, "large image": 84}
 _TOLERANCE = 0.15  # a return over several steps also counts the exploring ones
 
 
 class Known(gymnasium.Env[Any, Any]):
-    """An episode begins in any state.
+    """Three states, in any of which an episode may begin.
 
-    LOOP pays 1 for ever, but for a time limit. APPROACH pays nothing and leads to FORK. There the
-    episode ends, and the reward is the action, 0 or 1. With masks, who comes from APPROACH may only
-    take 0.
+    LOOP pays 1 per step until a time limit. APPROACH pays nothing and leads to FORK. There the
+    episode terminates, and the reward is the action, 0 or 1. With masks, only action 0 is legal
+    in FORK after APPROACH.
     """
 
     action_space = spaces.Discrete(2)
@@ -66,7 +66,7 @@ def env_table(form: str, *, masked: bool, **keys: Any) -> dict[str, Any]:
 
 
 def expect_the_values(q_values: Array, fix_of: Callable[[int], str]) -> None:
-    """[3, 2]: as learned without masks."""
+    """Check [3, 2] Q-values that were learned without masks."""
     cases = {
         FORK: (1.0, "A last step whose best action pays 1"),
         LOOP: (1 / (1 - GAMMA), "A state that pays 1 for ever, but for a time limit,"),
@@ -82,7 +82,7 @@ def expect_the_values(q_values: Array, fix_of: Callable[[int], str]) -> None:
 
 
 def expect_the_masked_value(q_values: Array, fix: str) -> None:
-    """[3, 2]: as learned with masks."""
+    """Check [3, 2] Q-values that were learned with masks."""
     learned = q_values[APPROACH].max()
     expect(
         abs(learned) < _TOLERANCE,

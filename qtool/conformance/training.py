@@ -1,4 +1,4 @@
-"""What the checks of networks and agents share: they go through the real loop."""
+"""The harness for networks and agents, which trains them through the real loop."""
 
 from collections.abc import Callable
 from contextlib import closing
@@ -9,32 +9,28 @@ from unittest import SkipTest
 
 import numpy as np
 
+from qtool.acting.environments import make_environment
 from qtool.conformance import task
 from qtool.conformance.check import Failure, expect
-from qtool.conformance.rehearsal import Rehearsal
-from qtool.conformance.subject import STEPS, Subject
-from qtool.errors import Diverged, InputError
+from qtool.conformance.harness import STEPS, Harness, PluginUnderTest
+from qtool.errors import Diverged
 from qtool.experience.records import Array, Observations, State
 from qtool.experience.spaces import Spaces
 from qtool.private_apis import without_importing_tensorflow
 from qtool.recipe.recipe import Recipe
 from qtool.runs.loading import check_that_it_can_be_stored, load_model
-from qtool.training.assembly import assemble, make_environment
-from qtool.training.fit import check_that_the_network_fits
+from qtool.training.assembly import assemble
+from qtool.training.preflight import network_misfits
 
 _RATES = (3e-3, 3e-2, 3e-4)  # what suits a table is too much for a deep network
 
 
 def fits(recipe: Recipe, spaces: Spaces) -> bool:
-    try:
-        check_that_the_network_fits(recipe, spaces)
-    except InputError:
-        return False
-    return True
+    return not any(network_misfits(recipe, spaces))
 
 
-def form_for(subject: Subject) -> str:
-    """The first of the task's observations that the network takes."""
+def form_for(subject: PluginUnderTest) -> str:
+    """Return the first of the task's observations that the network takes."""
     recipe = subject.recipe()
     for form in task.FORMS:
         env = task.Known(form)
@@ -43,10 +39,12 @@ def form_for(subject: Subject) -> str:
     raise SkipTest(f"It takes none of the kit's observations: {', '.join(task.FORMS)}.")
 
 
-class Training(Rehearsal):
-    source_of_chance = "`self.setup.rng`, `self.noise` or Keras's layers"
+class Training(Harness):
+    source_of_randomness = "`self.setup.rng`, `self.noise` or Keras's layers"
 
-    def __init__(self, subject: Subject, *, masked: bool = False, rate: float = _RATES[0]) -> None:
+    def __init__(
+        self, subject: PluginUnderTest, *, masked: bool = False, rate: float = _RATES[0]
+    ) -> None:
         form = form_for(subject)
         changes = {
             "env": task.env_table(form, masked=masked),
@@ -69,17 +67,17 @@ class Training(Rehearsal):
         return [self.q_values(), self.loop.metrics()]
 
     def get_state(self) -> State:
-        return {"loop": self.loop.get_state(), "learning": self.loop.learning.get_state()}
+        return {"loop": self.loop.get_state(), "trainer": self.loop.trainer.get_state()}
 
     def set_state(self, state: State) -> None:
         self.loop.set_state(state["loop"])
-        self.loop.learning.set_state(state["learning"])
+        self.loop.trainer.set_state(state["trainer"])
 
     def close(self) -> None:
         self.loop.environment.close()
 
 
-def checkpoint(subject: Subject) -> None:
+def checkpoint(subject: PluginUnderTest) -> None:
     with closing(Training(subject)) as training, TemporaryDirectory() as folder:
         training.play(150)
         expected = training.q_values()
@@ -96,8 +94,10 @@ def checkpoint(subject: Subject) -> None:
     )
 
 
-def expect_to_learn(subject: Subject, judge: Callable[[Array], None], *, masked: bool) -> None:
-    """At any of a few learning rates."""
+def expect_to_learn(
+    subject: PluginUnderTest, judge: Callable[[Array], None], *, masked: bool
+) -> None:
+    """Expect the learned Q-values to pass `judge` at one of a few learning rates."""
     failures: list[Exception] = []
     for rate in _RATES:
         with closing(Training(subject, masked=masked, rate=rate)) as training:

@@ -1,5 +1,5 @@
-"""What flows from an environment to the learner, and where it is kept. NumPy only.
+"""The data that flows from an environment to the learner, and its storage. NumPy only.
 
-Shapes use one legend: K updates, B batch, N copies, n rows (some of the copies, or any
-observations), A actions, H history.
+Shapes use one legend: K updates per compiled call, B batch size, N parallel environments,
+n rows (some of the environments, or any observations), A actions, H stacked frames.
 """

@@ -1,4 +1,4 @@
-"""From Gymnasium's spaces to leaves and actions."""
+"""Converting Gymnasium's spaces to qtool's leaves and actions."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,9 +7,9 @@ import numpy as np
 from gymnasium import spaces
 
 from qtool.errors import InputError
-from qtool.experience.actions import Actions
 from qtool.experience.leaf import LARGEST_FINITE_BOUND, Leaf
 from qtool.experience.records import Array
+from qtool.experience.spaces import Actions
 
 MAX_ACTIONS = 4096
 MAX_CATEGORIES = 2**20
@@ -18,7 +18,7 @@ MAX_CATEGORIES = 2**20
 def leaves_of(
     space: Any, path: tuple[str | int, ...] = (), *, without: str | None = None
 ) -> Iterator[Leaf]:
-    """`without` is a key of the outermost Dict to leave out."""
+    """Yield each array of an observation space, except the outermost Dict's key `without`."""
     if isinstance(space, spaces.Dict):
         for key, part in space.spaces.items():
             if key != without:
@@ -38,7 +38,9 @@ def leaves_of(
         limit = 10 * LARGEST_FINITE_BOUND
         low = np.maximum(space.low.astype(float), -limit)
         high = np.minimum(space.high.astype(float), limit)
-        yield Leaf(path=path, shape=space.shape, dtype=dtype, low=_brief(low), high=_brief(high))
+        yield Leaf(
+            path=path, shape=space.shape, dtype=dtype, low=_compact(low), high=_compact(high)
+        )
     else:
         raise InputError(
             f"A {type(space).__name__} observation has no fixed shape for a network to read. "
@@ -58,13 +60,13 @@ def _categories(path: tuple[str | int, ...], sizes: Array, starts: Array) -> Lea
         path=path,
         shape=sizes.shape,
         dtype="int32",
-        low=_brief(low),
-        high=_brief(high),
+        low=_compact(low),
+        high=_compact(high),
         categorical=True,
     )
 
 
-def _brief(bound: Array) -> float | list[float]:
+def _compact(bound: Array) -> float | list[float]:
     flat = bound.ravel()
     return flat[0].item() if np.all(flat == flat[0]) else flat.tolist()
 

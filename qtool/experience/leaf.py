@@ -1,4 +1,4 @@
-"""One array of an observation: its declaration, and reading it."""
+"""Describing and reading one array of an observation."""
 
 import math
 from dataclasses import dataclass
@@ -12,18 +12,18 @@ from qtool.errors import RunError
 from qtool.experience.records import Array
 
 LARGEST_FINITE_BOUND = 1e6
-SMALLEST_PICTURE_SIDE = 5
+SMALLEST_IMAGE_SIDE = 5
 
 
 @dataclass(frozen=True, kw_only=True)
 class Leaf:
-    """One array of an observation."""
+    """One array of an observation: the whole of it, or one part of a Dict or Tuple."""
 
     path: tuple[str | int, ...]
     """The keys and indexes that lead to it; empty if it is the whole observation."""
     shape: tuple[int, ...]
     dtype: str
-    """As stored and as given to the network: float32, uint8, or int32 for categories."""
+    """The dtype that is stored and given to the network: float32, uint8, or int32 (categories)."""
     low: float | list[float]
     """One bound for all elements, or one for each in row-major order."""
     high: float | list[float]
@@ -36,7 +36,7 @@ class Leaf:
 
     @cached_property
     def bounds(self) -> tuple[Array, Array]:
-        """Low and high, flat. An element that is unbounded on a side has infinity there."""
+        """The lower and upper bounds as flat arrays, with infinity where there is no bound."""
         size = math.prod(self.shape)
         low, high = (np.broadcast_to(bound, size).astype(float) for bound in (self.low, self.high))
         if self.categorical:
@@ -47,10 +47,10 @@ class Leaf:
 
     @cached_property
     def picture_axis(self) -> int | None:
-        """If this is a picture, the axis of its height. Its width is the next.
+        """The axis of an image's height, which its width follows. None if this is no image.
 
         Those are the two neighbouring axes that are both longest, so channels may be anywhere.
-        A plain matrix is a picture only if all of it has one finite range.
+        A plain matrix is an image only if all of it has one finite range.
         """
         sides = list(pairwise(self.shape))
         if self.categorical or not 1 <= len(sides) <= 3:
@@ -60,10 +60,10 @@ class Leaf:
         ):
             return None
         longest = max(sides, key=lambda pair: (min(pair), pair[0] == pair[1]))
-        return sides.index(longest) if min(longest) >= SMALLEST_PICTURE_SIDE else None
+        return sides.index(longest) if min(longest) >= SMALLEST_IMAGE_SIDE else None
 
     def read(self, observation: Any) -> Array:
-        """A copy of this leaf, so that an environment may reuse its own array."""
+        """Check this part of a raw observation, and copy it, as environments reuse their arrays."""
         try:
             for key in self.path:
                 observation = observation[key]
@@ -80,18 +80,20 @@ class Leaf:
             given = np.asarray(observation)
             array = given.astype(self.dtype)
         except (LookupError, TypeError, ValueError, OverflowError) as error:
-            raise self._misfit(f"cannot be read as {self.dtype} ({error!r})") from error
+            raise self._mismatch(f"cannot be read as {self.dtype} ({error!r})") from error
         if array.shape != self.shape:
-            raise self._misfit(f"has shape {array.shape}, but its space has shape {self.shape}")
+            raise self._mismatch(f"has shape {array.shape}, but its space has shape {self.shape}")
         if self.dtype not in ("float32", given.dtype) and np.count_nonzero(array != given):
-            raise self._misfit(f"has a value that is no whole number in the range of {self.dtype}")
-        if self.categorical and not self._holds(array):
-            raise self._misfit(f"is {array}, but its space runs from {self.low} to {self.high}")
+            raise self._mismatch(
+                f"has a value that is no whole number in the range of {self.dtype}"
+            )
+        if self.categorical and not self._contains(array):
+            raise self._mismatch(f"is {array}, but its space runs from {self.low} to {self.high}")
         return array
 
     @cached_property
     def _floats(self) -> tuple[tuple[int, ...], np.dtype] | None:
-        """The shape and the dtype of an array that needs no further look."""
+        """The shape and the dtype of an array that needs no conversion or further check."""
         return (self.shape, np.dtype(self.dtype)) if self.dtype == "float32" else None
 
     @cached_property
@@ -103,11 +105,11 @@ class Leaf:
             else range(0)
         )
 
-    def _holds(self, array: Array) -> bool:
+    def _contains(self, array: Array) -> bool:
         low, high = self.bounds
         return bool(np.all((low <= array.ravel()) & (array.ravel() <= high)))
 
-    def _misfit(self, fault: str) -> RunError:
+    def _mismatch(self, fault: str) -> RunError:
         part = f"'s `{self.name}`" if self.path else ""
         return RunError(
             f"The observation{part} {fault}. "

@@ -1,4 +1,4 @@
-"""The ring of steps that every replay draws from."""
+"""The ring buffer that stores the steps for every replay plugin."""
 
 import math
 from collections.abc import Callable
@@ -14,14 +14,16 @@ FAILURE, SUCCESS = 1, 2
 
 
 class Ring:
-    """The latest steps of every copy, in preallocated arrays, with each frame stored once.
+    """The replay buffer's storage: the latest steps in preallocated arrays, each frame once.
 
-    A slot holds a frame and, where `is_step`, the step that was taken from it. Slot s belongs to
-    copy s % N, and that copy's next frame is in `shift(s, 1)`. Each copy has its own cursor, so
-    one may skip steps. An episode that is cut short leaves its final frame in a slot that is no
-    step; after a terminal step nothing is needed, and the next episode follows at once.
+    A slot is an index into the arrays. It holds a frame and, where `is_step` is true, the action
+    and reward that followed. Slot s belongs to parallel environment s % N, whose next frame is in
+    `shift(s, 1)`. Each environment has its own cursor, so one may skip steps.
 
-    A position is a slot's number as it counts on past `size`, so positions are in order of time.
+    A truncated episode leaves its final frame in a slot that is no step, to bootstrap from. A
+    terminated one needs no final frame, so the next episode's first frame takes that slot.
+
+    A position is a slot's index before it wraps around at `size`, so positions are in time order.
     """
 
     def __init__(
@@ -30,23 +32,23 @@ class Ring:
         self.count = count
         self.history = history
         self.size = count * (-(-capacity // count) + history)
-        """The number of slots: the capacity, and per copy the frames around its steps."""
+        """The number of slots: the capacity, plus a frame stack's worth for each environment."""
         self.frames = {
             leaf.name: np.zeros((self.size, *leaf.shape), leaf.dtype) for leaf in spaces.leaves
         }
         self.masks = np.zeros((self.size, spaces.actions.count), bool) if masked else None
         self.actions = np.zeros(self.size, np.int32)
         self.rewards = np.zeros(self.size, np.float32)
-        """For learning."""
+        """The rewards for learning, after any scaling, clipping or bonus."""
         self.terminal = np.zeros(self.size, bool)
         self._outcomes = np.zeros(self.size, np.uint8)
         """SUCCESS where a successful episode ends, FAILURE at any other terminal step, else 0."""
         self.is_step = np.zeros(self.size, bool)
-        """The slot holds a step whose history and next frame are all still stored."""
+        """The slot holds a step whose stacked frames and next frame are all still stored."""
         self.depth = np.zeros(self.size, np.int32)
         """How many frames of its episode came before the slot's."""
         self.cursors = np.arange(count)
-        """[N]: the position of each copy's newest frame."""
+        """[N]: the position of each environment's newest frame."""
         self._newest_is_needed = np.zeros(count, bool)
         self._extras: dict[str, Array] = {}
         self._take_from_device: Callable[[Array], dict[str, Any]] | None = None
@@ -98,7 +100,7 @@ class Ring:
         self.depth[slots] = 0
 
     def _advance(self, copies: Array, cursors: Array) -> Array:
-        """Move on by one slot, and forget the oldest step, whose history began there."""
+        """Move the cursors on by one slot, and drop the oldest step, whose frames began there."""
         self.is_step[(cursors + self.history * self.count) % self.size] = False
         self.cursors[copies] = cursors = cursors + self.count
         return cursors % self.size
@@ -115,27 +117,27 @@ class Ring:
 
     @property
     def is_on_device(self) -> bool:
-        """A GPU keeps a copy of the frames, and `observations` gives its arrays."""
+        """Whether a GPU keeps a copy of the frames, so that `observations` returns GPU arrays."""
         return self._take_from_device is not None
 
     @property
     def _used(self) -> int:
-        """No slot from this one on has held a step."""
+        """The number of slots at the start of the arrays that may have held a step."""
         return min(max(self.cursors.tolist()), self.size)
 
     @property
     def oldest(self) -> Array:
-        """[N]: the position before which each copy has forgotten all."""
+        """[N]: the position of each environment's oldest step that may still be stored."""
         first = np.arange(self.count)
         return np.maximum(self.cursors + self.history * self.count - self.size, first)
 
     def between(self, starts: Array, ends: Array) -> Array:
-        """The slots from each position up to, not including, another of the same copy."""
+        """Return each environment's slots from a start position up to, not including, an end."""
         positions = starts[:, None] + np.arange(0, (ends - starts).max(), self.count)
         return positions[positions < ends[:, None]] % self.size
 
     def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
-        """Slots of stored steps, each as likely as any other, with replacement."""
+        """Sample slots of stored steps uniformly, with replacement, as an array of this shape."""
         wanted, used = math.prod(shape), self._used
         drawn = (rng.random(wanted + wanted // 8 + 8) * used).astype(np.int64)
         slots = drawn[self.is_step.take(drawn)]
@@ -145,15 +147,15 @@ class Ring:
         return slots[:wanted].reshape(shape)
 
     def shift(self, slots: Array, steps: int | Array) -> Array:
-        """The slots that many steps later in the same copies."""
+        """Return the slots that many steps later in the same environments."""
         return (slots + steps * self.count) % self.size
 
     def continues(self, slots: Array) -> Array:
-        """Whether a return that has come to these steps can go on through the next slot's."""
+        """Return whether each step is followed by a stored step of the same episode."""
         return self.is_step.take(self.shift(slots, 1)) & ~self.terminal.take(slots)
 
     def observations(self, slots: Array) -> Observations:
-        """What the network sees at these slots, with a history axis after theirs if H > 1."""
+        """Return the observations at these slots, with an axis of stacked frames if H > 1."""
         frame_slots = slots
         if self.history > 1:
             back = np.minimum(np.arange(self.history)[::-1], self.depth[slots][..., None])
@@ -172,7 +174,7 @@ class Ring:
         return {name: array.take(slots, 0) for name, array in self._extras.items()}
 
     def transitions(self, slots: Array, *, gamma: float, n_step: int = 1) -> Batch:
-        """The n-step transitions from these steps, cut at an episode's end or the newest step.
+        """Build n-step transitions from these slots, cut at an episode's end or the newest step.
 
         With m ≤ n steps taken: reward = Σ_{i<m} γ^i·r_i, and discount = γ^m, or 0 if terminal.
         """
@@ -196,7 +198,7 @@ class Ring:
         )
 
     def get_state(self) -> State:
-        """The ring's own arrays, not copies of them: a large ring has no room for a second."""
+        """Return the arrays themselves, as there may be no memory for a copy of a large buffer."""
         return {
             **{f"frames.{name}": frames for name, frames in self.frames.items()},
             **({} if self.masks is None else {"masks": self.masks}),

@@ -1,14 +1,14 @@
-"""An environment's spaces as qtool sees them: named arrays in, a numbered action out."""
+"""An environment's spaces: observations as named arrays, and actions as numbers from 0."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 
-from qtool.errors import InputError
-from qtool.experience.actions import Actions
+from qtool.errors import InputError, RunError
 from qtool.experience.leaf import Leaf
 from qtool.experience.records import Array
 
@@ -16,8 +16,60 @@ MASK_KEY = "action_mask"
 
 
 @dataclass(frozen=True, kw_only=True)
+class Actions:
+    """The action space. Actions are numbered from 0, and combinations in row-major order."""
+
+    sizes: tuple[int, ...]
+    starts: tuple[int, ...]
+    shape: tuple[int, ...] = ()
+    """The shape of one action as the environment takes it. Empty for a plain `int`."""
+    dtype: str = "int64"
+
+    @cached_property
+    def count(self) -> int:
+        return math.prod(self.sizes)
+
+    def decode(self, number: int) -> Any:
+        """Convert an action's number to the action that `env.step` takes."""
+        if not self.shape:
+            return self.starts[0] + number
+        choices = np.add(np.unravel_index(number, self.sizes), self.starts)
+        return choices.astype(self.dtype).reshape(self.shape)
+
+    def read_mask(self, mask: Any) -> Array:
+        """Convert a mask over the actions, or one mask per dimension, to [A] bool."""
+        if isinstance(mask, tuple | list) and all(np.ndim(part) == 1 for part in mask):
+            mask = np.concatenate(mask)
+        else:
+            mask = np.ravel(mask)
+            if mask.size == self.count:
+                return mask.astype(bool)
+        if mask.size != sum(self.sizes):
+            raise RunError(
+                f"The action mask has {mask.size} entries, but there are {self.count} actions. "
+                "Give one entry per action, or one mask per dimension."
+            )
+        parts = np.split(mask.astype(bool), np.cumsum(self.sizes)[:-1])
+        return np.all(np.meshgrid(*parts, indexing="ij"), axis=0).ravel()
+
+
+def greedy_actions(q_values: Array, masks: Array | None) -> Array:
+    """Choose the legal action of highest value from [..., A] Q-values. A tie goes to the first."""
+    if masks is not None:
+        q_values = np.where(masks, q_values, -np.inf)
+    return q_values.argmax(-1)
+
+
+def random_actions(rng: np.random.Generator, rows: int, actions: int, masks: Array | None) -> Array:
+    """Choose a legal action uniformly at random for each row."""
+    if masks is None:
+        return (rng.random(rows) * actions).astype(np.int64)  # thrice as fast as rng.integers
+    return greedy_actions(rng.random(masks.shape), masks)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Spaces:
-    """The leaves of an observation, and the actions."""
+    """The observation space, as a list of arrays (its leaves), and the action space."""
 
     leaves: tuple[Leaf, ...]
     actions: Actions
@@ -26,7 +78,7 @@ class Spaces:
 
     @classmethod
     def from_gymnasium(cls, observation_space: Any, action_space: Any) -> Self:
-        # Gymnasium takes a fifth of a second to import, which `qtool --help` does without.
+        # Gymnasium takes a fifth of a second to import, which `qtool --help` should not pay.
         from qtool.experience.gymnasium_spaces import actions_of, leaves_of
 
         has_mask = isinstance(observation_space, Mapping) and MASK_KEY in list(observation_space)
@@ -40,21 +92,21 @@ class Spaces:
 
     @property
     def frame_bytes(self) -> int:
-        """Of one observation, as it is stored."""
+        """The size of one observation in the replay buffer."""
         return sum(math.prod(leaf.shape) * np.dtype(leaf.dtype).itemsize for leaf in self.leaves)
 
     def read(self, observation: Any) -> list[Array]:
-        """The leaves of one raw observation."""
+        """Convert one raw observation to an array for each leaf."""
         return [leaf.read(observation) for leaf in self.leaves]
 
     def read_mask(self, observation: Any, info: Mapping[str, Any]) -> Array | None:
-        """[A] bool: the legal actions, if the observation or the `info` says."""
+        """Return the legal actions as [A] bool, if the observation or the `info` has a mask."""
         mask = observation[MASK_KEY] if self.mask_in_observation else info.get(MASK_KEY)
         return None if mask is None else self.actions.read_mask(mask)
 
     def stack(self, observations: Sequence[Sequence[Array]]) -> dict[str, Array]:
-        """Frames with a leading axis [n], from n results of `read`."""
-        if len(observations) == 1:  # a view, where a copy would take as long as a step does
+        """Stack n results of `read` into frames with a leading axis [n]."""
+        if len(observations) == 1:  # a view, as copying would take as long as a step
             return {leaf.name: a[None] for leaf, a in zip(self.leaves, *observations, strict=True)}
         return {
             leaf.name: np.array([leaves[index] for leaves in observations])
@@ -62,7 +114,7 @@ class Spaces:
         }
 
     def describe(self) -> str:
-        """All that a network depends on, and so equal for spaces that one network can play."""
+        """Describe the shapes in words. Spaces that one network can play get the same text."""
         parts = (
             leaf.name
             + (f" {leaf.shape}" if leaf.shape else "")

@@ -2,11 +2,9 @@
 
 import hashlib
 from collections.abc import Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from qtool.backend import choose_backend, prepare_for_keras
 from qtool.errors import InputError, warn
 from qtool.experiments import upload
 from qtool.experiments.cluster import ClusterExecutor
@@ -14,12 +12,9 @@ from qtool.experiments.executor import Executor, LocalExecutor
 from qtool.experiments.process import usable_cores
 from qtool.recipe.recipe import Recipe, by_file_and_name, changes_since
 from qtool.recipe.tables import MAX_SEED
-from qtool.runs.board import check_can_write_events
 from qtool.runs.scoring import EPISODES, EPISODES_IN_REAL_TIME
-from qtool.runs.warm_start import weights_to_start_from
-from qtool.training import memory, seeds
-from qtool.training.assembly import begin, make_environment
-from qtool.training.fit import check_that_the_parts_fit
+from qtool.training.launch import make_callbacks
+from qtool.training.preflight import PROGRAM_BYTES, memory_limit, preflight
 
 MAX_RUNS = 10_000
 
@@ -34,19 +29,14 @@ def make_executor(
         return ClusterExecutor(address, jobs, send)
     largest = max(map(_bytes_of_a_run, recipes))
     is_real_time = any(recipe.env.kind.plugin.is_real_time for recipe in recipes)
-    fitting = 1 if is_real_time else min(len(usable_cores()), memory.memory_limit() // largest)
+    fitting = 1 if is_real_time else min(len(usable_cores()), memory_limit() // largest)
     return LocalExecutor(min(jobs or max(fitting, 1), runs))
 
 
 def _bytes_of_a_run(recipe: Recipe) -> int:
-    prepare_for_keras(recipe.backend or choose_backend(None))  # its file may import Keras
-    if recipe.train.tensorboard:
-        check_can_write_events()
-    with seeds.globals_set_aside(recipe.seed), closing(make_environment(recipe.env)) as environment:
-        setup = begin(recipe, environment)
-    check_that_the_parts_fit(recipe, setup)
-    weights_to_start_from(recipe, setup.spaces)
-    return memory.PROGRAM_BYTES + memory.replay_bytes(recipe, setup)
+    make_callbacks(recipe)
+    with preflight(recipe) as checked:
+        return PROGRAM_BYTES + checked.replay_bytes
 
 
 def seeds_of(recipe: Recipe, count: int) -> range:

@@ -18,18 +18,17 @@ from typing import Any
 import psutil
 from rich.console import Console
 
-from qtool.backend import claim_the_process
-from qtool.blame import describe
+from qtool.backend import allow_lean_imports
 from qtool.errors import Diverged, QtoolWarning
 from qtool.experiments.jobs import OUTCOME, OUTPUT, Job, OnProgress, Outcome
 from qtool.recipe.reader import read_tables
 from qtool.recipe.sources import from_overrides
-from qtool.runs import resuming
 from qtool.runs.atomic import writing
 from qtool.runs.folder import RunFolder
-from qtool.runs.launch import launch
 from qtool.runs.scoring import score_checkpoint
 from qtool.runs.signals import SIGNALS, is_stopping
+from qtool.tracebacks import describe
+from qtool.training import launch
 
 _POLL_SECONDS = 0.5
 _SECONDS_TO_SAVE = 120
@@ -138,7 +137,7 @@ def _stop(child: subprocess.Popen[bytes]) -> None:
 
 def serve() -> None:
     """Be the child process: read a job from stdin, run it and write its outcome."""
-    claim_the_process()
+    allow_lean_imports()
     fields = json.loads(sys.stdin.readline())
     job = Job(**fields | {"folder": Path(fields["folder"])})
     threading.Thread(target=_stop_when_the_input_closes, args=[os.dup(0)], daemon=True).start()
@@ -168,7 +167,7 @@ def _train_and_score(job: Job) -> Outcome | None:
     with folder.locked(wait_seconds=_SECONDS_TO_WAIT_FOR_THE_LOCK):
         has_begun = folder.recipe.exists()
     warnings.filterwarnings("ignore", ".*had already finished")
-    run = (resuming.resume if has_begun else launch)(recipe, job.folder, console)
+    run = (launch.resume if has_begun else launch.train)(recipe, job.folder, console)
     console.out(f"Saved at step {run.steps:,}: {run.stop_reason}", highlight=False)
     if run.stop_reason in SIGNALS:
         return None

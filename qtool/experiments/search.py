@@ -11,6 +11,7 @@ import numpy as np
 import tomli_w
 from pydantic import BaseModel, Field
 
+from qtool import seeds
 from qtool.errors import InputError
 from qtool.experiments import planning
 from qtool.experiments.executor import Executor, Task
@@ -20,7 +21,6 @@ from qtool.experiments.statistics import mean_info
 from qtool.recipe.tables import info_objective
 from qtool.runs.atomic import replacing
 from qtool.runs.formatting import number
-from qtool.training import seeds
 
 MAX_TRIALS = 2000
 _PRUNING_QUANTILE = 0.25

@@ -1,4 +1,4 @@
-"""The contract of a learning rule."""
+"""The base class of agents. An agent is a learning rule: it defines the loss."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -10,35 +10,35 @@ from qtool.plugin.base import Metric, Tensor
 from qtool.plugin.layered import Layered
 
 OutputLayer: TypeAlias = Callable[[Tensor, int], Tensor]
-"""The network's `output`: features and the outputs per action, to [B, A × per_action]."""
+"""The network's `output` method: it maps features and a count per action to [B, A × count]."""
 
 
 class NetworkCall(Protocol):
-    """Runs the whole network, and gives what the head gave as well as the body's "features"."""
+    """Runs the network. The result has the head's outputs, such as "q", and "features"."""
 
     def __call__(self, observations: Observations, training: bool = False) -> dict[str, Tensor]: ...
 
 
 @dataclass(frozen=True, kw_only=True)
 class Loss:
-    """An agent's verdict on a batch. Every tensor is [B]."""
+    """What an agent computes for a batch. Every tensor is [B]."""
 
     losses: Tensor
-    """The learner weights and averages these, and descends."""
+    """The loss of each sample. The learner minimises their weighted mean."""
     errors: Tensor
-    """How wrong each sample was, such as its TD error. The replay is told."""
+    """The error of each sample, usually its TD error. The replay buffer gets it as `feedback`."""
     metrics: dict[str, Tensor] = field(default_factory=dict)
-    """Figures whose means are shown and logged."""
+    """Metrics whose means are shown and logged."""
 
 
 class Agent(Layered, ABC):
-    """A learning rule, in pure `keras.ops`, so that it compiles on either backend."""
+    """A learning rule. Write it in `keras.ops` only, so that it compiles on either backend."""
 
     accepts: ClassVar[Sequence[str]] = ("transitions",)
     """The kinds of batch that it can learn from: "transitions", "targets" or both."""
     glossary = {
         "mean_q": Metric(
-            help="The mean Q of the sampled actions since the last row.",
+            help="The mean Q-value of the sampled actions since the previous report.",
             label="mean Q",
             is_headline=True,
         )
@@ -46,21 +46,21 @@ class Agent(Layered, ABC):
 
     @classmethod
     def doubts(cls, options: Any, returns: Array, discounts: Array) -> Iterable[str]:
-        """Why these options do not suit the returns of some recent steps, and the fix: a warning.
+        """Return warnings, with their fixes, if the options do not suit recent steps' returns.
 
-        `returns` are the discounted rewards for learning, as far as they are known, and
-        `discounts` what the unknown rest would be multiplied by.
+        `returns` has each step's discounted return, as far as its episode has been played.
+        `discounts` has what the rest of that return would be multiplied by.
         """
         return ()
 
     def head(self, features: Tensor, output: OutputLayer) -> dict[str, Tensor]:
-        """Named outputs from the body's features. "q", [B, A], is what acts and what is saved."""
+        """Build named outputs on the network's features. "q", [B, A], is acted on and saved."""
         return {"q": output(features, 1)}
 
     def extra_layers(self) -> Sequence[Any]:
-        """Built Keras layers that only `loss` calls. They are trained, but are no part of Q."""
+        """Return built layers that only `loss` calls. They are trained, but not in checkpoints."""
         return ()
 
     @abstractmethod
     def loss(self, batch: Batch, online: NetworkCall, target: NetworkCall) -> Loss:
-        """The loss of one batch of [B, ...] tensors. No gradient flows through `target`."""
+        """Compute the loss of one batch of [B, ...] tensors. No gradient flows through `target`."""

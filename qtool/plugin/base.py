@@ -1,4 +1,4 @@
-"""What all plugins share."""
+"""The base classes of all plugins, and what a plugin is told about its run."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,38 +13,42 @@ Tensor: TypeAlias = Any
 """A Keras tensor: symbolic while a model is built, the backend's own in a loss."""
 
 QFunction: TypeAlias = Callable[[Observations], Array]
-"""[n] observations to their unmasked Q-values [n, A], in NumPy."""
+"""Maps n observations to their unmasked Q-values [n, A], in NumPy."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """What the recipe alone says of a run."""
+    """The recipe's settings that matter to every plugin."""
 
     count: int = 1
+    """The number of parallel environments."""
     history: int = 1
+    """The number of stacked frames."""
     gamma: float = 0.99
     capacity: int = 100_000
+    """The size of the replay buffer, in steps."""
     batch_size: int = 64
     warmup_steps: int = 1000
     every_steps: int = 16
     updates: int = 8
+    """After the warm-up, this many gradient updates are made for every `every_steps` steps."""
     batches_hold: str = "transitions"
-    """What the replay gives: "transitions" or finished "targets"."""
+    """What the replay buffer gives: "transitions" or precomputed "targets"."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Metric:
-    """What a figure means, and how the live table shows it."""
+    """What a metric means, and how the live table shows it."""
 
     help: str
     label: str = ""
-    """Left out: its name. With `beside`, a phrase that has {} for the value."""
+    """Its label, by default its name. With `beside`, a phrase that has {} for the value."""
     format: str = ""
-    """As for Python's `format`. Left out: about three digits."""
+    """A specification for Python's `format`. The default shows about three digits."""
     beside: str = ""
-    """The figure in whose row it stands, if it has none of its own."""
+    """Show it in the row of this other metric, instead of in a row of its own."""
     is_headline: bool = False
-    """It is also in the plain lines that a log file gets."""
+    """Also show it in the plain lines that are printed when there is no terminal."""
 
 
 class Plugin:
@@ -53,9 +57,9 @@ class Plugin:
     Options: ClassVar[Any] = None
     """The subclass of `qtool.plugin.Options` that declares its options, if it has any."""
     glossary: ClassVar[Mapping[str, Metric]] = {}
-    """Of its metrics, beside those of its base classes. One that is left out is shown by name."""
+    """Describes its metrics, in addition to its base classes'. Others are shown by their name."""
     examples: ClassVar[Sequence[Mapping[str, Any]]] = ({},)
-    """Options for the conformance kit to try, in turn. A dotted key is one of another table."""
+    """Sets of options for the conformance kit to try. A dotted key sets one of another table."""
     supported_features: ClassVar[Collection[str]] = ()
     """The optional features that it provides, such as "extras" or "set_attributes"."""
     required_features: ClassVar[Mapping[str, Collection[str]]] = {}
@@ -64,19 +68,19 @@ class Plugin:
 
     @classmethod
     def conflicts(cls, options: Any, plan: Plan) -> Iterable[str]:
-        """Why these options have no meaning in such a run, and the fix. The recipe is refused."""
+        """Return reasons, with their fixes, to refuse a recipe with these options and this plan."""
         return ()
 
     def metrics(self, progress: Progress) -> dict[str, float]:
-        """Current figures to show and log. The names are the same every time."""
+        """Return metrics to show and log. It is called at irregular times, so change nothing."""
         return {}
 
     def get_state(self) -> State:
-        """All that changes during a run. Its arrays may be live ones: save or copy them at once."""
+        """Return everything that changes during a run. Arrays need not be copied."""
         return {}
 
     def set_state(self, state: State) -> None:
-        """Continue from what `get_state` gave, in an object that was made in the same way."""
+        """Restore what `get_state` returned, in a new object with the same options."""
 
 
 def glossary_of(plugin: type[Plugin]) -> dict[str, Metric]:
@@ -90,9 +94,9 @@ class Setup(Plan):
 
     spaces: Spaces
     rng: np.random.Generator
-    """This plugin's own stream. The core seeds it, saves it and restores it."""
+    """This plugin's own random number generator. qtool seeds, saves and restores it."""
     masked: bool = False
-    """Observations come with masks of the legal actions."""
+    """Whether observations come with masks of the legal actions."""
 
 
 class Part(Plugin):

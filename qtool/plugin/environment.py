@@ -1,4 +1,4 @@
-"""The contract of an environment."""
+"""The base class of environment plugins."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -15,13 +15,13 @@ class EnvironmentSetup:
     """What an environment is told about its run."""
 
     count: int = 1
-    """How many copies to make."""
+    """The number of parallel environments to make."""
     render_mode: str | None = None
-    """For the first copy. "human": show it as it plays. "rgb_array": `render` will be called."""
+    """How to render the first environment: "human" in a window, "rgb_array" through `render`."""
 
 
 class Environment(Plugin, ABC):
-    """Copies of a task, stepped together.
+    """N parallel environments ("copies") of one task, stepped together.
 
     environment.reset(seeds)
     while playing:
@@ -31,33 +31,33 @@ class Environment(Plugin, ABC):
     """
 
     is_real_time: ClassVar[bool] = False
-    """It goes on whether or not it is stepped. Then learning and saving are in the background,
-    it is evaluated only after training, it has no masks, and it starts nothing until observed.
-    It may be closed twice, and is asked for its state and its metrics after that."""
+    """Whether it keeps running between steps, as a desktop game does. qtool then learns and saves
+    in the background, and evaluates only after training. Such a plugin has no action masks, starts
+    nothing until `observe`, and must answer `close`, `get_state` and `metrics` after `close`."""
     spaces: Spaces
     """Set by the constructor."""
     max_episode_steps: int | None = None
-    """The longest that an episode can be, if that is known. Else evaluation sets a cap."""
+    """The longest that an episode can be, if that is known. Otherwise evaluations set a cap."""
     solved_return: float | None = None
     """The mean return at which the task counts as solved, if it has one."""
     grid_shape: tuple[int, int] | None = None
     """Rows and columns, if a Discrete observation numbers the cells of a grid row by row."""
     frames_per_second: float = 30
-    """Of a video, with a frame per step."""
+    """The frame rate of a video, which has one frame per step."""
 
     @classmethod
     def most_copies(cls, options: Any) -> int | None:
-        """How many can run at once, if there is a limit. A higher `env.count` is lowered to it."""
+        """Return the most parallel environments that can run. A higher `env.count` is lowered."""
         return None
 
     @classmethod
     def risks(cls, options: Any) -> list[str]:
-        """What these options would import, start or press: a stranger's need the user's consent."""
+        """List what these options would import, start or press, so that `eval` can ask first."""
         return []
 
     @classmethod
     def preprocessing(cls, options: Any) -> list[str]:
-        """What is done between the task itself and the network, such as "turning grey".
+        """List the preprocessing that happens outside the network, such as "turning grey".
 
         A program that uses the network must do it too, and `qtool export` says so.
         """
@@ -69,21 +69,21 @@ class Environment(Plugin, ABC):
 
     @abstractmethod
     def reset(self, seeds: Sequence[int]) -> None:
-        """Drop any open episodes. Each copy's next one begins from its seed."""
+        """Abandon unfinished episodes. Each environment's next episode begins from its seed."""
 
     @abstractmethod
     def observe(self, copies: Array) -> View:
-        """Those of the copies that wait for an action: at least one, unless in real time.
+        """Observe those of these environments that await an action. Only in real time can none.
 
-        A copy whose episode is over begins the next one here. Observing twice changes nothing.
+        One whose episode is over begins the next one here. Observing twice changes nothing.
         """
 
     @abstractmethod
     def step(self, actions: Array) -> Steps:
-        """Give the copies of the last view their actions; return the steps that are finished.
+        """Apply an action to each environment of the last view, and return the finished steps.
 
-        A copy that is busy, such as a game that is restarting, is left out until it is ready. In
-        real time this returns as soon as any copy has news, and within a second even with none.
+        One that is busy, such as a game that is restarting, is left out until it is ready. In real
+        time, return as soon as any step is finished, and within a second even if none is.
         """
 
     def set_attributes(self, attributes: Mapping[str, Any]) -> None:
@@ -94,8 +94,8 @@ class Environment(Plugin, ABC):
         raise NotImplementedError
 
     def render(self) -> Array | None:
-        """The first copy's picture, [height, width, 3] uint8, if it has one."""
+        """Return the first environment's image as [height, width, 3] uint8, if it has one."""
         return None
 
     def close(self) -> None:
-        """Let go of windows, processes and files."""
+        """Release windows, processes and files."""

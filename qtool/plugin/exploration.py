@@ -1,11 +1,11 @@
-"""The contract of an exploration."""
+"""The base classes of exploration strategies."""
 
 from abc import ABC, abstractmethod
 
 import numpy as np
 
-from qtool.experience.choices import greedy_actions, random_actions
 from qtool.experience.records import Array, Progress, Steps, View
+from qtool.experience.spaces import greedy_actions, random_actions
 from qtool.plugin.base import Metric, Part, QFunction
 
 
@@ -14,15 +14,15 @@ class Exploration(Part, ABC):
 
     @abstractmethod
     def act(self, view: View, q: QFunction, progress: Progress) -> Array:
-        """[n]: a legal action for each copy in the view."""
+        """Return [n] legal actions, one for each environment in the view."""
 
     def observe(self, steps: Steps, progress: Progress) -> Array | None:
-        """See every step, the warm-up's too. May return [n] bonuses, for learning only."""
+        """See every step, the warm-up's too, and optionally return [n] bonus rewards to learn."""
         return None
 
 
 class EpsilonGreedy(Exploration):
-    """A random legal action with probability ε, else the greedy one."""
+    """Takes a random legal action with probability ε, and otherwise the greedy one."""
 
     glossary = {
         "epsilon": Metric(help="The probability of a random action.", label="ε", is_headline=True)
@@ -30,12 +30,12 @@ class EpsilonGreedy(Exploration):
 
     @abstractmethod
     def epsilon(self, progress: Progress) -> float:
-        """The probability of a random action."""
+        """Return the probability of a random action."""
 
     def act(self, view: View, q: QFunction, progress: Progress) -> Array:
         rng, masks, rows = self.setup.rng, view.observations.masks, len(view.copies)
         exploring = rng.random(rows if rows > 1 else None) < self.epsilon(progress)
-        explorers = np.count_nonzero(exploring) if rows > 1 else exploring  # one needs no array
+        explorers = np.count_nonzero(exploring) if rows > 1 else exploring  # faster for one row
         if not explorers:
             return greedy_actions(q(view.observations), masks)
         random = random_actions(rng, rows, self.setup.spaces.actions.count, masks)

@@ -1,4 +1,4 @@
-"""The pluggy hooks, one per category. Each gives plugin classes by the `kind` that picks them."""
+"""The pluggy hooks, one per category. Each returns plugin classes by their `kind`."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,7 @@ from qtool.plugin.network import Network
 from qtool.plugin.replay import Replay
 
 API_VERSION = 2
-"""Rises when the contracts gain something. A module declares the one it needs as QTOOL_API."""
+"""Rises when the base classes gain something. A module declares the one it needs as QTOOL_API."""
 
 hookimpl = pluggy.HookimplMarker("qtool")
 _hookspec = pluggy.HookspecMarker("qtool")

@@ -1,4 +1,4 @@
-"""What networks and agents share: both add layers to the model."""
+"""The common base class of networks and agents, which both add layers to the model."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,17 +16,17 @@ class NoiseInput:
 class Layered(Part):
     @classmethod
     def layer_classes(cls) -> Sequence[type]:
-        """Its own subclasses of `keras.Layer`, without which its checkpoints would not open.
+        """Return the plugin's subclasses of `keras.Layer`, which loading a checkpoint needs.
 
-        Import them in here, from a module of their own, as that imports Keras.
+        Import them inside this method, so that importing the plugin does not import Keras.
         """
         return ()
 
     def noise(self, size: int, *, per_sample: bool = False) -> Tensor:
-        """Standard normal numbers, [1, size] or per sample [B, size], to build layers on.
+        """Return a model input of standard normal noise: [1, size], or per sample [B, size].
 
-        They are drawn anew for each call in an update and for each exploring step. In evaluation
-        and in the checkpoint they are 0.
+        It is drawn anew for each call in an update and for each exploring step. In evaluation
+        and in the checkpoint it is 0.
         """
         import keras
 

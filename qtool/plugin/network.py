@@ -1,4 +1,4 @@
-"""The contract of a network."""
+"""The base class of networks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -15,17 +15,17 @@ class Network(Layered, ABC):
     """The layers between the encoded observation and the agent's head, as a functional graph."""
 
     needs_a_picture: ClassVar[bool] = False
-    """A run in which `picture` would not be called is refused."""
+    """Whether to refuse a run in which no image would reach `picture`."""
 
     @classmethod
     def misfits(cls, options: Any, spaces: Spaces) -> Iterable[str]:
-        """Why these options cannot take such observations, and the fix. The run is refused."""
+        """Return reasons, with their fixes, why these options cannot take such observations."""
         return ()
 
     def picture(self, image: Tensor) -> Tensor:
-        """Features from a part of the observation that is a picture, [B, height, width, C].
+        """Build features from an image in the observation, [B, height, width, C].
 
-        By default a small CNN, which strides until the picture is at most 12 across.
+        The default is a small CNN, which downsamples until the image is at most 12 pixels across.
         """
         from keras import layers
 
@@ -38,10 +38,10 @@ class Network(Layered, ABC):
 
     @abstractmethod
     def body(self, encoded: Tensor) -> Tensor:
-        """Features [B, F] from the encoded observation."""
+        """Build features [B, F] from the encoded observation."""
 
     def output(self, features: Tensor, per_action: int) -> Tensor:
-        """[B, A × per_action], an action's outputs side by side, from features [B, F]."""
+        """Build the output layer, [B, A × per_action], with each action's outputs side by side."""
         import keras
 
         return keras.layers.Dense(self.setup.spaces.actions.count * per_action)(features)

@@ -1,4 +1,4 @@
-"""The contract of a replay."""
+"""The base class of replay buffers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from qtool.plugin.base import Metric, Part, QFunction, Setup
 
 
 class Replay(Part, ABC):
-    """Chooses which of the ring's steps are learned from.
+    """A replay buffer. `self.ring` stores the steps, and a subclass chooses which to learn from.
 
     replay.add(steps)
     for ids, batch in replay.batches(sizes, q, progress):
@@ -18,17 +18,19 @@ class Replay(Part, ABC):
     """
 
     gives: ClassVar[str] = "transitions"
-    """What its batches hold: "transitions" or finished "targets"."""
+    """What its batches hold: "transitions" or precomputed "targets"."""
     glossary = {
-        "replay_size": Metric(help="Steps stored."),
-        "sampled_steps": Metric(help="Samples learned from so far."),
+        "replay_size": Metric(help="The number of steps in the replay buffer."),
+        "sampled_steps": Metric(help="The number of samples learned from so far."),
         "sampled_successes": Metric(
-            help="Those of them that ended a successful episode.",
+            help="The samples so far that ended a successful episode.",
             label="{} successes",
             beside="sampled_steps",
         ),
         "sampled_failures": Metric(
-            help="Those of them that were a failure.", label="{} failures", beside="sampled_steps"
+            help="The samples so far that were a failure.",
+            label="{} failures",
+            beside="sampled_steps",
         ),
     }
 
@@ -42,7 +44,7 @@ class Replay(Part, ABC):
             masked=setup.masked,
         )
         self._sampled = [0, 0, 0]
-        """By outcome."""
+        """The number of samples so far: ordinary, FAILURE and SUCCESS."""
 
     def add(self, steps: Steps) -> None:
         self.ring.add(steps)
@@ -51,14 +53,14 @@ class Replay(Part, ABC):
     def batches(
         self, sizes: list[int], q: QFunction, progress: Progress
     ) -> Iterator[tuple[Any, Batch]]:
-        """For each K of `sizes`, a batch [K, B, ...] and whatever identifies its samples.
+        """For each K in `sizes`, yield the samples' ids and a batch [K, B, ...] for K updates.
 
-        The sizes add up to the updates that are due now. The network has learned from one batch
-        by the time that the next is asked for. All batches of a run fill the same fields.
+        The ids, usually the slots, only come back in `feedback`. `q` is the online network, which
+        has learned from one batch when the next is requested. All batches fill the same fields.
         """
 
     def feedback(self, ids: Any, errors: Array) -> None:
-        """Hear the errors [K, B] of a batch."""
+        """Receive the [K, B] errors of a batch, usually signed TD errors, e.g. for priorities."""
 
     def count_sampled(self, slots: Array) -> None:
         """Call this with a batch's slots, to have its successes and failures reported."""

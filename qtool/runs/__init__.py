@@ -1,1 +1,1 @@
-"""What watches the loop from outside: limits, evaluations, logs, checkpoints and the display."""
+"""What a run stores (its folder, checkpoints, state and logs), and using a stored agent."""

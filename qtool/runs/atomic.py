@@ -1,4 +1,4 @@
-"""Writing a file so that it is at all times either the old one or the new one."""
+"""Replacing files atomically, and explaining why a file cannot be written."""
 
 import os
 from collections.abc import Iterator
@@ -9,11 +9,11 @@ from qtool.errors import InputError, RunError
 
 
 class WriteError(RunError):
-    """The disk refused."""
+    """A file cannot be written."""
 
 
 def check_can_write(flag: str, path: Path, *suffixes: str) -> None:
-    """Before the work, and so that a slip of the hand replaces no file of another kind."""
+    """Check an output path before the work begins. Its suffix guards files of other types."""
     if path.suffix.lower() not in suffixes:
         raise InputError(f"{flag} {path}: the name must end in {' or '.join(suffixes)}.")
     if os.path.isdir(path) or not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)):
@@ -35,7 +35,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to. The file there replaces `path` if the block ends without an error."""
+    """Yield a temporary path. The file there replaces `path` if the block ends without an error."""
     partial = path.with_name(f".partial-{path.name}")  # Keras insists on the suffix
     try:
         with writing(path):
@@ -49,7 +49,7 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def sync_folder(path: Path) -> None:
-    """Have the folder's new names on the disk, should the power fail."""
+    """Flush the folder's entries to the disk, in case the power fails."""
     with suppress(OSError):  # Windows and some network drives cannot
         descriptor = os.open(path, os.O_RDONLY)
         try:

@@ -25,7 +25,7 @@ DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, ValueError, LookupError, Typ
 
 @dataclass(frozen=True, kw_only=True)
 class Description:
-    """All that is needed, beside the model, to play and evaluate it."""
+    """What is needed, besides the model, to use and evaluate a checkpoint."""
 
     recipe: dict[str, Any]
     """The resolved recipe's tables."""
@@ -68,7 +68,7 @@ def save(model: Any, description: Description, path: Path) -> None:
 
 
 def locate(checkpoint: str | Path) -> Path:
-    """The file itself, or a run folder's best.keras."""
+    """Return the checkpoint's path: the file itself, or a run folder's best.keras."""
     path = Path(expanduser(checkpoint))
     if path.is_dir():
         path = path / "best.keras"
@@ -81,7 +81,7 @@ def locate(checkpoint: str | Path) -> Path:
 
 
 def read_description(path: Path) -> Description:
-    """Needs no Keras."""
+    """Read and check a checkpoint's description, without importing Keras."""
     try:
         with zipfile.ZipFile(path) as archive:
             stored = _read_member(archive, path)

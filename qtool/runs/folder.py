@@ -1,4 +1,4 @@
-"""The run folder."""
+"""The run folder: its files, its lock, and the checks before it is used."""
 
 import json
 import os
@@ -68,8 +68,8 @@ class RunFolder:
 
     @contextmanager
     def locked(self, wait_seconds: float = 0) -> Iterator[None]:
-        """Keep other processes out. The system lets go of the lock however this one ends."""
-        from filelock import FileLock, Timeout  # a twentieth of a second that `--help` can spare
+        """Lock the folder against other processes. The lock is released even if this one dies."""
+        from filelock import FileLock, Timeout  # here, as importing it would slow down `--help`
 
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -114,7 +114,7 @@ class RunFolder:
 
 
 def make_next_free(name: str) -> RunFolder:
-    """runs/NAME, or else the first of runs/NAME-2, runs/NAME-3, ... that does not exist."""
+    """Create the first of runs/NAME, runs/NAME-2, runs/NAME-3, ... that does not exist."""
     for number in count(1):
         folder = RunFolder(Path("runs", name if number == 1 else f"{name}-{number}"))
         try:

@@ -1,14 +1,18 @@
-"""Numbers for people to read."""
+"""Formatting numbers and waits for people to read."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import numpy as np
+from rich.console import Console
+from rich.text import Text
 
 _BARS = "▁▂▃▄▅▆▇█"
 
 
 def number(value: float) -> str:
-    """About three significant digits, and every digit of a large number."""
+    """Format with about three significant digits, or with every digit of a large number."""
     return (
         f"{value:,.0f}"
         if 1000 <= abs(value) < 1e12
@@ -24,8 +28,18 @@ def duration(seconds: float) -> str:
     return f"{hours} h {minutes:02} min" if hours else f"{minutes} min {whole_seconds:02} s"
 
 
+def gigabytes(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e8 else f"{size / 1e6:.1f} MB"
+
+
+def waiting(console: Console | None, reason: str) -> AbstractContextManager[Any]:
+    """Show a spinner during the block, if the console is a terminal."""
+    is_shown = console is not None and console.is_terminal and not console.is_jupyter
+    return console.status(Text(reason)) if console and is_shown else nullcontext()
+
+
 def sparkline(values: Sequence[float], width: int) -> str:
-    """The whole course of the values in at most `width` characters."""
+    """Draw all the values as a bar chart of at most `width` characters."""
     if not values:
         return ""
     means = np.array([part.mean() for part in np.array_split(values, min(width, len(values)))])

@@ -1,30 +1,33 @@
-"""What each figure of a run means, and how it is shown."""
+"""What each metric of a run means, and how it is shown."""
+
+from collections.abc import Iterable
 
 from qtool.plugin.base import Metric, glossary_of
+from qtool.plugin.callback import Callback
 from qtool.recipe.recipe import Recipe
 
 _WINDOW = "the latest `train.window_episodes` training episodes"
 
 CORE = {
-    "step": Metric(help="Steps so far, summed over the copies."),
+    "step": Metric(help="Steps so far, summed over the parallel environments."),
     "episodes": Metric(help="Training episodes so far."),
     "updates": Metric(help="Gradient updates so far."),
-    "seconds": Metric(help="Since the network was built, summed over resumes."),
+    "seconds": Metric(help="The time since the network was built, summed over resumes."),
     "mean_return": Metric(help=f"The mean return of {_WINDOW}.", is_headline=True),
     "std_return": Metric(
-        help="The standard deviation of their returns.",
-        label="returns deviate by {}",
+        help=f"The standard deviation of the returns of {_WINDOW}.",
+        label="std of returns {}",
         beside="mean_length",
     ),
-    "mean_length": Metric(help="Their mean number of steps."),
+    "mean_length": Metric(help=f"The mean number of steps of {_WINDOW}."),
     "success_rate": Metric(
-        help="The share of them that succeeded.", format=".0%", is_headline=True
+        help=f"The share of {_WINDOW} that succeeded.", format=".0%", is_headline=True
     ),
     "best_mean_return": Metric(
-        help="The highest `mean_return` of a whole window so far.", label="best mean"
+        help="The highest `mean_return` of a full window of episodes so far.", label="best mean"
     ),
     "random_return": Metric(
-        help="The mean of a random policy over `eval.episodes`.",
+        help="The mean return of a random policy over `eval.episodes` episodes.",
         label="random play {}",
         beside="best_mean_return",
     ),
@@ -39,29 +42,27 @@ CORE = {
         beside="success_rate",
     ),
     "loss": Metric(help="The mean weighted loss since the last row.", is_headline=True),
-    "learning_rate": Metric(help="Where its schedule stands."),
-    "skipped_updates": Metric(help="Updates left out so far to keep pace with real time."),
-    "solved_at_step": Metric(help="When `train.solved_at` or `eval.stop_at` was first met."),
+    "learning_rate": Metric(help="The optimizer's current learning rate."),
+    "skipped_updates": Metric(help="Gradient updates skipped so far to keep up with real time."),
+    "solved_at_step": Metric(help="The step that first met `train.solved_at` or `eval.stop_at`."),
     "solved_at_episode": Metric(
-        help="The same in episodes.", label="after {} episodes", beside="solved_at_step"
+        help="The number of episodes at `solved_at_step`.",
+        label="after {} episodes",
+        beside="solved_at_step",
     ),
     "learning_stopped_at_step": Metric(
-        help="When `train.stop_learning_at` was met.", label="learned until"
+        help="The step that met `train.stop_learning_at`.", label="learned until"
     ),
 }
 
-
-_OF_THE_LEARNING = ("loss", "learning_rate", "skipped_updates")
-
-
-def set_apart(metrics: dict[str, float]) -> dict[str, float]:
-    """A plugin's figure must not replace the run's own of that name."""
-    taken = CORE.keys() - _OF_THE_LEARNING
-    return {f"plugin_{name}" if name in taken else name: value for name, value in metrics.items()}
+RESERVED = CORE.keys() - {"loss", "learning_rate", "skipped_updates"}
+"""The metrics that come from neither the loop nor the learner, and that no plugin may replace."""
 
 
-def glossary_for(recipe: Recipe) -> dict[str, Metric]:
+def glossary_for(recipe: Recipe, callbacks: Iterable[Callback] = ()) -> dict[str, Metric]:
     glossary = dict(CORE)
     for choice in recipe.plugins.values():
         glossary |= glossary_of(choice.kind.plugin)
+    for callback in callbacks:
+        glossary |= {n: m for n, m in glossary_of(type(callback)).items() if n not in glossary}
     return glossary

@@ -1,4 +1,4 @@
-"""Opening a checkpoint's model, which may have layers of a plugin's or of the user's own."""
+"""Loading a checkpoint's model, which may have custom layers from a plugin or a user's file."""
 
 import json
 import re
@@ -19,20 +19,20 @@ from qtool.runs import checkpoint
 _WITH_LAYERS = ("network", "agent")
 
 Consent = Callable[[list[str]], None]
-"""Hears what a checkpoint would have run, before it runs, and may raise."""
+"""Is told what code a checkpoint would run, before it runs, and raises to refuse."""
 
 
 def import_own_layers(
     path: Path, recipe: Mapping[str, Any], consent: Consent, moved: Mapping[str, Any]
 ) -> None:
-    """A network of Keras's own layers needs no file, whoever wrote the function that built it.
+    """Import the user's files that define a checkpoint's custom layers, if it has any.
 
     `moved` has the tables in which the user has said where such a file is now.
     """
     for name in _WITH_LAYERS:
         table = moved.get(name, recipe.get(name))
         kind = str(table.get("kind")) if isinstance(table, dict) else ""
-        if names_a_file(kind) and _has_foreign_parts(path):
+        if names_a_file(kind) and _has_custom_objects(path):
             reference = anchor(kind, Path())
             if name not in moved and _file_of(reference) not in references.imported:
                 consent([f"import and run {reference}"])
@@ -40,7 +40,7 @@ def import_own_layers(
 
 
 def load_model(path: Path, recipe: Mapping[str, Any] | None = None) -> Any:
-    """`recipe` has the tables, of a file that does not hold them itself."""
+    """Load the Keras model in safe mode. Pass `recipe` if the file has no qtool description."""
     import keras
 
     if path.suffix != ".keras":
@@ -48,10 +48,10 @@ def load_model(path: Path, recipe: Mapping[str, Any] | None = None) -> Any:
     missing: list[str] = []
     try:
         own = {}
-        if _has_foreign_parts(path):
+        if _has_custom_objects(path):
             recipe = recipe or checkpoint.read_description(path).recipe
             layers, missing = _plugins_layers(recipe)
-            own = _users_own_parts(recipe, keras.Layer) | layers
+            own = _users_custom_objects(recipe, keras.Layer) | layers
         with without_importing_tensorflow():
             return keras.saving.load_model(path.resolve(), own, compile=False, safe_mode=True)
     except (*checkpoint.DAMAGE, OSError) as error:
@@ -65,7 +65,7 @@ def load_model(path: Path, recipe: Mapping[str, Any] | None = None) -> Any:
 
 
 def _plugins_layers(recipe: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """By name. And what to say of each plugin that is missing, though it may have had none."""
+    """Return the plugins' custom layers by name, and a message for each plugin that is missing."""
     layers, missing = dict[str, Any](), []
     for name in _WITH_LAYERS:
         if not names_a_file(kind := recipe[name]["kind"]):
@@ -78,8 +78,8 @@ def _plugins_layers(recipe: Mapping[str, Any]) -> tuple[dict[str, Any], list[str
     return layers, missing
 
 
-def _users_own_parts(recipe: Mapping[str, Any], layer_class: type) -> dict[str, Any]:
-    """What the user's files define, and the layers that they import. Few think to register them."""
+def _users_custom_objects(recipe: Mapping[str, Any], layer_class: type) -> dict[str, Any]:
+    """Collect what the user's files define and the layers they import, as few register them."""
     parts = {}
     for module in _users_modules(recipe):
         for name, value in vars(module).items():
@@ -91,7 +91,7 @@ def _users_own_parts(recipe: Mapping[str, Any], layer_class: type) -> dict[str, 
 
 
 def _users_modules(recipe: Mapping[str, Any]) -> list[ModuleType]:
-    """Only the recipe's own: Keras goes by a class's bare name, which another file may have too."""
+    """Return only the recipe's modules, as another file may have a class of the same name."""
     kinds = filter(names_a_file, (recipe[name]["kind"] for name in _WITH_LAYERS))
     files = [references.on_this_machine(_file_of(anchor(kind, Path()))) for kind in kinds]
     if not all(file in references.imported for file in files):
@@ -104,7 +104,7 @@ def _file_of(reference: str) -> Path:
 
 
 def check_that_it_can_be_stored(model: Any, recipe: Mapping[str, Any]) -> None:
-    """Found out before training, and not at the first save or when the agent is needed."""
+    """Save and reload the model, so that a layer that cannot be stored is found before training."""
     with TemporaryDirectory() as folder, without_importing_tensorflow():
         try:
             model.save(path := Path(folder, "trial.keras"))
@@ -118,11 +118,11 @@ def check_that_it_can_be_stored(model: Any, recipe: Mapping[str, Any]) -> None:
                 "on to `super().__init__`, and give its other arguments in `get_config`. "
                 "A package must list it in its plugin's `layer_classes`."
             ) from error
-        _refuse_namesakes(_parts_of(model), _parts_of(reopened))
+        _refuse_duplicate_names(_objects_of(model), _objects_of(reopened))
 
 
-def _parts_of(model: Any) -> set[tuple[str, str]]:
-    """The module and the name of each class and function that a checkpoint would refer to."""
+def _objects_of(model: Any) -> set[tuple[str, str]]:
+    """Return the module and name of each class and function that a checkpoint refers to."""
     import keras
 
     config = json.dumps(keras.saving.serialize_keras_object(model))
@@ -130,8 +130,8 @@ def _parts_of(model: Any) -> set[tuple[str, str]]:
     return set(re.findall(rf'"module": "([^"]+)", {name}', config))
 
 
-def _refuse_namesakes(saved: set[tuple[str, str]], reopened: set[tuple[str, str]]) -> None:
-    """Keras goes by the bare name, and would silently put one in the other's place."""
+def _refuse_duplicate_names(saved: set[tuple[str, str]], reopened: set[tuple[str, str]]) -> None:
+    """Refuse two classes or functions of one name, which Keras would silently mix up."""
     replaced = {name for _, name in saved - reopened} & {name for _, name in reopened}
     if replaced:
         raise InputError(
@@ -140,7 +140,7 @@ def _refuse_namesakes(saved: set[tuple[str, str]], reopened: set[tuple[str, str]
         )
 
 
-def _has_foreign_parts(path: Path) -> bool:
+def _has_custom_objects(path: Path) -> bool:
     with zipfile.ZipFile(path) as archive:
         config = archive.read("config.json") if "config.json" in archive.namelist() else b""
     return re.search(rb'"module": "(?!keras[."])', config) is not None

@@ -1,19 +1,23 @@
-"""CSV logs."""
+"""Writing logs: CSV files, and event files for TensorBoard."""
 
 import csv
 import os
-import warnings
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
+from numbers import Real
 from pathlib import Path
+from typing import Any
 
-from qtool.errors import InputError, QtoolWarning
+from qtool.errors import InputError, warn
 from qtool.runs.atomic import replacing, writing
+
+_HISTOGRAM_BINS = 30
 
 
 class CsvLog:
-    """A name that first comes in a later row becomes a new column."""
+    """A CSV file that is appended to. A name that first appears in a later row adds a column."""
 
     def __init__(self, path: Path, columns: Sequence[str]) -> None:
         self.rows = 0
@@ -22,16 +26,13 @@ class CsvLog:
         self._waiting: list[list[float | str | None]] = []
 
     def begin(self) -> None:
-        """Make the file, or cut it back to `rows` and `columns`."""
+        """Create the file, or truncate it to the `rows` and `columns` of the resumed state."""
         expected, self.rows = self.rows, self._rewrite()
         if self.rows < expected:
-            warnings.warn(
-                f"{self._path} has lost {expected - self.rows:,} of its rows. It goes on without.",
-                QtoolWarning,
-                stacklevel=1,
-            )
+            lost = expected - self.rows
+            warn(f"{self._path} has lost {lost:,} of its rows. The run goes on without them.")
 
-    def write(self, row: Mapping[str, float | str | None]) -> None:
+    def write(self, row: Mapping[str, Any]) -> None:
         # An agent's metrics, for one, are known only after its first update.
         if new := [name for name in row if name not in self.columns]:
             self.flush()
@@ -53,7 +54,7 @@ class CsvLog:
             os.fsync(file.fileno())
 
     def _rewrite(self) -> int:
-        """The number of rows that were there to keep."""
+        """Write the file again with the current columns. Return how many rows were kept."""
         kept = 0
         with replacing(self._path) as partial, partial.open("w", encoding="utf-8", newline="") as f:
             writer = csv.DictWriter(f, self.columns, extrasaction="ignore", lineterminator="\n")
@@ -71,3 +72,48 @@ class CsvLog:
                     writer.writerow(row)
                     kept += 1
         return kept
+
+
+class TensorBoardWriter:
+    """Writes event files. A `SummaryWriter` would hang the run if its thread met a full disk."""
+
+    def __init__(self, folder: Path, *, first_step: int) -> None:
+        """TensorBoard hides what earlier files hold from `first_step` on, as a resume redoes it."""
+        from tensorboardX.event_file_writer import EventsWriter
+
+        self._folder = folder
+        with writing(folder):
+            folder.mkdir(exist_ok=True)
+            # Files are named by the second and read in order, and a resume may come within one.
+            suffix = f".{len(list(folder.iterdir())):06}"
+            self._file = EventsWriter(str(folder.resolve() / "events"), suffix)
+        self._write(first_step, session_log={"status": "START"})
+
+    def write_row(self, group: str, row: Mapping[str, Any]) -> None:
+        values = [
+            {"tag": f"{group}/{name}", "simple_value": float(value)}
+            for name, value in row.items()
+            if name != "step" and isinstance(value, Real)
+        ]
+        self._write(row["step"], summary={"value": values})
+
+    def write_weights(self, model: Any, step: int) -> None:
+        from tensorboardX.summary import histogram
+
+        for number, weight in enumerate(model.trainable_weights):
+            tag = f"weights/{number:02}_{weight.name}"
+            self._write(step, summary=histogram(tag, weight.numpy(), _HISTOGRAM_BINS))
+
+    def _write(self, step: int, **content: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        with writing(self._folder):
+            self._file.write_event(Event(wall_time=time.time(), step=step, **content))
+
+    def flush(self) -> None:
+        with writing(self._folder):
+            self._file.flush()
+
+    def close(self) -> None:
+        with suppress(OSError):  # the last flush has reported it
+            self._file.close()

@@ -1,22 +1,24 @@
 """Evaluating a checkpoint, from the file alone."""
 
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 
+from qtool import seeds
+from qtool.acting.actor import Policy, greedy_policy
+from qtool.acting.environments import make_environment
+from qtool.acting.evaluation import Evaluator, StepListener
 from qtool.backend import BACKENDS, choose_backend, is_installed, prepare_for_keras
 from qtool.errors import InputError
-from qtool.experience.records import Array, Steps, View
+from qtool.experience.records import Array, Score, Steps, View
+from qtool.plugin.base import QFunction
 from qtool.plugin.environment import Environment
 from qtool.recipe.reader import read_with_consent
 from qtool.recipe.sources import Source
 from qtool.runs import checkpoint
 from qtool.runs.loading import Consent, import_own_layers
 from qtool.runs.trained import open_q_function
-from qtool.runs.video import check_can_film, filming
-from qtool.training import seeds
-from qtool.training.assembly import make_environment
-from qtool.training.evaluation import Evaluator, Listener, Policy, Score, epsilon_greedy
+from qtool.runs.video import check_can_write_video, video_writer
 
 EPISODES, EPISODES_IN_REAL_TIME = 100, 20
 
@@ -35,7 +37,7 @@ def score_checkpoint(
     show_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Score:
     if video:
-        check_can_film(video)
+        check_can_write_video(video)
     description = checkpoint.read_description(path)
     trained_on = description.recipe.get("backend")
     if backend is None and trained_on in BACKENDS and is_installed(trained_on):
@@ -50,7 +52,7 @@ def score_checkpoint(
     total = episodes or (EPISODES_IN_REAL_TIME if choice.kind.plugin.is_real_time else EPISODES)
     done = 0
 
-    def count_the_endings(steps: Steps) -> None:
+    def count_finished(steps: Steps) -> None:
         nonlocal done
         if endings := int(steps.episode_over.sum()):
             show_progress(done := done + endings, total)
@@ -58,7 +60,7 @@ def score_checkpoint(
     mode = "rgb_array" if video else "human" if render else None
     count = 1 if mode else min(choice.core.count, total)
     choice = choice.with_core(count=count)
-    # A constructor that draws its world from the global generators draws the run's again.
+    # The run's seed, so that a constructor that uses the global generators builds the same world.
     built_with = description.recipe.get("seed")
     built_with = built_with if isinstance(built_with, int) and built_with >= 0 else 0
     with seeds.globals_set_aside(built_with), closing(make_environment(choice, mode)) as env:
@@ -68,34 +70,31 @@ def score_checkpoint(
                 "Evaluate it on one with the same spaces."
             )
         q = open_q_function(path, backend)
-        policy = epsilon_greedy(q, epsilon, seeds.generator(seed, "epsilon"))
+        policy = greedy_policy(epsilon, seeds.generator(seed, "epsilon"))
         seeds.seed_globals(seed)
         evaluator = Evaluator(env, choice.core, cap_steps=settings.cap_steps)
         starts = seeds.integers(seed, "scoring", total)
         show_progress(0, total)
-        if video:
-            return _film(evaluator, policy, starts, env, video, count_the_endings)
-        return evaluator.score(policy, starts, count_the_endings)
+        plain = policy, count_finished
+        with _recording(env, video, *plain) if video else nullcontext(plain) as (policy, listener):
+            return evaluator.play(q, policy, starts, listener)[0]
 
 
-def _film(
-    evaluator: Evaluator,
-    policy: Policy,
-    starts: Sequence[int],
-    env: Environment,
-    path: Path,
-    listener: Listener,
-) -> Score:
-    with filming(path, env.frames_per_second) as write:
+@contextmanager
+def _recording(
+    env: Environment, path: Path, policy: Policy, listener: StepListener
+) -> Iterator[tuple[Policy, StepListener]]:
+    """Wrap a policy and a listener, so that they write each rendered frame to a video."""
+    with video_writer(path, env.frames_per_second) as write:
 
-        def act(view: View) -> Array:
+        def choose(view: View, q: QFunction) -> Array:
             if view.first[0]:
                 write(env.render())
-            return policy(view)
+            return policy(view, q)
 
         def after_step(steps: Steps) -> None:
             listener(steps)
             if len(steps.copies):
                 write(env.render())
 
-        return evaluator.score(act, starts, after_step)
+        yield choose, after_step

@@ -6,11 +6,10 @@ from types import FrameType
 from typing import Any, Self
 
 SIGNALS = {"interrupted": signal.SIGINT, "terminated": signal.SIGTERM}
-"""By the `stop_reason` that they give."""
-
+"""The signals that stop a run, by the `stop_reason` that they give."""
 
 is_stopping = threading.Event()
-"""Set while a run is being saved after a signal, which a second one would break off."""
+"""Set while a run is being saved after a signal, which a second signal would interrupt."""
 
 
 def pass_on(stop_reason: str) -> None:
@@ -20,7 +19,7 @@ def pass_on(stop_reason: str) -> None:
 
 
 class StopRequest:
-    """Within its block the first signal only sets `reason`. A second one acts as it would have."""
+    """Catches the first signal within its block and sets `reason`. A second one is not caught."""
 
     def __init__(self) -> None:
         self.reason: str | None = None

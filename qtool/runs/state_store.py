@@ -53,22 +53,23 @@ class StateStore:
                     index = {"format": formats.STATE, "root": root}
                     partial.write_text(json.dumps(index), "utf-8")
             except WriteError:
-                self._delete(self._needed - self._old)  # a full disk gets its room back
+                self._delete(self._needed - self._old)  # give a full disk its space back
                 raise
             sync_folder(self._folder)
             self._delete(self._old - self._needed)
 
     def outline(self) -> State:
-        """The state, but for its large arrays, which `fill` reads."""
+        """Read the state in the current format, without its large arrays, which `fill` reads."""
         try:
             index = json.loads(self._index.read_bytes())
             formats.refuse_if_newer(self._folder, index["format"], formats.STATE)
-            return json.loads(b"".join(map(self._read, index["root"])), object_hook=_decode)
+            state = json.loads(b"".join(map(self._read, index["root"])), object_hook=_decode)
+            return formats.state_from_format_1(state) if index["format"] == 1 else state
         except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
             raise self._damaged(self._index.name) from error
 
     def fill(self, outline: Any, live: Any) -> Any:
-        """Large arrays are read straight into the live state's own, where it has such ones."""
+        """Read an outline's large arrays, straight into the live state's arrays where they fit."""
         if isinstance(outline, dict):
             own = live if isinstance(live, dict) else {}
             return {key: self.fill(value, own.get(key)) for key, value in outline.items()}
@@ -81,18 +82,14 @@ class StateStore:
         if not (fits and (live.dtype, live.shape) == (outline.dtype, outline.shape)):
             live = np.zeros(outline.shape, outline.dtype)
         for piece, name in zip(_pieces(_bytes_of(live)), outline.chunks, strict=True):
-            if digest(piece) != name:  # the empty part of a replay takes no memory until written
+            if digest(piece) != name:  # unused parts of an array take no memory until written
                 piece[:] = self._read(name)
         return live
 
     def _encode(self, value: Any) -> Any:
         if isinstance(value, np.generic):
             return value.item()
-        if not isinstance(value, np.ndarray) or value.dtype.kind in "OV":
-            raise RunError(
-                f"A plugin's `get_state` gave {repr(value)[:80]}, which cannot be saved. "
-                "Give only dicts, lists, text, numbers and NumPy arrays of numbers."
-            )
+        _check_is_an_array(value, "A plugin")
         content = _bytes_of(np.ascontiguousarray(value))
         is_small = len(content) <= _LARGEST_INLINE_BYTES
         stored = base64.b64encode(content).decode() if is_small else self._write(content)
@@ -125,6 +122,18 @@ class StateStore:
         return InputError(
             f"{self._folder / name} is missing or damaged. Copy the whole run folder again, "
             "or begin a new run from its last.keras with `qtool train --init-from`."
+        )
+
+
+def check_can_store(state: State, *, owner: str) -> None:
+    json.dumps(state, default=lambda value: _check_is_an_array(value, owner))
+
+
+def _check_is_an_array(value: Any, owner: str) -> None:
+    if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind in "OV":
+        raise RunError(
+            f"{owner} gave {repr(value)[:80]} from `get_state`, which cannot be saved. "
+            "Give only dicts, lists, text, numbers and NumPy arrays of numbers."
         )
 
 

@@ -1,24 +1,24 @@
-"""An agent that was opened from a checkpoint."""
+"""A trained agent that acts on raw observations."""
 
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from qtool.acting.actor import Actor, greedy_policy
 from qtool.backend import choose_backend, prepare_for_keras, start_keras
 from qtool.errors import InputError, RunError
-from qtool.experience.choices import greedy_actions
-from qtool.experience.history import History
 from qtool.experience.records import Array, Observations, View
+from qtool.experience.spaces import Spaces
 from qtool.plugin.base import QFunction
 from qtool.runs import checkpoint
 from qtool.runs.loading import import_own_layers, load_model
 
-_ONLY_COPY = np.zeros(1, int)
+_ONE_ENVIRONMENT = np.zeros(1, int)
 
 
 def open_q_function(path: Path, backend: str | None) -> QFunction:
-    """The fastest way to a checkpoint's Q-values."""
+    """Load a checkpoint, and return the fastest function for its Q-values."""
     start_keras(choose_backend(backend))
     from qtool.learner.forward import q_function_of
 
@@ -26,7 +26,9 @@ def open_q_function(path: Path, backend: str | None) -> QFunction:
 
 
 class TrainedAgent:
-    """Plays greedily, one raw observation at a time. `qtool.load` makes one."""
+    """Acts greedily on one raw observation at a time. `qtool.load` makes one."""
+
+    _is_first = True
 
     def __init__(self, path: Path, backend: str | None = None, *, trust: bool = False) -> None:
         def consent(risks: list[str]) -> None:
@@ -38,41 +40,47 @@ class TrainedAgent:
         description = checkpoint.read_description(path)
         prepare_for_keras(choose_backend(backend))
         import_own_layers(path, description.recipe, consent, moved={})
-        self._spaces = description.spaces
-        self._history = History(self._spaces.leaves, count=1, length=description.history)
-        self._is_first = True
-        self._q = open_q_function(path, backend)
+        q = open_q_function(path, backend)
+        self._actor = Actor(description.spaces, q, greedy_policy(), history=description.history)
 
     def reset(self) -> None:
-        """Begin a new episode: forget the frames seen so far."""
+        """Begin a new episode, which empties the frame stack."""
         self._is_first = True
 
     def act(self, observation: Any, mask: Any = None) -> Any:
-        """The best legal action, as `env.step` takes it. The frame joins the history.
+        """Return the best legal action, as `env.step` takes it, and add the frame to the stack.
 
         Pass `info["action_mask"]` as the mask. One in a Dict observation is found by itself.
         """
+        spaces = self._actor.spaces
         try:
             if mask is None:
-                legal = self._spaces.read_mask(observation, {})
+                legal = spaces.read_mask(observation, {})
             else:
-                legal = self._spaces.actions.read_mask(mask)
+                legal = spaces.actions.read_mask(mask)
         except RunError as error:
             raise InputError(str(error)) from None
         if legal is not None and not legal.any():
             raise InputError("The mask allows no action. Once an episode is over, call `reset`.")
-        q_values = self._q(self._history.push(self._view(observation)).observations)[0]
+        (action,) = self._actor.act(self._view(observation, None if legal is None else legal[None]))
         self._is_first = False
-        return self._spaces.actions.decode(int(greedy_actions(q_values, legal)))
+        return spaces.actions.decode(int(action))
 
     def q_values(self, observation: Any) -> Array:
-        """[actions]: the unmasked values that `act` would choose from. The history stays as is."""
-        return self._q(self._history.peek(self._view(observation)).observations)[0]
+        """Return the unmasked Q-values that `act` would choose from. The frame stack is kept."""
+        return self._actor.q_values(self._view(observation))[0]
 
-    def _view(self, observation: Any) -> View:
+    def _view(self, observation: Any, masks: Array | None = None) -> View:
         try:
-            frames = self._spaces.stack([self._spaces.read(observation)])
+            frames = self._actor.spaces.stack([self._actor.spaces.read(observation)])
         except RunError as error:
             raise InputError(str(error)) from None
-        observations = Observations(frames=frames)
-        return View(copies=_ONLY_COPY, observations=observations, first=np.array([self._is_first]))
+        observations, first = Observations(frames=frames, masks=masks), np.array([self._is_first])
+        return View(copies=_ONE_ENVIRONMENT, observations=observations, first=first)
+
+
+class LiveAgent(TrainedAgent):
+    """Acts on the current weights of a run that is training, for a callback."""
+
+    def __init__(self, spaces: Spaces, q: QFunction, history: int) -> None:
+        self._actor = Actor(spaces, q, greedy_policy(), history=history)

@@ -1,4 +1,4 @@
-"""A video file, written frame by frame."""
+"""Writing a video file, frame by frame."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -22,24 +22,24 @@ _ENCODINGS = {
 }
 
 
-def check_can_film(path: Path) -> None:
+def check_can_write_video(path: Path) -> None:
     check_can_write("--video", path, *_ENCODINGS)
     require_packages("--video", {"imageio_ffmpeg": "imageio-ffmpeg"})
 
 
 @contextmanager
-def filming(path: Path, frames_per_second: float) -> Iterator[Callable[[Any], None]]:
-    """A function that takes the next frame. The file appears when the block ends well."""
+def video_writer(path: Path, frames_per_second: float) -> Iterator[Callable[[Any], None]]:
+    """Yield a function that adds a frame. The file appears if the block ends without an error."""
     unfinished = path.with_name(f".unfinished-{path.name}")
-    with TemporaryFile() as complaints:
-        encoder = _Encoder(unfinished, frames_per_second, complaints)
+    with TemporaryFile() as stderr:
+        encoder = _Encoder(unfinished, frames_per_second, stderr)
         try:
             with suppress(_EncoderEnded):
                 yield encoder.write
             with replacing(path) as partial:
                 if encoder.close():
-                    complaints.seek(0)
-                    raise OSError(complaints.readline().decode(errors="replace").strip())
+                    stderr.seek(0)
+                    raise OSError(stderr.readline().decode(errors="replace").strip())
                 unfinished.replace(partial)
         finally:
             encoder.close()
@@ -47,33 +47,33 @@ def filming(path: Path, frames_per_second: float) -> Iterator[Callable[[Any], No
 
 
 class _EncoderEnded(Exception):
-    """Its complaint says why."""
+    """FFmpeg has exited early. Its stderr says why."""
 
 
 class _Encoder:
     """An FFmpeg process, which starts once the first frame has given the size."""
 
-    def __init__(self, path: Path, frames_per_second: float, complaints: IO[bytes]) -> None:
-        self._path, self._rate, self._complaints = path, frames_per_second, complaints
+    def __init__(self, path: Path, frames_per_second: float, stderr: IO[bytes]) -> None:
+        self._path, self._rate, self._stderr = path, frames_per_second, stderr
         self._process: Any = None
 
     def write(self, frame: Any) -> None:
-        picture = np.asarray(frame)
-        if not (picture.ndim == 3 and picture.shape[2] in (3, 4) and picture.dtype == np.uint8):
-            given = "nothing" if frame is None else f"{picture.dtype} of shape {picture.shape}"
+        image = np.asarray(frame)
+        if not (image.ndim == 3 and image.shape[2] in (3, 4) and image.dtype == np.uint8):
+            given = "nothing" if frame is None else f"{image.dtype} of shape {image.shape}"
             raise InputError(
                 f"The environment's `render` gave {given}. For --video it must return a "
                 '[height, width, 3] array of uint8 when its render_mode is "rgb_array".'
             )
         if self._process is None:
-            self._start(picture.shape)
-        if picture.shape != self._shape:
+            self._start(image.shape)
+        if image.shape != self._shape:
             raise InputError(
-                f"The environment's `render` gave shape {self._shape} and then {picture.shape}. "
+                f"The environment's `render` gave shape {self._shape} and then {image.shape}. "
                 "For --video it must keep to one size."
             )
         try:
-            self._process.stdin.write(picture[..., :3].tobytes())
+            self._process.stdin.write(image[..., :3].tobytes())
         except OSError:
             raise _EncoderEnded from None
 
@@ -91,4 +91,4 @@ class _Encoder:
         source = f"-f rawvideo -pix_fmt rgb24 -s {shape[1]}x{shape[0]} -r {self._rate} -i pipe:0"
         encoding = _ENCODINGS[self._path.suffix.lower()].split()
         words = ["-y", "-v", "error", *source.split(), *encoding, f"file:{self._path}"]
-        self._process = Popen([get_ffmpeg_exe(), *words], stdin=PIPE, stderr=self._complaints)
+        self._process = Popen([get_ffmpeg_exe(), *words], stdin=PIPE, stderr=self._stderr)

@@ -1,25 +1,24 @@
 """Beginning a run with the weights of a checkpoint."""
 
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from qtool.errors import InputError, QtoolWarning
+from qtool.errors import InputError, warn
 from qtool.experience.spaces import Spaces
 from qtool.plugin.references import on_this_machine
 from qtool.recipe.recipe import Recipe, changes_since
 from qtool.runs import checkpoint
 from qtool.runs.loading import load_model
 
-_ONLY_AT_THE_START = "network.initial"
-"""An option whose name begins so is about the starting weights."""
+_INITIALIZERS = "network.initial"
+"""Options with this prefix only affect initial weights, so they may differ."""
 
 
 def weights_to_start_from(recipe: Recipe, spaces: Spaces) -> Callable[[Any], None] | None:
-    """What gives a Q-model the weights of train.init_from, if that is set."""
+    """Check train.init_from, and return a function that copies its weights into a Q-model."""
     if recipe.train.init_from is None:
         return None
     path = checkpoint.locate(on_this_machine(Path(recipe.train.init_from)))
@@ -31,10 +30,10 @@ def weights_to_start_from(recipe: Recipe, spaces: Spaces) -> Callable[[Any], Non
             "Start from a checkpoint of the same spaces."
         )
     keys = changes_since(stored.recipe, recipe)
-    changes = [k for k in keys if k.startswith("network.") and not k.startswith(_ONLY_AT_THE_START)]
+    changes = [k for k in keys if k.startswith("network.") and not k.startswith(_INITIALIZERS)]
     if stored.spaces.leaves != spaces.leaves:
         changes.append("the bounds of the observations")
-    of_the_agent = (
+    agent_changes = (
         ["agent.kind"] if "agent.kind" in keys else [k for k in keys if k.startswith("agent.")]
     )
 
@@ -44,18 +43,16 @@ def weights_to_start_from(recipe: Recipe, spaces: Spaces) -> Callable[[Any], Non
         if [weight.shape for weight in weights] != [tuple(w.shape) for w in model.weights]:
             raise InputError(
                 f"The weights of {path} do not fit this network, which differs in "
-                f"{', '.join(changes + of_the_agent) or 'its layers'}. "
+                f"{', '.join(changes + agent_changes) or 'its layers'}. "
                 "Use the [network] and the [agent] that it was trained with."
             )
         model.set_weights(weights)
         # Most of an agent's options are about learning, but some shape its head.
-        reasons = changes or (of_the_agent if of_the_agent and _disagree(source, model) else [])
+        reasons = changes or (agent_changes if agent_changes and _disagree(source, model) else [])
         if reasons:
-            warnings.warn(
+            warn(
                 f"This run differs from {path} in {', '.join(reasons)}. "
-                "The weights fit, but will give other values at first.",
-                QtoolWarning,
-                stacklevel=1,
+                "The weights fit, but will give other values at first."
             )
 
     return set_weights

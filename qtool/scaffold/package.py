@@ -1,4 +1,4 @@
-"""The files of a new plugin package."""
+"""Writing the files of a new plugin package."""
 
 import os
 import re
@@ -76,7 +76,7 @@ class Package:
 
     @property
     def module(self) -> str:
-        """With the prefix, no name can hide a module of Python's."""
+        """The module's name, with a prefix so that it cannot shadow another module."""
         return f"qtool_{self.kind}"
 
     def write(self, folder: Path) -> None:
@@ -135,13 +135,14 @@ class Package:
 
     def _recipe(self) -> str:
         tables = {"env": 'id = "CartPole-v1"\nsuccess_return = 475'}
-        tables |= {TABLES[name]: f'kind = "{self.kind}"' for name in self.categories}
+        keys = TABLES | {"callbacks": f"callbacks.{self.kind}"}
+        tables |= {keys[name]: f'kind = "{self.kind}"' for name in self.categories}
         tables["train"] = "steps = 20_000"
         return "\n".join(f"[{name}]\n{keys}\n" for name, keys in tables.items())
 
 
 def read_categories(words: Sequence[str]) -> list[str]:
-    """A category may also be named in the singular or by its table, and several in one word."""
+    """Read `--category` values, which may be singular, a table's name, or separated by commas."""
     known = {name: slot.category for name, slot in SLOTS.items() if slot.category}
     known |= {name: c for c in registry.CONTRACTS for name in (c, c.removesuffix("s"), f"{c}s")}
     names = [name.strip().lower() for word in words for name in word.split(",")]

@@ -1,1 +1,1 @@
-"""The one training loop, its assembly from a recipe, and evaluation."""
+"""The training loop, its assembly from a recipe, and the callbacks that drive a run."""

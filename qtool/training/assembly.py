@@ -1,145 +1,111 @@
-"""From a recipe to a loop that is ready to run."""
+"""Building the training loop from a recipe."""
 
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from qtool import seeds
+from qtool.acting.actor import Actor, Policy, random_policy
+from qtool.acting.rollout import Rollout
 from qtool.backend import choose_backend, start_keras
-from qtool.errors import InputError, MissingPackage
-from qtool.experience.history import History
-from qtool.experience.records import Array, Progress
-from qtool.plugin.base import Setup
-from qtool.plugin.environment import Environment, EnvironmentSetup
+from qtool.errors import InputError
+from qtool.experience.records import Array, Progress, View
+from qtool.plugin.base import QFunction, Setup
+from qtool.plugin.environment import Environment
+from qtool.plugin.exploration import Exploration
 from qtool.private_apis import without_importing_tensorflow
-from qtool.recipe.recipe import Choice, Recipe
-from qtool.recipe.tables import EnvTable
-from qtool.training import seeds
-from qtool.training.cadence import Cadence
-from qtool.training.episodes import EpisodeCounter
-from qtool.training.fit import check_that_the_parts_fit
-from qtool.training.helper import Helper
-from qtool.training.learning import Learning
+from qtool.recipe.recipe import Recipe
+from qtool.runs.formatting import gigabytes
 from qtool.training.loop import Loop
-from qtool.training.memory import gigabytes, replay_bytes
-from qtool.training.random_shift import RandomShift
-from qtool.training.stopwatch import Stopwatch
-from qtool.training.workers import WorkerPool
-
-
-def make_environment(choice: Choice[EnvTable], render_mode: str | None = None) -> Environment:
-    setup = EnvironmentSetup(count=choice.core.count, render_mode=render_mode)
-    try:
-        is_shared_out = choice.core.workers and not render_mode
-        return WorkerPool(choice, setup) if is_shared_out else choice.create(setup)
-    except InputError as error:
-        key = "env.id" if "id" in choice.kind.options.model_fields else "[env]"
-        kind = MissingPackage if isinstance(error, MissingPackage) else InputError
-        raise kind(f"{choice.origin}: {key}: {error}") from error
-
-
-def begin(recipe: Recipe, environment: Environment) -> Setup:
-    """Seed the environment, and see from its first observations what the other parts must know."""
-    count = recipe.env.core.count
-    environment.reset(seeds.integers(recipe.seed, "environment", count))
-    return Setup(
-        spaces=environment.spaces,
-        rng=seeds.generator(recipe.seed, "warmup"),
-        masked=not environment.is_real_time  # observing it would start the game
-        and environment.observe(np.arange(count)).observations.masks is not None,
-        **asdict(recipe.plan),
-    )
+from qtool.training.preflight import replay_bytes, reset_and_describe
+from qtool.training.runner import Runner
+from qtool.training.timing import Stopwatch, most_updates_due
+from qtool.training.trainer import Trainer
+from qtool.training.transforms import RandomShift, reward_transforms
 
 
 def assemble(
-    recipe: Recipe, environment: Environment, set_weights: Callable[[Any], None] | None = None
+    recipe: Recipe,
+    environment: Environment,
+    setup: Setup | None = None,
+    set_weights: Callable[[Any], None] | None = None,
 ) -> Loop:
-    """Keras is imported last, so that what can be found wrong without it is found at once.
+    """Create the plugins and the learner, and connect them. This imports Keras.
 
-    `set_weights` is given the Q-model before anything is copied from it.
+    `setup` and `set_weights` are the preflight's. Without a `setup` the environment is reset here.
     """
-    env, setup = recipe.env.core, begin(recipe, environment)
-    check_that_the_parts_fit(recipe, setup)
-
-    def create(table: str) -> Any:
-        own = replace(setup, rng=seeds.generator(recipe.seed, table))
-        return getattr(recipe, table).create(own)
-
+    setup = setup or reset_and_describe(recipe, environment)
+    spaces, progress = setup.spaces, Progress()
     try:
-        replay = create("replay")
+        replay = create_plugin(recipe, "replay", setup)
     except MemoryError as error:  # under a limit on the address space, for one
         raise InputError(
             f"{recipe.replay.origin}: replay.capacity = {setup.capacity:,} needs "
             f"{gigabytes(replay_bytes(recipe, setup))} of memory, which was refused. Lower it."
         ) from error
-    exploration = create("exploration")
-    cadence = Cadence.of(recipe.train)
-    costs, shift = action_costs(recipe, setup), random_shift(recipe, setup)
+    exploration = create_plugin(recipe, "exploration", setup)
     start_keras(choose_backend(recipe.backend))
     from qtool.learner.assembly import make_learner
 
     stopwatch = Stopwatch()
     # Not keras.utils.set_random_seed, which imports TensorFlow even on JAX.
-    with (
-        seeds.globals_set_aside(*seeds.integers(recipe.seed, "weights", 1)),
-        without_importing_tensorflow(),
-    ):
-        network, agent = create("network"), create("agent")
+    (weights_seed,) = seeds.integers(recipe.seed, "weights", 1)
+    with seeds.globals_set_aside(weights_seed), without_importing_tensorflow():
+        network, agent = (create_plugin(recipe, table, setup) for table in ("network", "agent"))
         learner = make_learner(
             recipe,
             setup,
             network,
             agent,
-            most_updates_due=cadence.most_due(setup.count),
+            most_updates_due=most_updates_due(setup),
             rng=seeds.generator(recipe.seed, "noise"),
             set_weights=set_weights,
         )
     if recipe.replay.core.on_device and not any(recipe.train.random_shift):
         learner.keep_frames_on_device(replay.ring)
     stopwatch.lap("building")
-    progress, helper = Progress(), Helper()
-    learning = Learning(
+    trainer = Trainer(
+        plan=setup,
         replay=replay,
         network=network,
         agent=agent,
         learner=learner,
         learning_rate=recipe.optimizer.core.learning_rate,
-        shift=shift,
+        shift=RandomShift(
+            spaces.leaves, recipe.train.random_shift, seeds.generator(recipe.seed, "shift")
+        ),
         progress=progress,
-        helper=helper,
-        # In the background its time is none of the run's.
-        stopwatch=Stopwatch() if environment.is_real_time else stopwatch,
     )
+    policy = _training_policy(exploration, setup, progress)
+    actor = Actor(spaces, learner.exploring_q, policy, count=setup.count, history=setup.history)
     return Loop(
+        setup=setup,
         environment=environment,
-        env_settings=env,
-        history=History(setup.spaces.leaves, count=env.count, length=env.history),
-        counter=EpisodeCounter(env.count, env.success_return),
         exploration=exploration,
-        learning=learning,
-        helper=helper,
-        cadence=cadence,
-        overlaps=recipe.train.overlap and not environment.is_real_time,
-        action_costs=costs,
-        warmup_rng=setup.rng,
-        stopwatch=stopwatch,
+        rollout=Rollout(environment, actor, recipe.env.core.success_return, stopwatch.lap),
+        reward_transforms=reward_transforms(recipe.env, spaces.actions.count),
+        trainer=trainer,
+        learner=learner,
+        runner=Runner(trainer, stopwatch, overlap=recipe.train.overlap),
         progress=progress,
+        stopwatch=stopwatch,
     )
 
 
-def action_costs(recipe: Recipe, setup: Setup) -> Array | None:
-    cost, actions = recipe.env.core.action_cost, setup.spaces.actions.count
-    if not isinstance(cost, list):
-        return cost * (np.arange(actions) > 0) if cost else None
-    if len(cost) != actions:
-        raise InputError(
-            f"{recipe.env.origin}: env.action_cost has {len(cost)} numbers, and there are "
-            f"{actions} actions. Give one for each."
-        )
-    return np.array(cost)
+def create_plugin(recipe: Recipe, table: str, setup: Setup) -> Any:
+    """Create the plugin of a table, with a random number generator of its own."""
+    return recipe.plugins[table].create(replace(setup, rng=seeds.generator(recipe.seed, table)))
 
 
-def random_shift(recipe: Recipe, setup: Setup) -> RandomShift:
-    rng = seeds.generator(recipe.seed, "shift")
-    return RandomShift(setup.spaces.leaves, recipe.train.random_shift, rng)
+def _training_policy(exploration: Exploration, setup: Setup, progress: Progress) -> Policy:
+    """Act at random during the warm-up, and then as the exploration plugin says."""
+    at_random = random_policy(setup.spaces, setup.rng)
+
+    def choose(view: View, q: QFunction) -> Array:
+        if progress.steps < setup.warmup_steps:
+            return at_random(view, q)
+        return np.asarray(exploration.act(view, q, progress))
+
+    return choose

@@ -3,22 +3,20 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from qtool.experience.choices import random_actions
-from qtool.experience.history import History
-from qtool.experience.records import Array, Episode, Progress, State, Steps, View
+from qtool.acting.rollout import Rollout, count_steps
+from qtool.experience.records import Episode, Progress, State, Steps
+from qtool.plugin.base import Setup
 from qtool.plugin.environment import Environment
 from qtool.plugin.exploration import Exploration
-from qtool.recipe.tables import EnvTable
-from qtool.training.cadence import Cadence
-from qtool.training.checks import check_steps, check_view
-from qtool.training.episodes import EpisodeCounter
-from qtool.training.helper import Helper
-from qtool.training.learning import Learning
-from qtool.training.stopwatch import Stopwatch
+from qtool.seeds import get_generators, set_generators
+from qtool.training.runner import Runner
+from qtool.training.timing import Stopwatch
+from qtool.training.trainer import Trainer
+from qtool.training.transforms import RewardTransform
 
 if TYPE_CHECKING:
     from qtool.learner.learner import Learner
@@ -26,141 +24,86 @@ if TYPE_CHECKING:
 
 @dataclass(kw_only=True)
 class Loop:
-    """The parts of a run. All state is in them, and none in `run`, so it can stop at any yield."""
+    """Acts, stores and learns. All state is in the parts, so a run can stop at any yield."""
 
+    setup: Setup
+    """Its random number generator chooses the warm-up's actions."""
     environment: Environment
-    env_settings: EnvTable
-    history: History
-    counter: EpisodeCounter
     exploration: Exploration
-    learning: Learning
-    helper: Helper
-    cadence: Cadence
-    overlaps: bool
-    """A step's updates are made during the next step."""
-    action_costs: Array | None
-    warmup_rng: np.random.Generator
-    stopwatch: Stopwatch
+    rollout: Rollout
+    reward_transforms: list[RewardTransform]
+    trainer: Trainer
+    learner: "Learner"
+    runner: Runner
     progress: Progress
-    is_learning: bool = True
-    """Once this is False, the loop only plays."""
-    stage: Literal["waiting", "playing", "learning"] = "waiting"
-    """Where in a step the loop is, which after an exception tells what is still whole."""
-
-    @property
-    def learner(self) -> "Learner":
-        return self.learning.learner
+    stopwatch: Stopwatch
+    _stage: Literal["between steps", "acting", "learning"] = "between steps"
 
     def run(self) -> Iterator[list[Episode]]:
-        """Step and learn without end, yielding after each step the episodes that it finished."""
-        copies, lap = np.arange(self.env_settings.count), self.stopwatch.lap
+        """Step all environments and learn, without end. Yield the episodes that each step ends."""
+        rollout, runner = self.rollout, self.runner
         while True:
-            self.stage = "playing"
-            view = self.environment.observe(copies)
-            check_view(view)
-            lap("environment")
-            actions = self._act(self.history.push(view)) if len(view.copies) else view.copies
-            lap("acting")
-            steps = (
-                self._step_and_learn(actions) if self.overlaps else self.environment.step(actions)
-            )
-            check_steps(steps)
-            self.stage = "learning"
-            episodes = self.counter.add(steps)
-            steps = self._count(steps, episodes)
-            lap("environment")
-            if len(steps.copies):
-                updates = 0 if self.overlaps else self._updates_so_far()
-                self.helper.do(self.learning.take, self._for_learning(steps), updates)
-            self.stage = "waiting"
+            self._stage = "acting"
+            actions = rollout.choose_actions()
+            steps, episodes = runner.overlap(rollout.take_actions, actions)
+            self._stage = "learning"
+            steps = count_steps(self.progress, steps, episodes)
+            self.stopwatch.lap("environment")
+            if len(steps.copies):  # in real time, no step may have finished yet
+                runner.store_and_learn(self._with_learning_rewards(steps))
+            self._stage = "between steps"
             yield episodes
 
-    @contextmanager
-    def keeping_pace(self) -> Iterator[None]:
-        """Around `run`. In real time, nothing that acting would wait for is left on its thread."""
-        if not self.environment.is_real_time:
-            yield
-            return
-        self.learner.prepare_to_act(self.env_settings.count)
-        with self.helper.in_the_background(), closing(self.environment):
-            yield
-
-    def _updates_so_far(self) -> int:
-        return self.cadence.updates_by(self.progress.steps) if self.is_learning else 0
-
-    def _step_and_learn(self, actions: Array) -> Steps:
-        """Neither touches what the other does, so the result does not depend on which is faster."""
-        phase = "learning" if self.learner.is_compiled else "compiling"
-        updating = self.learning.begin_to_catch_up(self._updates_so_far())
-        try:
-            return self.environment.step(actions)
-        finally:
-            if updating:
-                self.stopwatch.lap("environment")
-                self.stage = "learning"
-                updating.result()
-                self.stage = "playing"
-                self.stopwatch.lap(phase)
-
-    def _act(self, view: View) -> Array:
-        if self.progress.steps >= self.cadence.warmup_steps:
-            return np.asarray(self.exploration.act(view, self.learner.exploring_q, self.progress))
-        actions = self.environment.spaces.actions.count
-        return random_actions(self.warmup_rng, len(view.copies), actions, view.observations.masks)
-
-    def _count(self, steps: Steps, episodes: list[Episode]) -> Steps:
-        """Advance the progress, and mark the steps that end a successful episode."""
-        progress, failures = self.progress, steps.terminal
-        if episodes and (winners := {episode.copy for episode in episodes if episode.success}):
-            successes = np.array([copy in winners for copy in steps.copies.tolist()])
-            steps, failures = replace(steps, successes=successes), failures & ~successes
-            progress.successes += len(winners)
-        progress.steps += len(steps.copies)
-        progress.episodes += len(episodes)
-        progress.failures += sum(failures.tolist())
-        return steps
-
-    def _for_learning(self, steps: Steps) -> Steps:
-        rewards, settings = steps.learning_rewards, self.env_settings
-        if settings.reward_scale != 1:
-            rewards = rewards * settings.reward_scale
-        if limit := float(settings.reward_clip):
-            rewards = rewards.clip(-limit, limit)
-        if self.action_costs is not None:
-            rewards = rewards - self.action_costs[steps.actions]
+    def _with_learning_rewards(self, steps: Steps) -> Steps:
+        """Scale and clip the rewards, take off action costs, and add the exploration's bonus."""
+        rewards = steps.learning_rewards
+        for transform in self.reward_transforms:
+            rewards = transform(rewards, steps)
         if (bonus := self.exploration.observe(steps, self.progress)) is not None:
             rewards = rewards + np.asarray(bonus)
         is_unchanged = rewards is steps.learning_rewards
         return steps if is_unchanged else replace(steps, learning_rewards=rewards)
 
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Enter this around `run`. In real time it moves learning to the background."""
+        if not self.environment.is_real_time:
+            yield
+            return
+        self.learner.prepare_to_act(self.setup.count)
+        with self.runner.in_the_background(), closing(self.environment):
+            yield
+
+    def recover(self, seeds: list[int]) -> bool:
+        """After an exception, make the state fit to be saved. Return False if it cannot be."""
+        if self._stage == "learning" or self.runner.error:
+            return False
+        if self._stage == "acting":  # some environments may have taken the step, and others not
+            self.environment.reset(seeds)
+        return True
+
     def metrics(self) -> dict[str, float]:
-        """What the plugins and the schedules stand at."""
-        environment, exploration, progress = self.environment, self.exploration, self.progress
-        return (
-            environment.metrics(progress) | exploration.metrics(progress) | self.learning.metrics()
-        )
+        """Collect the current metrics of the plugins and the learning rate."""
+        acting = self.environment.metrics(self.progress) | self.exploration.metrics(self.progress)
+        return acting | self.trainer.metrics()
 
     def get_state(self) -> State:
-        """Without the learning's, which only the helper can take."""
+        """Return the state of acting. The trainer has its own, as it may run on another thread."""
         return {
             "progress": asdict(self.progress),
-            "is_learning": self.is_learning,
-            "generators": {name: rng.bit_generator.state for name, rng in self._rngs().items()},
-            **{name: part.get_state() for name, part in self._parts().items()},
+            "is_learning": self.runner.is_learning,
+            "generators": get_generators(self._generators()),
+            "exploration": self.exploration.get_state(),
+            "rollout": self.rollout.get_state(),
         }
 
     def set_state(self, state: State) -> None:
         for name, value in state["progress"].items():
             setattr(self.progress, name, value)
-        self.is_learning = state["is_learning"]
-        for name, rng in self._rngs().items():
-            rng.bit_generator.state = state["generators"][name]
-        for name, part in self._parts().items():
-            part.set_state(state[name])
+        self.runner.is_learning = state["is_learning"]
+        set_generators(self._generators(), state["generators"])
+        self.exploration.set_state(state["exploration"])
+        self.rollout.set_state(state["rollout"])
 
-    def _parts(self) -> dict[str, Any]:
-        names = ("exploration", "environment", "history", "counter")
-        return {name: getattr(self, name) for name in names}
-
-    def _rngs(self) -> dict[str, np.random.Generator]:
-        return {"warmup": self.warmup_rng, "exploration": self.exploration.setup.rng}
+    def _generators(self) -> dict[str, np.random.Generator]:
+        return {"warmup": self.setup.rng, "exploration": self.exploration.setup.rng}

@@ -1,6 +1,7 @@
 """The ring, against plain lists of everything that happened."""
 
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import pytest

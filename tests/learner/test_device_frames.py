@@ -59,5 +59,5 @@ def test_a_run_on_it_resumes_to_the_same_result_as_one_without(room, monkeypatch
 )
 def test_it_is_used_if_it_fits(room, recwarn, size, changes, is_used):
     room(size)
-    assert make_loop(PICTURES | changes).learning.replay.ring.is_on_device == is_used
+    assert make_loop(PICTURES | changes).trainer.replay.ring.is_on_device == is_used
     assert any("no room" in str(warning.message) for warning in recwarn) == (size < 96 * 48)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from qtool.acting.environments import concatenate
 from qtool.learner.learner import Learner
 from qtool.learner.model import build_models
 from qtool.learner.optimizer import make_optimizer
@@ -14,7 +15,6 @@ from qtool.learner.update import UpdateRules
 from qtool.plugin import Batch, InputError, Loss, Network, Observations, RunError, Setup, Spaces
 from qtool.recipe.kinds import OPTIMIZERS
 from qtool.recipe.tables import NetworkTable
-from qtool.training.workers import _concatenate
 from qtool_plugins.agents.dqn import Dqn, DqnOptions
 from qtool_plugins.networks.dense import Linear, LinearOptions, Mlp, MlpOptions
 from tests.helpers import advance, make_loop
@@ -118,7 +118,7 @@ def test_foreseen_targets_are_those_of_single_updates(sync):
         rng, found = np.random.default_rng(0), []
         for updates in (4, 3, 4, 4, 2):
             singles = [random_batch(rng, 1) for _ in range(updates)]
-            batches = [_concatenate(singles)] if fused > 1 else singles
+            batches = [concatenate(singles)] if fused > 1 else singles
             found += [learner.update(batch, 0.05) for batch in batches]
         return np.concatenate(found)
 

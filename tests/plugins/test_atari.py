@@ -10,10 +10,10 @@ import pytest
 from PIL import Image
 
 import qtool
+from qtool.acting.environments import make_environment
 from qtool.plugin import EnvironmentSetup
 from qtool.recipe.reader import read_recipe
-from qtool.training.assembly import begin, make_environment
-from qtool.training.memory import replay_bytes
+from qtool.training.preflight import replay_bytes, reset_and_describe
 from qtool_plugins.environments import atari
 from tests.helpers import QUICK, outcome, rows
 
@@ -172,7 +172,9 @@ def test_the_shipped_recipes_learn_past_a_short_warm_up(recipe, cadence, updates
 def test_a_million_steps_with_their_history_take_under_seven_and_a_half_gigabytes():
     recipe = read_recipe("atari-nature")
     assert (recipe.replay.core.capacity, recipe.env.core.history) == (10**6, 4)
-    assert 7e9 < replay_bytes(recipe, begin(recipe, make_environment(recipe.env))) < 7.5e9
+    assert (
+        7e9 < replay_bytes(recipe, reset_and_describe(recipe, make_environment(recipe.env))) < 7.5e9
+    )
 
 
 @pytest.mark.filterwarnings("error::qtool.QtoolWarning")

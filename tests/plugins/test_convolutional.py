@@ -111,7 +111,7 @@ def test_centring_subtracts_the_warm_ups_mean_frame_for_good():
     network = {"kind": "linear", "center_pictures": True, "picture_gain": 8}
     loop = make_loop(SPOT | {"network": network, "env.history": 2})
     advance(loop, 66)
-    ring = loop.learning.replay.ring
+    ring = loop.trainer.replay.ring
     mean = ring.frames["observation"][ring.is_step].mean(axis=0)
     advance(loop, 200)
     model = loop.learner.q_model()

@@ -3,10 +3,11 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from qtool.acting.environments import make_environment
 from qtool.recipe.reader import read_recipe
 from qtool.recipe.sources import from_overrides
-from qtool.training.assembly import assemble, make_environment
-from qtool.training.cadence import Cadence, chunks
+from qtool.training.assembly import assemble
+from qtool.training.timing import chunks, updates_by
 from qtool_plugins.replay.episodes import Episodes
 from tests.helpers import advance
 from tests.play import Played
@@ -14,13 +15,9 @@ from tests.play import Played
 
 def rounds(played, number):
     """Each update's slots and weights, at the cadence of the setup."""
-    setup = played.setup
-    cadence = Cadence(
-        warmup_steps=setup.warmup_steps, every_steps=setup.every_steps, updates=setup.updates
-    )
     for _ in range(number):
         played.play(1)
-        due = cadence.updates_by(played.progress.steps) - played.progress.updates
+        due = updates_by(played.setup, played.progress.steps) - played.progress.updates
         for slots, batch in played.batches(chunks(due, 3)):
             played.progress.updates += len(slots)
             yield from zip(slots, batch.weights, strict=True)

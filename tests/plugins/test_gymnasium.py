@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from qtool import InputError
-from qtool.training.assembly import make_environment
+from qtool.acting.environments import make_environment
 from tests.helpers import env, quick_recipe
 
 

@@ -38,7 +38,7 @@ def test_each_fresh_step_is_learned_once_an_epoch_with_its_lambda_return(seed):
 
 def test_the_warm_up_is_no_part_of_the_first_rollout():
     loop = make_loop({"replay.kind": "rollout", "env.count": 2, "train.updates": 1})
-    replay, rollouts = loop.learning.replay, []
+    replay, rollouts = loop.trainer.replay, []
     take = replay._take_the_rollout
     replay._take_the_rollout = lambda q: rollouts.append(take(q)) or rollouts[-1]
     advance(loop, 100)

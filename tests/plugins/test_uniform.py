@@ -15,7 +15,7 @@ def test_every_stored_step_is_equally_likely_and_nothing_else_is_drawn():
     )
     for steps in (10, 200):  # part filled, and wrapped
         advance(loop, steps)
-        replay = loop.learning.replay
+        replay = loop.trainer.replay
         ((slots, batch),) = replay.batches([5000], loop.learner.q, Progress())
         assert batch.actions.shape == (5000, 16)
         shares = np.bincount(slots.ravel(), minlength=replay.ring.size) / slots.size

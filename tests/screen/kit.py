@@ -11,9 +11,9 @@ import psutil
 import pytest
 from PIL import Image
 
+from qtool.acting.environments import make_environment
 from qtool.plugin import InputError
 from qtool.recipe.reader import read_recipe
-from qtool.training.assembly import make_environment
 from qtool_plugins.screen.browser import find_browser
 
 DODGE = Path(__file__).with_name("dodge.py")

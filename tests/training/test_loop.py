@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from qtool import QtoolWarning
-from qtool.training.cadence import chunks, passes_multiple
+from qtool.training.timing import chunks, next_multiple
 from tests.helpers import advance, env, make_loop
 
 SMALL = {"network.hidden": [8]}
@@ -23,7 +23,7 @@ def through_json(state):
 
 
 def state_of(loop):
-    return [loop.get_state(), loop.learning.get_state()]
+    return [loop.get_state(), loop.trainer.get_state()]
 
 
 def returns(episodes):
@@ -59,7 +59,7 @@ def test_a_loop_continues_exactly_from_its_state(overrides):
         advance(unbroken, steps)
         playing, learning = through_json(state_of(unbroken))
         resumed.set_state(playing)
-        resumed.learning.set_state(learning)
+        resumed.trainer.set_state(learning)
         assert returns(advance(resumed, steps + 200)) == returns(advance(unbroken, steps + 200))
         assert as_text(state_of(resumed)) == as_text(state_of(unbroken))
         advance(resumed, steps + 250)
@@ -91,7 +91,7 @@ def test_the_warm_up_is_random_even_for_a_greedy_exploration():
         {"network.kind": "linear", "exploration.kind": "greedy", "train.every_steps": 999}
     )
     advance(loop, 100)
-    ring = loop.learning.replay.ring
+    ring = loop.trainer.replay.ring
     actions = ring.actions[ring.is_step]
     assert (set(actions[:50]), set(actions[50:])) == ({0, 1}, {0})
 
@@ -146,5 +146,5 @@ def test_copies_may_skip_steps_and_an_exploration_may_add_a_bonus(install):
 
 def test_chunks_and_multiples():
     assert (chunks(10, 4), chunks(8, 4), chunks(3, 4)) == ([4, 4, 2], [4, 4], [3])
-    assert [s for s in range(3, 31, 3) if passes_multiple(10, s - 3, s)] == [12, 21, 30]
-    assert not passes_multiple(0, 0, 10)
+    assert [s for s in range(3, 31, 3) if s >= next_multiple(10, s - 3)] == [12, 21, 30]
+    assert next_multiple(0, 10) == np.inf

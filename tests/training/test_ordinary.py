@@ -8,7 +8,7 @@ import qtool
 from qtool.experience.records import Observations
 from qtool.runs.folder import RunFolder
 from qtool.runs.loading import load_model
-from qtool.runs.saver import Saver
+from qtool.training.session import Session
 from tests.envs import AnySpaces, Spot
 from tests.helpers import QUICK, advance, env, make_loop, quick_recipe, rows
 
@@ -29,7 +29,7 @@ def test_any_spaces_train_and_the_checkpoint_gives_the_learners_values(seed, tmp
     }
     loop = make_loop(overrides)
     advance(loop, 100)
-    Saver(quick_recipe(overrides), loop, RunFolder(tmp_path)).save_best()
+    Session(quick_recipe(overrides), loop, None, RunFolder(tmp_path), None, {}).saver.save_best()
 
     space, spaces = AnySpaces(seed).observation_space, loop.environment.spaces
     space.seed(seed)

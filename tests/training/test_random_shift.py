@@ -3,7 +3,7 @@ import pytest
 from gymnasium import spaces
 
 from qtool.plugin import Batch, InputError, Observations, Spaces
-from qtool.training.random_shift import RandomShift, shifted
+from qtool.training.transforms import RandomShift, shifted
 
 
 def shifter(space, most):

@@ -24,7 +24,7 @@ class MyAgent(Agent):
 
         following = target(batch.successors)["q"]
         if batch.successors.masks is not None:
-            # Not −∞: a terminal state may have no legal action, and 0 × ∞ is no number.
+            # Not −∞: a terminal state may have no legal action, and 0 × ∞ is NaN.
             following = ops.where(batch.successors.masks, following, -1e30)
         errors = batch.rewards + batch.discounts * ops.max(following, axis=-1) - chosen
 

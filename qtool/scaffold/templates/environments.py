@@ -1,4 +1,4 @@
-"""An environment plugin steps all its copies at once. A Gymnasium environment needs no plugin."""
+"""An environment plugin steps N environments at once. Gymnasium environments need no plugin."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,7 @@ from qtool.plugin import (
 
 class MyEnvironmentOptions(Options):
     length: int = Field(default=8, ge=2, le=1000)
-    """The cells of the corridor."""
+    """The number of cells in the corridor."""
 
 
 class MyEnvironment(Environment):
@@ -67,7 +67,7 @@ class MyEnvironment(Environment):
             rewards=rewards,
             learning_rewards=rewards,
             next_observations=self._observations(copies),
-            terminal=at_the_door,  # a time limit is not
+            terminal=at_the_door,  # a time limit is not terminal
             episode_over=self._is_over[copies],
             infos=[{} for _ in copies],
         )

@@ -1,4 +1,4 @@
-"""A replay chooses which stored steps are learned from."""
+"""A replay buffer chooses which stored steps are learned from."""
 
 from collections.abc import Iterator
 

@@ -1,0 +1,1 @@
+"""Playing an environment: the actor, the rollout and evaluation. None of it imports Keras."""

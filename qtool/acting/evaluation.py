@@ -1,0 +1,96 @@
+"""Playing whole episodes to score a policy."""
+
+from collections.abc import Callable, Iterator, Sequence
+from statistics import fmean
+
+import numpy as np
+
+from qtool.acting.actor import Actor, Policy
+from qtool.acting.rollout import Rollout, info_numbers
+from qtool.errors import warn
+from qtool.experience.records import Episode, Score, Steps
+from qtool.plugin.base import QFunction
+from qtool.plugin.environment import Environment
+from qtool.recipe.tables import EnvTable
+
+StepListener = Callable[[Steps], None]
+
+
+class Evaluator:
+    """Plays one episode per seed, each to its end, so that short episodes are not favoured."""
+
+    def __init__(self, environment: Environment, settings: EnvTable, *, cap_steps: int) -> None:
+        self._environment, self._settings = environment, settings
+        self._cap = environment.max_episode_steps or cap_steps
+        self._has_warned = False
+
+    def play(
+        self,
+        q: QFunction,
+        policy: Policy,
+        seeds: Sequence[int],
+        after_step: StepListener = lambda _: None,
+    ) -> tuple[Score, list[Episode]]:
+        """Return the score, and the episodes that it is made of."""
+        episodes: list[Episode] = []
+        capped, at_once = 0, self._settings.count
+        # In real time seeds mean nothing, so an environment need not wait for the others to finish.
+        if self._environment.is_real_time and self._environment.max_episode_steps:
+            at_once = len(seeds)
+        for start in range(0, len(seeds), at_once):
+            ended = self._play_together(q, policy, seeds[start : start + at_once], after_step)
+            for episode, is_capped in sorted(ended, key=lambda pair: pair[0].copy):
+                episodes.append(episode)
+                capped += is_capped
+        if capped and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"{capped} of {len(episodes)} evaluation episodes had not ended after "
+                f"{self._cap:,} steps and were cut off there. Set env.max_episode_steps, "
+                "or raise eval.cap_steps."
+            )
+        score = Score(
+            returns=[episode.total_reward for episode in episodes],
+            lengths=[episode.length for episode in episodes],
+            success_rate=fmean(episode.success for episode in episodes),
+            info={key: fmean(values) for key, values in info_by_key(episodes).items()},
+            capped=capped,
+        )
+        return score, episodes
+
+    def _play_together(
+        self, q: QFunction, policy: Policy, seeds: Sequence[int], after_step: StepListener
+    ) -> Iterator[tuple[Episode, bool]]:
+        """Yield an episode for each seed, and whether it was cut off."""
+        environment, settings, count = self._environment, self._settings, self._settings.count
+        actor = Actor(environment.spaces, q, policy, count=count, history=settings.history)
+        rollout = Rollout(environment, actor, settings.success_return)
+        environment.reset([*seeds, *[0] * count][:count])
+        playing, rounds = np.arange(min(len(seeds), count)), 0
+        not_begun = len(seeds) - len(playing)
+        while playing.size:
+            steps, finished = rollout.step(playing)
+            ended = [(episode, False) for episode in finished]
+            if (rounds := rounds + 1) >= self._cap:
+                rows = zip(steps.copies.tolist(), steps.episode_over, steps.infos, strict=True)
+                ended += [
+                    (rollout.episode(copy, info), True)
+                    for copy, is_over, info in rows
+                    if not is_over and rollout.lengths[copy] >= self._cap
+                ]
+            for episode, _ in ended:
+                if not_begun:
+                    not_begun -= 1
+                else:
+                    playing = playing[playing != episode.copy]
+            yield from ended
+            after_step(steps)
+
+
+def info_by_key(episodes: Sequence[Episode]) -> dict[str, list[float]]:
+    """Collect the values of each number in the episodes' last `info`."""
+    numbers: dict[str, list[float]] = {}
+    for episode in episodes:
+        for key, value in info_numbers(episode.info).items():
+            numbers.setdefault(key, []).append(value)
+    return numbers

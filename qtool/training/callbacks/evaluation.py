@@ -1,0 +1,178 @@
+"""The callback that evaluates the agent during a run, and chooses best.keras."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from statistics import fmean
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from qtool import seeds
+from qtool.acting.actor import Policy, greedy_policy, random_policy
+from qtool.acting.evaluation import Evaluator, info_by_key
+from qtool.errors import suggest, warn
+from qtool.experience.records import Episode, Evaluation, Progress, Score, State
+from qtool.plugin.callback import Callback
+from qtool.recipe.tables import EvalTable, info_objective
+from qtool.training.callbacks.values import ValueTrace
+
+if TYPE_CHECKING:
+    from qtool.training.session import Session
+
+NOISE_MARGIN = 2.0
+"""How many standard errors of an evaluation's mean may be due to chance."""
+
+
+class Latest(NamedTuple):
+    step: int
+    mean: float
+    standard_error: float
+
+
+class BestPolicy:
+    """Keeps the newest policy that no earlier one has clearly beaten.
+
+    The highest of many noisy scores is mostly the luckiest, while a later policy has learned
+    more. So each evaluation sets a threshold at its mean less the noise margin, and a policy
+    becomes the best if its own mean reaches the highest threshold so far. The threshold never
+    falls, so a slow decline cannot pass. Without noise, the highest mean simply wins.
+    """
+
+    def __init__(
+        self, step: int | None = None, mean: float | None = None, threshold: float | None = None
+    ) -> None:
+        self.step, self.mean, self.threshold = step, mean, threshold
+        """`mean` is the best policy's mean return, whatever it was chosen by."""
+
+    def consider(
+        self, values: Sequence[float], step: int, mean_return: float, *, must_win: bool = False
+    ) -> bool:
+        """Return whether the policy whose episodes had these values is now the best."""
+        threshold = -math.inf if self.threshold is None else self.threshold
+        if (mean := fmean(values)) < threshold and not must_win:
+            return False
+        standard_error = float(np.std(values)) / math.sqrt(max(len(values) - 1, 1))
+        self.step, self.mean = step, mean_return
+        self.threshold = max(threshold, mean - NOISE_MARGIN * standard_error)
+        return True
+
+
+class EvalCallback(Callback):
+    """Scores a random policy first, then the agent periodically and at the end, on new episodes.
+
+    A real-time game is evaluated only after training, as there is one keyboard and no spare time.
+    """
+
+    run: "Session"
+
+    def __init__(self, settings: EvalTable, evaluator: Evaluator | None) -> None:
+        self._settings, self._evaluator = settings, evaluator
+        self.best = BestPolicy()
+        self.latest: Latest | None = None
+        self.random_return: float | None = None
+        self._final_play_step: int | None = None
+        self._objective = info_objective(settings.best_by or "")
+        self._has_warned = False
+
+    def on_start(self) -> None:
+        if self.run.loop.environment.is_real_time:
+            if not self.run.ending:  # too few games are played to rank it against the earlier best
+                self.best = BestPolicy()
+        elif self._evaluator:
+            self.every_steps = self._settings.every_steps
+            if self._settings.baseline and self.random_return is None:
+                self._score_the_baseline()
+
+    def on_interval(self) -> None:
+        if self.run.progress.updates:
+            self._evaluate()
+
+    def on_training_end(self) -> None:
+        self._evaluate()
+        step = self.run.progress.steps
+        if (episodes := self._settings.final_episodes) and self._final_play_step != step:
+            self._announce(self._play_the_agent("final", episodes)[0], "final")
+            self._final_play_step = step
+
+    def metrics(self, progress: Progress) -> dict[str, float]:
+        return {} if self.random_return is None else {"random_return": self.random_return}
+
+    def _score_the_baseline(self) -> None:
+        rng = seeds.generator(self.run.recipe.seed, "baseline")
+        policy = random_policy(self.run.loop.setup.spaces, rng)
+        score, episodes = self._play(policy, "baseline", self._settings.episodes)
+        self._objective_values(episodes)  # so that a misspelt eval.best_by is reported at once
+        self.random_return = score.mean
+
+    def _evaluate(self) -> None:
+        """Score the policy, save it if it is the best, and end training if it meets the goal."""
+        run, goal, count = self.run, self._settings.stop_at, self._settings.episodes
+        if not self._evaluator or (self.latest and self.latest.step == run.progress.steps):
+            return
+        purpose, is_confirmed = "evaluation", False
+        score, episodes = self._play_the_agent(purpose, count)
+        if goal is not None and score.mean >= goal:
+            # The first score was picked for being high, so only the second is a fair measure.
+            first, (score, episodes) = score, self._play_the_agent("confirmation", count)
+            self._announce(first, purpose)  # only now, as a signal may interrupt the second
+            purpose, is_confirmed = "confirmation", score.mean >= goal
+        values, must_win = self._objective_values(episodes), is_confirmed and not self._objective
+        is_best = bool(values) and self.best.consider(
+            values, run.progress.steps, score.mean, must_win=must_win
+        )
+        if is_best:
+            run.saver.save_best()
+        if is_confirmed:
+            run.reporter.note_solved(run.progress.episodes)
+            run.stop()
+            run.ending["stop_reason"] = "stop_at"  # also at the step where a limit was reached
+        self._announce(score, purpose, is_best=is_best)
+        run.logger.log_values(self._trace.points())
+
+    def _objective_values(self, episodes: list[Episode]) -> list[float]:
+        """Return what `eval.best_by` measures in each episode that has it. Higher is better."""
+        if not self._objective:
+            return [episode.total_reward for episode in episodes]
+        (key, sign), found = self._objective, info_by_key(episodes)
+        if key not in found and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"eval.best_by needs the number `{key}` in the last `info` of an episode, and no "
+                f"episode of this evaluation had it. {suggest(key, found) if found else ''} "
+                "Until one has, best.keras is the same as last.keras."
+            )
+        return [sign * value for value in found.get(key, ())]
+
+    def _play_the_agent(self, purpose: str, count: int) -> tuple[Score, list[Episode]]:
+        rng = seeds.generator(self.run.recipe.seed, f"ε of {purpose} {self.run.progress.steps}")
+        self._trace = ValueTrace(greedy_policy(self._settings.epsilon, rng))
+        return self._play(self._trace.choose, purpose, count)
+
+    def _play(self, policy: Policy, purpose: str, count: int) -> tuple[Score, list[Episode]]:
+        assert self._evaluator is not None
+        run = self.run
+        fresh = seeds.integers(run.recipe.seed, purpose, count, run.progress.steps)
+        with seeds.globals_set_aside(fresh[0]):
+            q = run.loop.learner.q
+            return self._evaluator.play(q, policy, fresh, lambda _: run.stay_responsive())
+
+    def _announce(self, score: Score, purpose: str, *, is_best: bool = False) -> None:
+        step = self.run.progress.steps
+        self.latest = Latest(step, score.mean, score.standard_error)
+        evaluation = Evaluation(**asdict(score), step=step, purpose=purpose, is_best=is_best)
+        self.run.emit("on_evaluation", evaluation)
+
+    def get_state(self) -> State:
+        best = self.best
+        return {
+            "best": {"step": best.step, "mean": best.mean, "threshold": best.threshold},
+            "latest": self.latest and self.latest._asdict(),
+            "random_return": self.random_return,
+            "final_play_step": self._final_play_step,
+        }
+
+    def set_state(self, state: State) -> None:
+        self.best = BestPolicy(**state["best"])
+        self.latest = state["latest"] and Latest(**state["latest"])
+        self.random_return, self._final_play_step = state["random_return"], state["final_play_step"]

@@ -1,0 +1,288 @@
+"""The callbacks that compute a run's metrics, and write them to its logs."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from qtool.acting.rollout import info_numbers
+from qtool.errors import RunError, warn
+from qtool.experience.records import Episode, Evaluation, State
+from qtool.plugin.callback import Callback
+from qtool.recipe.tables import TrainTable
+from qtool.runs import glossary
+from qtool.runs.folder import RunFolder
+from qtool.runs.logs import CsvLog, TensorBoardWriter
+
+if TYPE_CHECKING:
+    from qtool.training.session import Session
+
+REFRESH_SECONDS = 0.25
+MAX_INFO_COLUMNS = 64
+
+
+class Reporter(Callback):
+    """Keeps the moving averages and milestones of training, and emits `on_report` when due."""
+
+    run: "Session"
+
+    def __init__(self, train: TrainTable) -> None:
+        self._train = train
+        self.every_steps = train.report_every_steps
+        self.every_episodes = train.report_every_episodes
+        self.recent = RecentEpisodes(train.window_episodes)
+        self.milestones: dict[str, int] = {}
+        """When the run was solved and when it stopped learning, once that has happened."""
+        self._means, self._reported_step = RecentMeans(), 0
+
+    def on_episode(self, episode: Episode) -> None:
+        self.recent.add(episode, self.run.logger.info_columns(episode.info))
+        if self.recent.has_reached(self._train.solved_at):
+            self.note_solved(self.recent.count)
+        if self.run.progress.updates and self.recent.has_reached(self._train.stop_learning_at):
+            self.milestones.setdefault("learning_stopped_at_step", self.run.progress.steps)
+            self.run.loop.runner.is_learning = False
+
+    def note_solved(self, episode: int) -> None:
+        self.milestones.setdefault("solved_at_step", self.run.progress.steps)
+        self.milestones.setdefault("solved_at_episode", episode)
+
+    def on_interval(self) -> None:
+        progress = self.run.progress
+        if progress.steps != self._reported_step:
+            self._reported_step = progress.steps
+            row = {
+                "step": progress.steps,
+                "episodes": progress.episodes,
+                "updates": progress.updates,
+                "seconds": round(self.run.loop.stopwatch.elapsed, 3),
+            }
+            self.run.emit("on_report", row | self.collect(self._means) | self.recent.info_means())
+
+    def collect(self, means: "RecentMeans") -> dict[str, float]:
+        """Collect the current metrics. The learner's are averaged since `means` was last read."""
+        run, progress = self.run, self.run.progress
+        metrics = self.recent.metrics()
+        metrics |= {"successes": progress.successes, "failures": progress.failures}
+        learned = means.read(run.loop.learner.metric_totals, progress.updates)
+        metrics |= _renamed(run.loop.metrics() | learned, taken=glossary.RESERVED)
+        metrics |= run.evaluation.metrics(progress) | self.milestones
+        for name in run.user_callbacks:
+            own = _numbers(run.call(name, "metrics", progress) or {}, name)
+            metrics |= _renamed(own, taken={*glossary.CORE, *metrics})
+        return metrics
+
+    def get_state(self) -> State:
+        return {
+            "recent": self.recent.get_state(),
+            "means": {"totals": self._means.totals, "count": self._means.count},
+            "reported_step": self._reported_step,
+            "milestones": dict(self.milestones),
+        }
+
+    def set_state(self, state: State) -> None:
+        self.recent.set_state(state["recent"])
+        self._means = RecentMeans(**state["means"])
+        self._reported_step, self.milestones = state["reported_step"], dict(state["milestones"])
+
+
+def _renamed(metrics: dict[str, float], *, taken: set[str]) -> dict[str, float]:
+    """Prefix the names that are taken, so that a plugin's metric replaces none of the run's."""
+    return {f"plugin_{name}" if name in taken else name: value for name, value in metrics.items()}
+
+
+def _numbers(metrics: Any, callback: str) -> dict[str, float]:
+    """Return a callback's finite metrics. None and NaN stand for no value yet."""
+    fix = "Let `metrics` return a dict from names to plain numbers."
+    if not isinstance(metrics, Mapping):
+        raise RunError(f"The callback {callback} gave {repr(metrics)[:80]} as its metrics. {fix}")
+    numbers = info_numbers(metrics)
+    for name, value in metrics.items():
+        if not (str(name) in numbers or value is None or isinstance(value, Real)):
+            given = f"{repr(value)[:80]} as its metric {name!r}"
+            raise RunError(f"The callback {callback} gave {given}. {fix}")
+    return numbers
+
+
+class RunLogger(Callback):
+    """Writes episodes, reports and evaluations to the CSV logs and, if asked, to TensorBoard."""
+
+    run: "Session"
+    every_seconds = REFRESH_SECONDS
+
+    def __init__(self, folder: RunFolder) -> None:
+        columns = {
+            "episodes": "step episode return length success copy",
+            "progress": "step episodes updates seconds",
+            "evaluations": "step episodes mean std success_rate mean_length best purpose",
+            "values": "step time value",
+        }
+        self._logs = {n: CsvLog(getattr(folder, n), names.split()) for n, names in columns.items()}
+        self._tensorboard: TensorBoardWriter | None = None
+        self._info_columns: dict[str, str] = {}
+        """The column of each `info` key that has been seen."""
+        self._has_warned = False
+
+    def on_start(self) -> None:
+        for log in self._logs.values():
+            log.begin()
+        if self.run.recipe.train.tensorboard:
+            first_step = self.run.progress.steps + 1
+            self._tensorboard = TensorBoardWriter(self.run.folder.events, first_step=first_step)
+
+    def on_episode(self, episode: Episode) -> None:
+        row = {
+            "step": self.run.progress.steps,
+            "episode": self.run.reporter.recent.count,
+            "return": episode.total_reward,
+            "length": episode.length,
+            "success": int(episode.success),
+            "copy": episode.copy,
+        }
+        self._write("episodes", "episode", row | self.info_columns(episode.info))
+
+    def on_report(self, metrics: dict[str, float]) -> None:
+        self._write("progress", "progress", metrics)
+        if writer := self._tensorboard:
+            loop, step = self.run.loop, self.run.progress.steps
+            loop.runner.submit(lambda: writer.write_weights(loop.learner.q_model(), step))
+
+    def on_evaluation(self, evaluation: Evaluation) -> None:
+        row = {
+            "step": evaluation.step,
+            "episodes": evaluation.episodes,
+            "mean": evaluation.mean,
+            "std": evaluation.std,
+            "success_rate": evaluation.success_rate,
+            "mean_length": fmean(evaluation.lengths),
+            "best": int(evaluation.is_best),
+            "purpose": evaluation.purpose,
+        }
+        self._write("evaluations", evaluation.purpose, row | self.info_columns(evaluation.info))
+
+    def log_values(self, points: list[tuple[int, float]]) -> None:
+        for time, value in points:
+            row = {"step": self.run.progress.steps, "time": time, "value": f"{value:.6g}"}
+            self._logs["values"].write(row)
+
+    def info_columns(self, info: Mapping[Any, Any]) -> dict[str, float]:
+        """Return the numbers of an `info` by their columns, which are called `info.KEY`."""
+        if not info:
+            return {}
+        numbers, columns = info_numbers(info), self._info_columns
+        for key in (key for key in numbers if key not in columns):
+            if len(columns) < MAX_INFO_COLUMNS:
+                columns[key] = "info." + "".join(c if c.isprintable() else "?" for c in key[:200])
+            elif not self._has_warned:
+                self._has_warned = True
+                warn(
+                    f"Only the first {MAX_INFO_COLUMNS} numbers of `info` are logged, so "
+                    f"{key[:80]!r} and any later ones are left out. Put those that matter first."
+                )
+        return {columns[key]: value for key, value in numbers.items() if key in columns}
+
+    def _write(self, log: str, group: str, row: Mapping[str, Any]) -> None:
+        self._logs[log].write(row)
+        if self._tensorboard:
+            self._tensorboard.write_row(group, row)
+
+    def on_interval(self) -> None:
+        self.flush()
+
+    def flush(self) -> None:
+        for log in self._logs.values():
+            log.flush()
+        if self._tensorboard:
+            self._tensorboard.flush()
+
+    def sync(self) -> None:
+        for log in self._logs.values():
+            log.sync()
+
+    def close(self) -> None:
+        if self._tensorboard:
+            self._tensorboard.close()
+
+    def get_state(self) -> State:
+        logs = {
+            n: {"rows": log.rows, "columns": list(log.columns)} for n, log in self._logs.items()
+        }
+        return {"logs": logs, "info_columns": dict(self._info_columns)}
+
+    def set_state(self, state: State) -> None:
+        self._info_columns = dict(state["info_columns"])
+        for name, log in self._logs.items():
+            log.rows, log.columns = state["logs"][name]["rows"], state["logs"][name]["columns"]
+
+
+class RecentEpisodes:
+    """A window of the latest training episodes. Episode n is at index n % the window's size."""
+
+    def __init__(self, size: int) -> None:
+        self.count = 0
+        """Of all episodes so far."""
+        self._size = size
+        self._window = np.zeros((3, size))
+        """Returns, lengths and successes."""
+        self._info: dict[str, Any] = {}
+        """By column, the numbers of the last `info`, with NaN where an episode had none."""
+        self._best_mean: float | None = None
+        """Of full windows only, as a mean of the first few episodes would often be the highest."""
+
+    def add(self, episode: Episode, info: dict[str, float]) -> None:
+        index = self.count % self._size
+        self._window[:, index] = episode.total_reward, episode.length, episode.success
+        for column in info:
+            if column not in self._info:
+                self._info[column] = np.full(self._size, math.nan)
+        for column, values in self._info.items():
+            values[index] = info.get(column, math.nan)
+        self.count += 1
+        if self.count >= self._size:
+            mean = float(self._window[0].sum()) / self._size
+            self._best_mean = mean if self._best_mean is None else max(mean, self._best_mean)
+
+    def has_reached(self, goal: float | None) -> bool:
+        """Return whether the window is full, and its mean return is at least the goal."""
+        is_full = self.count >= self._size
+        return goal is not None and is_full and self._window[0].sum() / self._size >= goal
+
+    def metrics(self) -> dict[str, float]:
+        if not self.count:
+            return {}
+        returns, lengths, successes = self._window[:, : self.count]
+        return {
+            "mean_return": float(returns.mean()),
+            "std_return": float(returns.std()),
+            **({} if self._best_mean is None else {"best_mean_return": self._best_mean}),
+            "mean_length": float(lengths.mean()),
+            "success_rate": float(successes.mean()),
+        }
+
+    def info_means(self) -> dict[str, float]:
+        known = {column: values[~np.isnan(values)] for column, values in self._info.items()}
+        return {column: float(values.mean()) for column, values in known.items() if values.size}
+
+    def get_state(self) -> State:
+        counts = {"episodes": self.count, "best_mean": self._best_mean}
+        return {"window": self._window, "info": self._info, **counts}
+
+    def set_state(self, state: State) -> None:
+        self._window[...], self._info = state["window"], dict(state["info"])
+        self.count, self._best_mean = state["episodes"], state["best_mean"]
+
+
+class RecentMeans:
+    """Turns running totals into their means since the last reading."""
+
+    def __init__(self, totals: Mapping[str, float] = {}, count: int = 0) -> None:
+        self.totals, self.count = dict(totals), count
+
+    def read(self, totals: Mapping[str, float], count: int) -> dict[str, float]:
+        """Return the means, or nothing if the count has not grown."""
+        added, earlier = count - self.count, self.totals
+        self.totals, self.count = dict(totals), count
+        return {name: (totals[name] - earlier.get(name, 0)) / added for name in totals if added}

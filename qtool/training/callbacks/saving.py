@@ -1,0 +1,145 @@
+"""The callback that saves checkpoints and the state for resuming."""
+
+from contextlib import suppress
+from copy import copy, deepcopy
+from dataclasses import replace
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from qtool import seeds
+from qtool.errors import Diverged
+from qtool.experience.records import State
+from qtool.experience.spaces import spaces_to_json
+from qtool.plugin.callback import Callback
+from qtool.recipe.tables import TrainTable
+from qtool.runs import checkpoint
+from qtool.runs.atomic import WriteError
+from qtool.runs.state_store import StateStore
+from qtool.training.callbacks.values import write_map
+from qtool.training.timing import next_multiple
+
+if TYPE_CHECKING:
+    from qtool.training.session import Session
+
+
+class Saver(Callback):
+    """Saves the run periodically. Weights that are not finite are refused, so good files stay."""
+
+    run: "Session"
+
+    def __init__(self, train: TrainTable) -> None:
+        self.every_steps = train.checkpoint_every_steps
+        self.every_episodes = train.checkpoint_every_episodes
+        self.every_seconds = 60 * (train.checkpoint_every_minutes or 0)
+        self._saved_step = 0
+        self._unannounced: list[int] = []
+        """The steps of the finished saves for which `on_save` has not been called yet."""
+
+    def on_start(self) -> None:
+        self._previous = copy(self.run.progress)
+
+    def on_interval(self) -> None:
+        before, now = self._previous, self.run.progress
+        if now.steps > before.steps:  # else the run has just been resumed from this very save
+            self._previous = copy(now)
+            self.save(
+                is_numbered=now.steps >= next_multiple(self.every_steps, before.steps)
+                or now.episodes >= next_multiple(self.every_episodes, before.episodes)
+            )
+
+    def on_training_end(self) -> None:
+        if self.run.loop.environment.is_real_time:  # its final evaluation takes minutes
+            self.save()
+
+    def save(self, *, is_numbered: bool = False) -> None:
+        """Save last.keras and the state."""
+        loop = self.run.loop
+        self.run.logger.flush()
+        state = self.run.get_state()
+        if loop.runner.mode == "background":  # the run goes on while the state is written
+            state = deepcopy(state)
+        loop.runner.submit(self._write, state, is_numbered)
+        loop.stopwatch.lap("saving")
+        self.announce_saves()
+
+    def announce_saves(self) -> None:
+        """Call `on_save` on this thread, even for a save that was written in the background."""
+        while self._unannounced:
+            self._unannounced.pop()
+            self.run.emit("on_save")
+
+    def save_best(self) -> None:
+        self._save_weights(self.run.folder.best, self.run.progress.steps)
+        self._map_the_values()
+        self.run.loop.stopwatch.lap("saving")
+
+    def save_after(self, error: BaseException) -> None:
+        """Save what an exception has left intact, and note on it where `resume` continues."""
+        run, steps = self.run, self.run.progress.steps
+        with suppress(Exception):
+            if not isinstance(error, Diverged):
+                self._save_last(steps)
+        with suppress(Exception):
+            run.logger.flush()
+            restart = seeds.integers(run.recipe.seed, "restart", run.loop.setup.count, steps)
+            if not isinstance(error, WriteError | Diverged) and run.loop.recover(restart):
+                self.save()
+        error.add_note(
+            f"The run stopped after step {steps:,}. "
+            f"`qtool resume` continues {run.run_dir} from step {self._saved_step:,}."
+        )
+
+    def _write(self, state: State, is_numbered: bool) -> None:
+        """Runs as a job of the runner, when the trainer has seen exactly the steps in `state`."""
+        run, steps = self.run, state["loop"]["progress"]["steps"]
+        run.logger.sync()
+        self._save_last(steps)
+        if is_numbered and (keep := run.recipe.train.keep_checkpoints):
+            run.folder.keep_last(steps, keep=keep)
+        StateStore(run.folder.state).save(
+            {
+                "recipe": run.recipe.to_tables(),
+                "spaces": spaces_to_json(run.loop.setup.spaces),
+                "session": state | {"trainer": run.loop.trainer.get_state()},
+            }
+        )
+        self._saved_step = steps
+        self._unannounced.append(steps)
+
+    def _save_last(self, steps: int) -> None:
+        self._save_weights(self.run.folder.last, steps)
+        if self.run.evaluation.best.step is None:
+            self.run.folder.make_last_the_best()
+            self._map_the_values()
+
+    def _save_weights(self, path: Path, steps: int) -> None:
+        description = replace(self._description, steps=steps)
+        checkpoint.save(self.run.loop.learner.q_model(), description, path)
+
+    def _map_the_values(self) -> None:
+        loop = self.run.loop
+        if not loop.setup.masked:  # with masks, the legal actions of an unseen state are unknown
+            write_map(self.run.folder.map, loop.learner.q, loop.environment, loop.setup.history)
+
+    @cached_property
+    def _description(self) -> checkpoint.Description:
+        recipe, env = self.run.recipe, self.run.recipe.eval_env
+        providers = {table: choice.kind.provider for table, choice in recipe.plugins.items()}
+        versions = {name: version(name) for name in set(providers.values()) if name}
+        return checkpoint.Description(
+            recipe=recipe.to_tables(),
+            spaces=self.run.loop.setup.spaces,
+            history=recipe.env.core.history,
+            steps=0,
+            providers={
+                table: {"name": name, "version": versions[name]}
+                for table, name in providers.items()
+                if name
+            },
+            preprocessing=list(env.kind.plugin.preprocessing(env.options)),
+        )
+
+    def set_state(self, state: State) -> None:
+        self._saved_step = self.run.progress.steps

@@ -1,0 +1,284 @@
+"""The session, which advances the training loop, and calls the callbacks between two steps."""
+
+import math
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from rich.console import Console
+
+from qtool import seeds
+from qtool.acting.evaluation import Evaluator
+from qtool.errors import InputError, warn
+from qtool.experience.records import State
+from qtool.plugin.callback import Callback
+from qtool.recipe.recipe import Recipe
+from qtool.runs import checkpoint
+from qtool.runs.folder import RunFolder
+from qtool.runs.result import Run, run_to_json
+from qtool.runs.signals import StopRequest
+from qtool.runs.state_store import check_can_store
+from qtool.runs.trained import LiveAgent, TrainedAgent
+from qtool.training.callbacks.display import Display
+from qtool.training.callbacks.evaluation import EvalCallback
+from qtool.training.callbacks.limits import Limits
+from qtool.training.callbacks.reporting import Reporter, RunLogger
+from qtool.training.callbacks.saving import Saver
+from qtool.training.loop import Loop
+from qtool.training.timing import next_multiple
+
+
+class _Due(NamedTuple):
+    """When a callback's `on_interval` is next called: as soon as the run reaches any of these."""
+
+    steps: float
+    episodes: float
+    seconds: float
+
+
+class _Interrupted(Exception):
+    """Leaves training or an evaluation, after a signal or an exception in a user's callback."""
+
+
+class Session:
+    """One run, from its first step or its saved state to its result. It is each callback's `run`.
+
+    Users' callbacks may rely only on the members that `RunContext` declares.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        loop: Loop,
+        evaluator: Evaluator | None,
+        folder: RunFolder,
+        console: Console | None,
+        user_callbacks: Mapping[str, Callback],
+    ) -> None:
+        self.recipe, self.loop, self.folder = recipe, loop, folder
+        self.progress, self.run_dir = loop.progress, folder.path
+        self.user_callbacks = dict(user_callbacks)
+        self.reporter, self.logger = Reporter(recipe.train), RunLogger(folder)
+        self.saver, self.evaluation = Saver(recipe.train), EvalCallback(recipe.eval, evaluator)
+        # They are called in this order. So a report has a user's metrics of the same step, and
+        # a save comes before an evaluation, which may take long.
+        self._callbacks: dict[str, Callback] = {
+            **self.user_callbacks,
+            "qtool/reporter": self.reporter,
+            "qtool/logger": self.logger,
+            "qtool/display": Display(console),
+            "qtool/saver": self.saver,
+            "qtool/limits": Limits(),
+            "qtool/evaluation": self.evaluation,
+        }
+        for callback in self._callbacks.values():
+            callback.run = self
+        self.ending: dict[str, Any] = {}
+        """The `stop_reason` and the `seconds` of training, once it has ended."""
+        self._due: dict[str, _Due] = {}
+        self._absent_states: State = {}
+        self._signal = StopRequest()
+        self._user_error: Exception | None = None
+
+    def run(self) -> Run:
+        """Train until a callback or a signal ends it, then save and return the result."""
+        with self._signal, ExitStack() as closing:
+            for callback in self._callbacks.values():
+                closing.callback(callback.close)
+            try:
+                with suppress(_Interrupted):
+                    self._start()
+                    self._train()
+                    self.emit("on_training_end")
+                self._raise_a_users_error()
+            except (Exception, SystemExit) as error:  # games call sys.exit when they are closed
+                self.saver.save_after(error)
+                raise
+            return self._finish()
+
+    def _start(self) -> None:
+        self.emit("on_start")
+        self._leave_if_interrupted()
+        for name, callback in self.user_callbacks.items():  # now, and not minutes into the run
+            check_can_store(callback.get_state(), owner=f"The callback {name}")
+            _check_intervals(name, callback)
+        self._due = {name: self._next_due(name) for name in self._callbacks} | self._due
+        self._call_due(self._callbacks)  # those that an interruption had cut short
+
+    def _train(self) -> None:
+        self._leave_if_interrupted()
+        if self.ending:
+            return
+        due = self._earliest_due()
+        with self.loop.running():
+            for episodes in self.loop.run():
+                for episode in episodes:
+                    self.emit("on_episode", episode)
+                if self._has_reached(due):
+                    self._call_due(self._callbacks)
+                    self.saver.announce_saves()
+                    due = self._earliest_due()
+                elif not (episodes or self._signal.reason):
+                    continue
+                self.loop.stopwatch.lap("reporting")
+                self._leave_if_interrupted()
+                if self.ending:
+                    return
+
+    def _finish(self) -> Run:
+        self.saver.save()  # before the last report, which a longer run would not have made
+        self.reporter.on_interval()
+        self.logger.flush()
+        best, latest, steps = self.evaluation.best, self.evaluation.latest, self.progress.steps
+        # After a kill, best.keras can be from a later step than the state that was resumed.
+        best_step = checkpoint.read_description(self.folder.best).steps
+        result = Run(
+            run_dir=self.run_dir,
+            steps=steps,
+            episodes=self.progress.episodes,
+            updates=self.progress.updates,
+            seconds=self.ending.get("seconds", self.loop.stopwatch.elapsed),
+            stop_reason=self._signal.reason or self.ending["stop_reason"],
+            timings=dict(self.loop.stopwatch.seconds),
+            mean_return=self.reporter.recent.metrics().get("mean_return"),
+            best_step=best_step,
+            best_return=best.mean if best.step == best_step else None,
+            final_return=latest.mean if latest and latest.step == steps else None,
+            random_return=self.evaluation.random_return,
+            backend=str(self.recipe.backend),
+            device=self.loop.learner.gpu or "CPU",
+            **self.reporter.milestones,
+        )
+        stored = run_to_json(result)
+        del stored["run_dir"]  # the folder may be moved
+        self.folder.write_manifest({"versions": checkpoint.versions(), "result": stored})
+        self.emit("on_end", result)
+        self._raise_a_users_error()
+        return result
+
+    # Calling the callbacks
+
+    def emit(self, event: str, *arguments: Any) -> None:
+        """Call this method of every callback."""
+        for name in self._callbacks:
+            self.call(name, event, *arguments)
+
+    def call(self, name: str, method: str, *arguments: Any) -> Any:
+        """Call a callback's method. A user's exception is held until the others are called too.
+
+        The logs and the state then agree, so the run can be saved where it is.
+        """
+        try:
+            return getattr(self._callbacks[name], method)(*arguments)
+        except Exception as error:
+            if name not in self.user_callbacks:
+                raise
+            self._user_error = self._user_error or error
+            return None
+
+    def _call_due(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name in self._due and self._has_reached(self._due[name]):
+                error = self._user_error
+                self.call(name, "on_interval")
+                if self._user_error is error or name not in self.user_callbacks:
+                    self._due[name] = self._next_due(name)
+
+    def _next_due(self, name: str) -> _Due:
+        callback = self._callbacks[name]
+        return _Due(
+            next_multiple(callback.every_steps, self.progress.steps),
+            next_multiple(callback.every_episodes, self.progress.episodes),
+            self.loop.stopwatch.elapsed + (callback.every_seconds or math.inf),
+        )
+
+    def _earliest_due(self) -> _Due:
+        return _Due(*map(min, zip(*self._due.values(), strict=True)))
+
+    def _has_reached(self, due: _Due) -> bool:
+        return (
+            self.progress.steps >= due.steps
+            or self.progress.episodes >= due.episodes
+            or self.loop.stopwatch.elapsed >= due.seconds
+        )
+
+    def stay_responsive(self) -> None:
+        """Between the steps of an evaluation: heed a signal, and keep logs and display current."""
+        self._leave_if_interrupted()
+        self.loop.stopwatch.lap("evaluation")
+        self._call_due(["qtool/logger", "qtool/display"])
+
+    def _leave_if_interrupted(self) -> None:
+        if self._signal.reason or self._user_error:
+            raise _Interrupted
+
+    def _raise_a_users_error(self) -> None:
+        if self._user_error:
+            raise self._user_error
+
+    # What callbacks can do
+
+    def settings(self) -> dict[str, Any]:
+        return self.recipe.to_tables()
+
+    def agent(self) -> TrainedAgent:
+        return LiveAgent(self.loop.setup.spaces, self.loop.learner.q, self.loop.setup.history)
+
+    def set_env_attributes(self, **attributes: Any) -> None:
+        if "set_attributes" not in (kind := self.recipe.env.kind).plugin.supported_features:
+            raise InputError(
+                f"A callback called `set_env_attributes`, which env.kind = `{kind.name}` does not "
+                "support. Remove the call, or use a Gymnasium environment."
+            )
+        self.loop.environment.set_attributes(attributes)
+
+    def stop(self, reason: str = "callback") -> None:
+        self.ending = self.ending or {"stop_reason": reason, "seconds": self.loop.stopwatch.elapsed}
+
+    # Saving and resuming
+
+    def get_state(self) -> State:
+        """Return all state but the trainer's, which the saver adds on the trainer's thread."""
+        own = {name: callback.get_state() for name, callback in self._callbacks.items()}
+        steps, episodes = self.progress.steps, self.progress.episodes
+        return {
+            "loop": self.loop.get_state(),
+            "callbacks": self._absent_states | own,
+            "due": [n for n, d in self._due.items() if steps >= d.steps or episodes >= d.episodes],
+            "timings": self.loop.stopwatch.get_state(),
+            "globals": seeds.get_globals(),
+            "ending": dict(self.ending),
+        }
+
+    def set_state(self, state: State) -> None:
+        self.loop.set_state(state["loop"])
+        self.loop.trainer.set_state(state["trainer"])
+        self.loop.stopwatch.set_state(state["timings"])
+        self.ending = dict(state["ending"])
+        self._due = {name: _Due(0, 0, 0) for name in state["due"] if name in self._callbacks}
+        for name, saved in state["callbacks"].items():
+            if name in self._callbacks:
+                self._callbacks[name].set_state(saved)
+            elif ":" not in name:  # it came from Python, so the recipe cannot bring it back
+                self._absent_states[name] = saved
+                warn(
+                    f"The run was given the callback {name} from Python, and now goes on without "
+                    "it. To keep it, pass it again: qtool.resume(..., callbacks=[...])."
+                )
+        seeds.set_globals(state["globals"])  # last, as an environment may draw while it is restored
+
+
+def _check_intervals(name: str, callback: Callback) -> None:
+    keys = "every_steps", "every_episodes", "every_seconds"
+    for key in keys:
+        if not (
+            isinstance(interval := getattr(callback, key) or 0, int | float | np.number)
+            and interval >= 0
+        ):
+            raise InputError(
+                f"The callback {name} has {key} = {interval!r}. Give a number above 0."
+            )
+    has_interval = any(getattr(callback, key) for key in keys)
+    if type(callback).on_interval is not Callback.on_interval and not has_interval:
+        warn(f"`on_interval` of {name} is never called. Set its {' or '.join(keys)}.")

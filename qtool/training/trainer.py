@@ -1,0 +1,119 @@
+"""Sampling batches from the replay buffer, and handing them to the learner."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from qtool.errors import warn
+from qtool.experience.records import Array, Progress, State
+from qtool.plugin.agent import Agent
+from qtool.plugin.base import Part, Plan
+from qtool.plugin.network import Network
+from qtool.plugin.replay import Replay
+from qtool.plugin.schedule import Schedule
+from qtool.seeds import get_generators, set_generators
+from qtool.training.timing import chunks
+from qtool.training.transforms import RandomShift
+
+if TYPE_CHECKING:
+    from qtool.learner.learner import Learner
+
+_STEPS_CHECKED, _FEWEST_STEPS_PER_ENVIRONMENT = 8192, 256
+
+
+@dataclass(kw_only=True)
+class Trainer:
+    """Owns the replay buffer and the learner. Not thread-safe: use it through the `Runner`."""
+
+    plan: Plan
+    replay: Replay
+    network: Network
+    agent: Agent
+    learner: "Learner"
+    learning_rate: Schedule
+    shift: RandomShift
+    progress: Progress
+    skipped_updates: int = 0
+    _next_check_step: float = 0
+
+    def missing(self, updates: int) -> int:
+        """Count how many of this many updates are neither made nor skipped yet."""
+        return updates - self.progress.updates - self.skipped_updates
+
+    def learn(self, updates: int, lap: Callable[[str], None] = lambda phase: None) -> None:
+        """Make this many gradient updates, up to K of them in each compiled call."""
+        learner, progress = self.learner, self.progress
+        if not progress.updates:
+            learner.center_images_on(self.replay.ring)
+        if progress.steps >= self._next_check_step:
+            self._check_the_returns()
+        rate = self.learning_rate.at(progress)
+        sizes = chunks(updates, learner.fused_updates)
+        for ids, batch in self.replay.batches(sizes, learner.q, progress):
+            batch = self.shift.apply(batch)
+            lap("replay")
+            phase = "learning" if learner.is_compiled else "compiling"
+            errors = learner.update(batch, rate)
+            progress.updates += len(errors)
+            lap(phase)
+            self.replay.feedback(ids, errors)
+
+    def _check_the_returns(self) -> None:
+        """Let the agent warn if recent returns do not suit its options, such as C51's range."""
+        # Again each time that the run has doubled, since better play brings other returns.
+        self._next_check_step, ring = 2 * self.progress.steps, self.replay.ring
+        span = max(_STEPS_CHECKED // ring.count, _FEWEST_STEPS_PER_ENVIRONMENT) * ring.count
+        slots = ring.between(np.maximum(ring.cursors - span, ring.oldest), ring.cursors)
+        slots = slots[ring.is_step[slots]]
+        steps = ring.rewards[slots], ring.terminal[slots], ring.continues(slots)
+        returns = discounted_returns(*steps, self.plan.gamma)
+        for message in self.agent.doubts(self.agent.options, *returns):
+            self._next_check_step = math.inf
+            warn(message)
+
+    def metrics(self) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        for plugin in self._plugins().values():
+            metrics |= plugin.metrics(self.progress)
+        metrics["learning_rate"] = self.learning_rate.at(self.progress)
+        if self.skipped_updates:
+            metrics["skipped_updates"] = self.skipped_updates
+        return metrics
+
+    def get_state(self) -> State:
+        return {
+            "updates": self.progress.updates,
+            "skipped_updates": self.skipped_updates,
+            "generators": get_generators(self._generators()),
+            "learner": self.learner.get_state(),
+            **{name: plugin.get_state() for name, plugin in self._plugins().items()},
+        }
+
+    def set_state(self, state: State) -> None:
+        self.progress.updates, self.skipped_updates = state["updates"], state["skipped_updates"]
+        set_generators(self._generators(), state["generators"])
+        self.learner.set_state(state["learner"])
+        for name, plugin in self._plugins().items():
+            plugin.set_state(state[name])
+
+    def _plugins(self) -> dict[str, Part]:
+        return {"replay": self.replay, "network": self.network, "agent": self.agent}
+
+    def _generators(self) -> dict[str, np.random.Generator]:
+        own = {"shift": self.shift.rng, "noise": self.learner.rng}
+        return own | {name: plugin.setup.rng for name, plugin in self._plugins().items()}
+
+
+def discounted_returns(
+    rewards: Array, terminal: Array, continues: Array, gamma: float
+) -> tuple[Array, Array]:
+    """Compute each consecutive step's return so far, and the discount of its unknown remainder."""
+    known, discounts = [0.0], [1.0]
+    columns = (column[::-1].tolist() for column in (rewards, terminal, continues))
+    for reward, is_terminal, goes_on in zip(*columns, strict=True):
+        known.append(reward + gamma * known[-1] if goes_on else reward)
+        discounts.append(gamma * discounts[-1] if goes_on else gamma * (not is_terminal))
+    return np.array(known[:0:-1]), np.array(discounts[:0:-1])

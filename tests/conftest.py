@@ -27,7 +27,7 @@ ON_BOTH_BACKENDS = (
     "tests/recipe/test_optimizers.py",
     "tests/training/test_overlap.py",
 )
-SLOW_PARTS = 30
+SLOW_PARTS = 40
 
 
 def pytest_addoption(parser):

@@ -81,9 +81,9 @@ def test_every_command_is_one_that_exists(name):
             case ["python", "-m", module, *_]:
                 assert find_spec(module)
             case ["pip", "install", *names]:
-                assert {n for n in names if n[0] not in ".-"} <= packages
+                assert {n for n in names if n[0] not in ".-"} <= {*packages, "uv"}
             case _:
-                assert words[0] in ("python3", "pytest", "sudo", "dask"), words
+                assert words[0] in ("python3", "uv", "pytest", "sudo", "dask"), words
 
 
 @pytest.mark.parametrize(
@@ -137,10 +137,10 @@ def follow(words, cli, pip_install):
         case ["qtool", name, *rest]:
             result = cli(name, *rest, *SHORTENED.get(name, "").split())
             assert result.exit_code == 0, (words, result.output)
-        case ["python3", "-m", "venv", _] | ["pytest", *_] | ["pip", "install", "-e", ".[dev]"]:
+        case ["python3", "-m", "venv", _] | ["pytest", *_] | ["uv", "pip", *_, ".[dev]"]:
             pass  # .ci/run runs these
         case ["pip", "install", *names] if not any("/" in name for name in names):
-            pass  # qtool and its extras are already installed
+            pass  # these are already installed
         case ["sudo", "apt", "install", *_] | ["dask", "scheduler" | "worker", *_]:
             pass  # these change the machine, or never end
         case ["python", "-m", module, *_] if module.startswith("benchmarks."):

@@ -4,7 +4,7 @@ from hashlib import sha1
 
 import pytest
 
-from tests.conftest import ON_BOTH_BACKENDS, sample_of
+from tests.conftest import ON_BOTH_BACKENDS, SLOW_PARTS, sample_of
 from tests.helpers import REPOSITORY
 
 
@@ -14,7 +14,7 @@ def test_a_path_that_is_listed_for_both_backends_exists(path):
 
 
 def test_each_commit_runs_a_few_slow_tests_and_many_commits_run_them_all():
-    tests = list(range(600))
-    samples = [sample_of(tests, sha1(bytes(n)).hexdigest()) for n in range(300)]
+    tests = list(range(20 * SLOW_PARTS))
+    samples = [sample_of(tests, sha1(bytes(n)).hexdigest()) for n in range(20 * SLOW_PARTS)]
     assert set(map(len, samples)) == {20}
     assert set().union(*samples) == set(tests)

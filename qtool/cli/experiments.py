@@ -141,7 +141,7 @@ def tune(
     backend: flags.Backend = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Search the hyperparameters in a recipe's `[tune]` table, and write `best.toml`."""
+    """Search a recipe's `[tune]` table, and write `best.toml`."""
     with command(as_json=as_json) as output:
         folder = Path(expanduser(out))
         require_packages("`qtool tune`", {"optuna": "optuna"})

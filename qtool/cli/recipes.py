@@ -89,7 +89,7 @@ def check(
     backend: flags.Backend = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Check a recipe and its environment, and show the plan, without training."""
+    """Check a recipe and its environment without training."""
     with command(as_json=as_json) as output:
         settings = read_recipe(recipe, flags.overrides(set_, {"backend": backend}))
         checkup = check_up(settings)

@@ -129,7 +129,7 @@ def own_metrics(groups: Sequence[Group], window: int) -> Iterator[Plot]:
         found = ((column, _bands(groups, (log, column), "step", window)) for column in sorted(own))
         if not (tables := {column: table for column, table in found if len(table)}):
             continue
-        figure, grid = _panels(min(len(tables), MAX_PANELS), columns=4, scale=0.75)
+        figure, grid = _panels(min(len(tables), MAX_PANELS), 4, 0.75 if len(tables) > 3 else 1)
         for (column, table), axes in zip(tables.items(), grid, strict=False):
             _draw_bands(axes, groups, table, "step", "")
             axes.set_title(_wrapped(column, 32))
@@ -148,7 +148,7 @@ def _draw_bands(axes: Any, groups: Sequence[Group], data: Any, axis: str, quanti
     for group in groups:
         band, colour = data[data["recipe"] == group.name], group.colour
         axes.fill_between(band[axis], band["low"], band["high"], color=colour, alpha=0.15, lw=0)
-        solid = band["mean"].where(2 * band["runs_going"] >= len(group.runs))
+        solid = band["mean"].where(2 * band["runs_going"] >= band["runs"].max())
         axes.plot(band[axis], solid, color=colour, marker="o" * (len(band) == 1))
         axes.plot(band[axis], band["mean"], color=colour, linestyle=":")
     low, high = axes.get_ylim()

@@ -55,7 +55,8 @@ def test_it_stops_resumes_keeps_and_refuses(cli):
     ]:
         refusal = cli(*words, *change)
         assert (refusal.exit_code, message in refusal.stderr) == (2, True)
-    Path("prices.py").write_text("PRICE = 3")
+    # The value stays, because this folder stays on sys.path and later tests may import from it.
+    Path("prices.py").write_text("PRICE = 1 + 1")
     assert "has changed since" in cli(*words).stderr
     assert contents("out") == before
 

@@ -100,6 +100,27 @@ def own_metrics(*folders, window=2):
     return {plot.name: plot for plot in plots.own_metrics(groups, window)}
 
 
+def test_a_real_runs_info_and_its_callbacks_metric_are_drawn(cli):
+    Path("level.py").write_text(
+        "from qtool.plugin import Callback\n"
+        "class Level(Callback):\n"
+        "    def metrics(self):\n"
+        "        return {'level': self.run.progress.steps / 100}\n"
+        "    def on_evaluation(self, evaluation):\n"
+        "        self.run.stop()\n"
+    )
+    sets = "env.id=FrozenLake-v1", "eval.best_by=min:info.prob", "callbacks.a.kind=level.py:Level"
+    printed = cli("train", QUICK, "--out", "run", *(f"--set={text}" for text in sets)).stdout
+    assert "Stopped by a callback after 200 steps" in printed
+    assert "chosen by the lowest info.prob" in printed
+    drawn = {name: plot.data for name, plot in own_metrics("run").items()}
+    for name in ("info-by-steps", "evaluation-info-by-steps"):
+        assert set(drawn[name]["metric"]) == {"info.prob"}
+        assert drawn[name]["mean"].to_numpy() == pytest.approx(1 / 3)
+    assert set(drawn["metrics-by-steps"]["metric"]) == {"level"}
+    assert drawn["metrics-by-steps"]["mean"].iloc[-1] == 2
+
+
 def test_an_info_number_is_averaged_over_the_runs_and_episodes_that_have_it(lake):
     for seed, columns in enumerate(
         [{"info.a": [1, np.nan, 3], "info.b": [np.nan]}, {"info.a": [5]}, {"info.c": [7]}]

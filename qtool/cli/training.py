@@ -50,9 +50,8 @@ def train(
         by_flag = {"seed": seed, "backend": backend, "train.init_from": init_from}
         by_flag["train.tensorboard"] = tensorboard or None
         settings = read_recipe(recipe, flags.overrides(set_, by_flag))
-        _finish(
-            output, settings, launch.train(settings, out and Path(expanduser(out)), output.console)
-        )
+        run = launch.train(settings, out and Path(expanduser(out)), output.console)
+        _finish(output, settings, run)
 
 
 def resume(

@@ -77,6 +77,13 @@ def test_it_closes_in_prunes_and_confirms_on_fresh_seeds(cli, formula):
     assert "On 3 fresh: mean score" in Path("out/best.toml").read_text(encoding="utf-8")
 
 
+def test_a_terminal_shows_the_running_jobs(cli, formula, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    result = cli("tune", QUICK, "--set", RATE, "--trials", 3, "--out", "out")
+    assert (result.exit_code, "mean return" in result.stdout) == (0, True)
+
+
 def test_a_study_that_is_taken_up_again_ends_as_an_unbroken_one(cli, formula):
     whole = tune(cli, 14, out="whole")
     tune(cli, 11)

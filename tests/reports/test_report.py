@@ -104,8 +104,8 @@ def test_a_real_runs_info_and_its_callbacks_metric_are_drawn(cli):
     Path("level.py").write_text(
         "from qtool.plugin import Callback\n"
         "class Level(Callback):\n"
-        "    def metrics(self):\n"
-        "        return {'level': self.run.progress.steps / 100}\n"
+        "    def metrics(self, progress):\n"
+        "        return {'level': progress.steps / 100}\n"
         "    def on_evaluation(self, evaluation):\n"
         "        self.run.stop()\n"
     )

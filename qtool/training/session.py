@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
+from copy import copy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,7 +80,7 @@ class Session:
         self._due: dict[str, _Due] = {}
         self._absent_states: State = {}
         self._signal = StopRequest()
-        self._user_error: Exception | None = None
+        self._user_error: BaseException | None = None
 
     def run(self) -> Run:
         """Train until a callback or a signal ends it, then save and return the result."""
@@ -169,11 +170,12 @@ class Session:
 
         The logs and the state then agree, so the run can be saved where it is.
         """
+        function = getattr(self._callbacks[name], method)
+        if name not in self.user_callbacks:
+            return function(*arguments)
         try:
-            return getattr(self._callbacks[name], method)(*arguments)
-        except Exception as error:
-            if name not in self.user_callbacks:
-                raise
+            return function(*map(copy, arguments))  # so that changing one cannot spoil the logs
+        except (Exception, SystemExit) as error:
             self._user_error = self._user_error or error
             return None
 

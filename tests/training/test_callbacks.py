@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 import warnings
 from collections import deque
 from pathlib import Path
@@ -60,7 +61,8 @@ class Recorder(Callback):
         self.note("interval")
 
     def on_report(self, metrics):
-        self.note("report", metrics)
+        self.note("report", dict(metrics))
+        metrics.clear()  # which must not reach the log
 
     def on_save(self):
         self.note("save", read_description(self.run.run_dir / "last.keras").steps)
@@ -241,11 +243,14 @@ def test_a_curriculum_resumes_exactly_after_a_kill_and_after_a_signal(workers):
     assert outcome("run") == outcome("whole")
 
 
-def test_an_exception_in_a_callback_loses_nothing():
+@pytest.mark.parametrize(
+    ("fail", "error"), [(lambda: 1 / 0, ZeroDivisionError), (sys.exit, SystemExit)]
+)
+def test_an_exception_in_a_callback_loses_nothing(fail, error):
     train([BreakOff(), StopAfter(99)], FIVE_STEPS, out="whole")
     recorder = Recorder(every_steps=999)
-    with pytest.raises(ZeroDivisionError) as raised:
-        train([BreakOff(235, lambda: 1 / 0), StopAfter(99), recorder], FIVE_STEPS)
+    with pytest.raises(error) as raised:
+        train([BreakOff(235, fail), StopAfter(99), recorder], FIVE_STEPS)
     assert "continues run from step 235" in raised.value.__notes__[0]
     assert [name for name, *_ in recorder.events[-3:]] == ["episode", "save", "close"]
     calls = []

@@ -222,6 +222,7 @@ def test_a_game_goes_by_any_of_its_names(name):
 @pytest.mark.parametrize("command", ["train", "check"])
 def test_bad_input_names_the_cause_and_the_fix(cli, command, setting, words, monkeypatch):
     monkeypatch.setattr("qtool.advice.probe.MOST_STEPS", 5)
-    result = cli(command, "atari-nature", "--set", setting, "--set", "eval.every_steps=0")
+    few_emulators = "--set", "eval.every_steps=0", "--set", "eval.env.count=1"
+    result = cli(command, "atari-nature", "--set", setting, *few_emulators)
     assert (result.exit_code, words in result.stderr) == (2, True), result.stderr
     assert not Path("runs").exists()

@@ -51,6 +51,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--log", type=argparse.FileType("a", 1), help="keys, clicks and scores")
     parser.add_argument("--endless", action="store_true", help="blocks do no harm")
+    parser.add_argument(
+        "--lasts", type=float, help="a game ends after these seconds, not by blocks"
+    )
     settings = parser.parse_args()
 
     def log(*words):
@@ -78,7 +81,8 @@ def main():
         seconds = min(clock.tick(60) / 1000, 0.05)
         if not words:
             game.advance(seconds)
-            if game.has_crashed and not settings.endless:
+            is_over = game.seconds > settings.lasts if settings.lasts else game.has_crashed
+            if is_over and not settings.endless:
                 words = "GAME OVER"
                 log("over", game.score)
         draw(window, font, game, words)

@@ -16,7 +16,7 @@ from qtool_plugins.screen.game import open_session
 from qtool_plugins.screen.player import Job, Player, Snapshot
 
 RUNNER = "Runner.getInstance()"
-SCORES_TO_BEGIN_AT = (698, 0, 85, 683, 1385, 9985, 23456)
+SCORES_TO_BEGIN_AT = (698, 85, 0, 683, 1385, 9985, 23456)
 
 
 class FakeRun:

@@ -13,6 +13,8 @@ from PIL import Image
 from tests.helpers import python, rows
 from tests.screen.kit import DODGE, dodge, logged, needs_a_browser, needs_xvfb, written
 
+SHORT_GAMES = "--lasts", "1.25"  # long enough to show every digit
+
 
 def screen(*words):
     return python("-m", "qtool", "screen", *words)
@@ -41,8 +43,8 @@ def test_a_browser_that_does_not_start_is_quoted():
 
 @needs_xvfb
 def test_recorded_frames_can_be_previewed_with_other_settings(cli, write_recipe):
-    recipe = write_recipe(dodge())
-    assert screen("record", recipe, "--seconds", 8).returncode == 0
+    recipe = write_recipe(dodge(*SHORT_GAMES))
+    assert screen("record", recipe, "--seconds", 3).returncode == 0
     frames = rows("frames/frames.csv")
     assert [row["file"] for row in frames] == sorted(p.name for p in Path("frames").glob("*.png"))
     scores = {f"over {row['score']}" for row in frames if row["game_over"] == "1"}
@@ -83,8 +85,8 @@ def test_calibration_writes_the_recipe_of_the_tutorial():
         "score's number": ["6 5 60 20"],
         "only to survive": [""],
     }
-    launch = shlex.join([sys.executable, str(DODGE)])
-    words = ["screen", "calibrate", "dodge.toml", "--launch", launch, "--seconds", "8"]
+    launch = shlex.join([sys.executable, str(DODGE), *SHORT_GAMES])
+    words = ["screen", "calibrate", "dodge.toml", "--launch", launch, "--seconds", "3"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "encoding": "utf-8"}
     said = ""
     with subprocess.Popen([sys.executable, "-m", "qtool", *words], **pipes) as process:
@@ -116,7 +118,7 @@ def test_calibration_writes_the_recipe_of_the_tutorial():
     assert tomllib.loads(Path("dodge.toml").read_text("utf-8")) == shown
 
     preview = screen(
-        "preview", "dodge.toml", "--seconds", 8, "--set", f"env.launch={launch} --log game.log"
+        "preview", "dodge.toml", "--seconds", 3, "--set", f"env.launch={launch} --log game.log"
     )
     final_scores = re.search(r"final scores +(.*)", preview.stdout)[1].split()
     assert final_scores[0] == logged("over")[0].split()[1]

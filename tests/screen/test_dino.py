@@ -16,7 +16,7 @@ pytestmark = needs_a_browser
 
 @pytest.mark.timeout(2100)
 @pytest.mark.parametrize(
-    ("games", "misses"), [(3, 0), pytest.param(100, 1, marks=pytest.mark.slow)]
+    ("games", "misses"), [(2, 0), pytest.param(100, 1, marks=pytest.mark.slow)]
 )
 def test_the_end_and_the_score_agree_with_the_page(games, misses, monkeypatch):
     monkeypatch.chdir(REPOSITORY)

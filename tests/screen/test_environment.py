@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 import time
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 
@@ -95,18 +96,20 @@ def test_late_steps_are_counted_and_warned_of(write_recipe):
     assert environment.metrics(None)["game_rate"] < 1 / 0.12
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"restart": ["space"]}, "does not restart"),
-        ({"game_over": None, "stuck_seconds": 0.5}, "has not changed in 0.5 seconds"),
-        ({"launch": [sys.executable, "-c", "exit('No disk')"]}, "It said: No disk"),
-    ],
-)
-def test_a_game_that_does_not_play_is_reported(write_recipe, changes, message):
-    recipe = write_recipe(dodge(**changes))
-    with opened(recipe) as environment, pytest.raises(qtool.RunError, match=message):
-        list(playing(environment))
+def test_a_game_that_does_not_play_is_reported(write_recipe):
+    """The three games start together, because each spends most of its time waiting."""
+    cases = {
+        "It said: No disk": {"launch": [sys.executable, "-c", "exit('No disk')"]},
+        "has not changed in 0.5 seconds": {"game_over": None, "stuck_seconds": 0.5},
+        "does not restart": {"restart": ["space"]},
+    }
+    with ExitStack() as stack:
+        games = [stack.enter_context(opened(write_recipe(dodge(**c)))) for c in cases.values()]
+        for environment in games:
+            environment.observe(np.arange(1))
+        for environment, message in zip(games, cases, strict=True):
+            with pytest.raises(qtool.RunError, match=message):
+                list(playing(environment))
 
 
 def test_a_run_trains_resumes_and_is_evaluated_from_the_checkpoint_alone(cli, write_recipe):

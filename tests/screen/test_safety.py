@@ -33,8 +33,9 @@ def is_a_key_down(desktop):
 
 
 @contextmanager
-def training(recipe):
-    words = [sys.executable, "-m", "qtool", "train", recipe, "--backend", keras.backend.backend()]
+def training(*arguments):
+    words = [sys.executable, "-m", "qtool", "train", *arguments]
+    words += ["--backend", keras.backend.backend()]
     with subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
         try:
             yield process
@@ -63,22 +64,18 @@ def test_a_signal(write_recipe, desktop, game_on_the_desktop, number, status):
     assert not is_a_key_down(desktop)
 
 
-def test_the_fail_safe(write_recipe, desktop, game_on_the_desktop):
+def test_a_stalled_run_and_the_fail_safe_release_keys(write_recipe, desktop, game_on_the_desktop):
     with opened(write_recipe(dodge(actions=HOLDING, **game_on_the_desktop))) as environment:
         next(play := playing(environment))
+        assert is_a_key_down(desktop)
+        eventually(lambda: not is_a_key_down(desktop), 10)  # no action comes meanwhile
+        next(play)
         assert is_a_key_down(desktop)
         desktop.screen().root.warp_pointer(0, 0)
         desktop.sync()
         with pytest.raises(qtool.RunError, match="fail-safe"):
             list(play)
         assert not is_a_key_down(desktop)
-
-
-def test_a_run_that_stalls_holds_no_key(write_recipe, desktop, game_on_the_desktop):
-    with opened(write_recipe(dodge(actions=HOLDING, **game_on_the_desktop))) as environment:
-        next(playing(environment))
-        assert is_a_key_down(desktop)
-        eventually(lambda: not is_a_key_down(desktop), 10)
 
 
 def test_what_a_launcher_leaves_behind_is_ended():
@@ -116,7 +113,7 @@ def test_a_player_that_is_killed_takes_its_display_and_game_with_it(write_recipe
 
 @needs_a_browser
 def test_a_killed_run_leaves_no_browser():
-    with training("dino") as process:
-        eventually(lambda: len(named("--type=renderer", family(process.pid))) >= 3, 200)
+    with training("dino", "--set", "env.count=2") as process:
+        eventually(lambda: len(named("--type=renderer", family(process.pid))) >= 2, 200)
         children = family(process.pid)
     all_end(children)

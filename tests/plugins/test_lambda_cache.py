@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from qtool_plugins.replay import returns
-from qtool_plugins.replay.lambda_returns import LambdaCache
+from qtool_plugins.replay.returns import LambdaCache
 from tests.play import GAMMA, Played, Step, to_steps
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from qtool_plugins.replay.lambda_returns import Rollout
+from qtool_plugins.replay.returns import Rollout
 from tests.helpers import advance, make_loop
 from tests.play import GAMMA, Played
 

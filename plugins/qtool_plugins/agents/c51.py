@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from qtool.plugin import Agent, Array, Batch, Count, Loss, NetworkCall, OutputLayer, Tensor
-from qtool_plugins.agents.lookahead import DoubleOptions, look_ahead, select
+from qtool_plugins.agents.dqn import DoubleOptions, look_ahead, select
 
 _MAX_SHARE_OUTSIDE = 0.01
 

@@ -7,7 +7,7 @@ import numpy as np
 from pydantic import Field
 
 from qtool.plugin import Agent, Batch, Count, Loss, NetworkCall, OutputLayer, Tensor
-from qtool_plugins.agents.lookahead import MunchausenOptions, look_ahead, select
+from qtool_plugins.agents.dqn import MunchausenOptions, look_ahead, select
 from qtool_plugins.networks.dense import Widths
 
 

@@ -23,8 +23,12 @@ from qtool.plugin import (
     View,
     warn,
 )
-from qtool_plugins.environments.gymnasium_attributes import checked_copy, decode, encode
-from qtool_plugins.environments.gymnasium_resumable import ResumableEnv
+from qtool_plugins.environments.gymnasium_resumable import (
+    ResumableEnv,
+    checked_copy,
+    decode,
+    encode,
+)
 
 
 class WrapperOptions(Options):

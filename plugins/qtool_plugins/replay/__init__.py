@@ -1,7 +1,7 @@
 from qtool.plugin import Replay, hookimpl
 from qtool_plugins.replay.episodes import Episodes
-from qtool_plugins.replay.lambda_returns import LambdaCache, Rollout
 from qtool_plugins.replay.prioritized import Prioritized
+from qtool_plugins.replay.returns import LambdaCache, Rollout
 from qtool_plugins.replay.sweep import Sweep
 from qtool_plugins.replay.uniform import Uniform
 

@@ -1,15 +1,34 @@
-"""Computes returns from stored steps, for the replay buffers whose batches hold targets.
+"""Replay buffers that learn from precomputed returns instead of a target network.
 
 Arrays are [T, M]: T consecutive steps in each of M blocks. The λ-returns follow Daley and Amato
 2019.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 import numpy as np
+from pydantic import Field, field_validator, model_validator
 
-from qtool.plugin import Array, Batch, QFunction, Replay, Ring
+from qtool.plugin import (
+    Array,
+    Batch,
+    Count,
+    Fraction,
+    FractionSchedule,
+    Metric,
+    Options,
+    Plan,
+    Progress,
+    QFunction,
+    Replay,
+    Ring,
+    Setup,
+    State,
+    Steps,
+    as_written,
+)
 
 _MEDIAN_LAMBDAS = np.linspace(0, 1, 21)
 _BISECTIONS = 7
@@ -125,3 +144,167 @@ def target_batches(
     """Take [n] slots and their targets in the given order, as a [K, B] batch for each K."""
     for rows in np.split(order.reshape(sum(sizes), -1), np.cumsum(sizes)[:-1]):
         yield target_batch(replay, slots[rows], targets[rows])
+
+
+class LambdaCacheOptions(Options):
+    trace: Literal["peng", "watkins"] = "peng"
+    """The kind of λ-return. "watkins" stops before an action that is not greedy under the current
+    network; "peng" continues through it."""
+    trace_lambda: float | str = "median"
+    """λ, from 0 to 1. "median" uses at each step the median of the returns for 21 values of λ.
+    "max_td" uses in each block the largest λ whose error stays within `max_td`."""
+    max_td: float = Field(default=0.01, gt=0)
+    """The limit on a block's mean of (return − V)², with trace_lambda = "max_td"."""
+    n_step: Count | None = Field(default=None, le=1000)
+    """Use n-step returns with this n instead of λ-returns."""
+    block_steps: Count = Field(default=100, le=100_000)
+    """The length of a block of consecutive steps. No return reaches past its block."""
+    priority: FractionSchedule = as_written(0.0)
+    """The strength p of prioritization: a sample has weight 1 + p if its error is above the median,
+    and 1 − p if it is below. A number or a schedule, such as { start = 0.1, end = 0 }."""
+
+    @field_validator("trace_lambda", mode="plain")
+    @classmethod
+    def _check_lambda(cls, value: Any) -> float | str:
+        if value in ("median", "max_td"):
+            return value
+        if type(value) in (int, float) and 0 <= value <= 1:
+            return float(value)
+        raise ValueError('must be a number from 0 to 1, "median" or "max_td"')
+
+    @model_validator(mode="after")
+    def _refuse_unused_options(self) -> Self:
+        fields = type(self).model_fields
+        changed = {name for name in fields if getattr(self, name) != fields[name].default}
+        if self.n_step and (unused := sorted(changed & {"trace", "trace_lambda"})):
+            raise ValueError(
+                f"has `n_step`, which replaces the λ-returns that `{unused[0]}` is for. "
+                "Keep one of the two"
+            )
+        if "max_td" in changed and self.trace_lambda != "max_td":
+            raise ValueError('has a `max_td`, which needs trace_lambda = "max_td"')
+        return self
+
+
+class LambdaCache(Replay):
+    """Computes λ-returns over blocks of consecutive steps, and samples minibatches from them.
+
+    This is DQN(λ) (Daley and Amato 2019). Each round of updates gets a new cache of its own size.
+    """
+
+    Options = LambdaCacheOptions
+    gives = "targets"
+    supported_features = ("extras",)
+    glossary = {"priority": Metric(help="The current `replay.priority`.", is_headline=True)}
+    examples = ({}, {"trace": "watkins", "trace_lambda": 0.8, "priority": 0.1})
+
+    def batches(
+        self, sizes: list[int], q: QFunction, progress: Progress
+    ) -> Iterator[tuple[Array, Batch]]:
+        samples = sum(sizes) * self.setup.batch_size
+        length = min(self.options.block_steps, samples)
+        cached = self._draw_blocks(-(-samples // length), length)
+        targets, errors = self._targets(cached, q)
+        order = self._order(errors.ravel(), samples, self.options.priority.at(progress))
+        yield from target_batches(self, cached.ravel(), targets.ravel(), order, sizes)
+
+    def _draw_blocks(self, blocks: int, length: int) -> Array:
+        """Draw [T, M] slots. A block that reaches its environment's newest step wraps around to the
+        oldest, so every step is equally likely and a nearly empty buffer is no special case."""
+        ring = self.ring
+        firsts = ring.draw(self.setup.rng, (blocks, 1))
+        oldest = ring.oldest[firsts % ring.count]
+        stored = ring.cursors[firsts % ring.count] - oldest
+        # Twice the length is enough, as a slot that holds no step is always followed by one.
+        offsets = (firsts - oldest) % ring.size + np.arange(2 * length) * ring.count
+        slots = (oldest + offsets % stored) % ring.size
+        is_step = ring.is_step[slots]
+        return slots[is_step & (is_step.cumsum(axis=1) <= length)].reshape(blocks, length).T.copy()
+
+    def _targets(self, slots: Array, q: QFunction) -> tuple[Array, Array]:
+        """Compute the returns [T, M] and their absolute differences from Q."""
+        options = self.options
+        blocks, chosen = evaluate_blocks(self.ring, slots, q, self.setup.gamma)
+        if options.trace == "watkins":
+            blocks.linked[:-1] &= chosen[1:] == blocks.values[1:]
+        if options.n_step:
+            targets = n_step_returns(blocks, options.n_step)
+        elif options.trace_lambda == "median":
+            targets = median_returns(blocks)
+        elif options.trace_lambda == "max_td":
+            targets = max_td_returns(blocks, options.max_td)
+        else:
+            targets = lambda_returns(blocks, options.trace_lambda)
+        return targets, np.abs(targets - chosen)
+
+    def _order(self, errors: Array, samples: int, priority: float) -> Array:
+        """Choose the samples by systematic sampling, which at priority 0 takes each once."""
+        rng = self.setup.rng
+        running = np.cumsum(1 + priority * np.sign(errors - np.median(errors)))
+        draws = (np.arange(samples) + rng.random()) * (running[-1] / samples)
+        return rng.permutation(running[:-1].searchsorted(draws, side="right"))
+
+    def metrics(self, progress: Progress) -> dict[str, float]:
+        return super().metrics(progress) | {"priority": self.options.priority.at(progress)}
+
+
+class RolloutOptions(Options):
+    trace_lambda: Fraction = 0.65
+    """λ of Peng's Q(λ) return: 0 gives one-step targets, and 1 sums to the end of the rollout."""
+
+
+class Rollout(Replay):
+    """Computes λ-returns over the steps since the last updates, learns from them and drops them.
+
+    This is PQN (Gallici et al. 2025). Each epoch has a new order. replay.capacity is not used.
+    """
+
+    Options = RolloutOptions
+    gives = "targets"
+    supported_features = ("extras",)
+
+    @classmethod
+    def conflicts(cls, options: RolloutOptions, plan: Plan) -> Iterator[str]:
+        if plan.updates * plan.batch_size < plan.every_steps:
+            yield (
+                f"A rollout has {plan.every_steps:,} steps, and {plan.updates:,} batches of "
+                f"{plan.batch_size} would leave some unlearned. Raise train.updates."
+            )
+
+    def __init__(self, options: RolloutOptions, setup: Setup) -> None:
+        # A truncated step takes a second slot, and every step might be truncated.
+        super().__init__(options, replace(setup, capacity=2 * (setup.every_steps + setup.count)))
+        self._starts = self.ring.cursors.copy()
+        self._steps = 0
+
+    def add(self, steps: Steps) -> None:
+        super().add(steps)
+        self._steps += len(steps.copies)
+        if self._steps <= self.setup.warmup_steps:
+            self._starts = self.ring.cursors.copy()
+
+    def batches(
+        self, sizes: list[int], q: QFunction, progress: Progress
+    ) -> Iterator[tuple[Array, Batch]]:
+        samples = sum(sizes) * self.setup.batch_size
+        fresh, targets = self._take_the_rollout(q)
+        epochs = [self.setup.rng.permutation(len(fresh)) for _ in range(-(-samples // len(fresh)))]
+        yield from target_batches(self, fresh, targets, np.concatenate(epochs)[:samples], sizes)
+
+    def _take_the_rollout(self, q: QFunction) -> tuple[Array, Array]:
+        """Return the slots [n] of the steps since the last call, and their λ-returns [n]."""
+        ring = self.ring
+        starts, self._starts = np.maximum(self._starts, ring.oldest), ring.cursors.copy()
+        positions = starts + np.arange(0, (ring.cursors - starts).max(), ring.count)[:, None]
+        # An environment with fewer steps is padded with its newest slot, which holds no step.
+        slots = np.minimum(positions, ring.cursors) % ring.size
+        blocks, _ = evaluate_blocks(ring, slots, q, self.setup.gamma)
+        is_step = ring.is_step[slots]
+        return slots[is_step], lambda_returns(blocks, self.options.trace_lambda)[is_step]
+
+    def get_state(self) -> State:
+        return super().get_state() | {"starts": self._starts, "steps": self._steps}
+
+    def set_state(self, state: State) -> None:
+        super().set_state(state)
+        self._starts, self._steps = np.array(state["starts"]), state["steps"]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from qtool import InputError, RunError
+from qtool.runs import formats
 from qtool.runs.state_store import CHUNK_BYTES, StateStore
 
 
@@ -100,7 +101,7 @@ def test_damage_to_any_file_is_found(store, tmp_path):
 
 def test_a_newer_format_is_refused(store, tmp_path):
     store.save({})
-    (tmp_path / "state/index.json").write_text(json.dumps({"format": 2}))
+    (tmp_path / "state/index.json").write_text(json.dumps({"format": formats.STATE + 1}))
     with pytest.raises(InputError, match="newer qtool"):
         store.outline()
 

@@ -213,7 +213,7 @@ def test_a_game_goes_by_any_of_its_names(name):
         ("env.id=Brekout", "Did you mean `Breakout`?"),
         ("env.id=Warlords", "for one player"),
         ("env.size=[84, 30]", "84 wide and 30 high, and network.convolutions need at least 36"),
-        ("env.size=4", 'Set network.kind = "mlp", or give it a larger picture'),
+        ("env.size=4", 'Set network.kind = "mlp", or give it a larger image'),
         ("network.convolve=false", "Set network.convolve = true"),
         ("env.crop_rows=[194, 34]", "[top, bottom]"),
         ("network.convolutions=[32, 8, 4]", "[filters, kernel, stride]"),

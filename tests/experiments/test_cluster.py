@@ -114,7 +114,8 @@ def test_a_lost_scheduler_is_one_message(cluster):
     assert ("was lost" in said, "Traceback" in said) == (True, False), said
 
 
-def test_a_scheduler_that_does_not_answer_is_one_message(cli):
+def test_a_scheduler_that_does_not_answer_is_one_message(cli, monkeypatch):
+    monkeypatch.setattr("qtool.experiments.cluster._SECONDS_TO_CONNECT", 0.5)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
         result = cli("experiment", QUICK, "--seeds", 1, "--scheduler", address, "--out", "out")

@@ -1,19 +1,91 @@
-"""Every use of a private API of TensorFlow or Keras."""
+"""Every use of a private API of TensorFlow or Keras. Each one only saves time.
+
+If a release removes or changes one, qtool takes a public way to the same results instead.
+"""
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache
+from itertools import chain
+from typing import Any
+
+import numpy as np
 
 
 @contextmanager
 def without_importing_tensorflow() -> Iterator[None]:
-    """On JAX, Keras would spend seconds on importing TensorFlow to see if a shape is one of its."""
-    from keras.src.utils.module_utils import tensorflow
+    """On JAX, keep Keras from spending seconds on importing TensorFlow only to check a type."""
+    try:
+        from keras.src.utils.module_utils import tensorflow
 
-    known = tensorflow._available
+        settings = vars(tensorflow)
+    except (ImportError, TypeError):
+        settings = {}  # Keras then imports it, which only costs time
+    available = settings.get("_available")
     if "tensorflow" not in sys.modules:
-        tensorflow._available = False
+        settings["_available"] = False
     try:
         yield
     finally:
-        tensorflow._available = known
+        settings["_available"] = available
+
+
+def fastest_call(function: Any) -> Callable[..., Sequence[Any]]:
+    """Wrap a concrete TensorFlow function so that its arguments go unchecked, if that works.
+
+    The public call spends longer on checking the arguments than a small update takes.
+    """
+    return _unchecked_call(function) if _unchecked_calls_work() else function
+
+
+def _unchecked_call(function: Any) -> Callable[..., Sequence[Any]]:
+    from tensorflow.python.eager import context, execute
+    from tensorflow.python.framework.ops import EagerTensor
+
+    eager, captured, count = context.context(), function.captured_inputs, len(function.outputs)
+    options = tuple(chain.from_iterable(eager.function_call_options.as_attrs().items()))
+
+    def call(*arguments: Any) -> Sequence[Any]:
+        # These tensors may share the arrays' memory, which is safe as the call is synchronous.
+        tensors = [
+            EagerTensor(a, eager.device_name) if isinstance(a, np.ndarray) else a for a in arguments
+        ]
+        return execute.quick_execute(function.name, count, tensors + captured, options, eager)
+
+    return call
+
+
+@cache
+def _unchecked_calls_work() -> bool:
+    import tensorflow as tf
+
+    negate = tf.function(tf.negative, autograph=False).get_concrete_function(tf.TensorSpec([1]))
+    with suppress(Exception):  # a changed API may fail in any way
+        return np.array_equal(_unchecked_call(negate)(np.ones(1, np.float32)), [[-1]])
+    return False
+
+
+@cache
+def stateless_optimizer_mixin() -> type | None:
+    """Return a base class that makes an optimizer respect a `StatelessScope` on TensorFlow.
+
+    It replaces the methods that write straight to the variables with Keras's generic ones.
+    Returns None unless a trial step with it changes the scope's value and only that.
+    """
+    import keras
+
+    with suppress(Exception):  # a changed API may fail in any way
+        from keras.src.optimizers.base_optimizer import BaseOptimizer
+
+        names = ["assign", "assign_add", "assign_sub"]
+        names += ["_var_key", "_apply_weight_decay", "_backend_update_step"]
+        methods = {name: getattr(BaseOptimizer, name) for name in names}
+        mixin = type("Stateless", (keras.optimizers.Optimizer,), methods)
+        sgd = type("Trial", (keras.optimizers.SGD, mixin), {})(1.0, momentum=0.5, weight_decay=0.5)
+        sgd.build([weight := keras.Variable(8.0)])
+        with keras.StatelessScope([(v, v) for v in (weight, *sgd.variables)]) as scope:
+            sgd.apply([keras.ops.ones(())], [weight])
+        if (float(scope.get_current_value(weight)), weight.numpy()) == (3, 8):
+            return mixin
+    return None

@@ -15,6 +15,7 @@ from onnx import compose, helper, numpy_helper
 
 from qtool.experience.records import Array
 from qtool.experience.spaces import MASK_KEY
+from qtool.learner.model import layers_in
 from qtool.runs import formats
 from qtool.runs.checkpoint import Description
 
@@ -23,7 +24,7 @@ OPSET = 17
 
 def in_float32(model: Any, names: Sequence[str]) -> Callable[..., Any]:
     """Return the model as a float32 function, because onnxruntime has no bfloat16 on a CPU."""
-    for layer in model._flatten_layers():
+    for layer in layers_in([model]):
         if layer.compute_dtype == "bfloat16":
             layer.dtype_policy = "float32"
 

@@ -1,14 +1,16 @@
-"""From a recipe to a learner. Importing this imports Keras."""
+"""Building the learner and its optimizer from a recipe."""
 
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import numpy as np
 
 from qtool.errors import InputError
+from qtool.learner.backends import driver_class
 from qtool.learner.learner import Learner
 from qtool.learner.model import build_models
-from qtool.learner.optimizer import make_optimizer
+from qtool.learner.state import RecordsSlots
 from qtool.learner.update import UpdateRules
 from qtool.plugin.agent import Agent
 from qtool.plugin.base import Setup
@@ -18,7 +20,7 @@ from qtool.recipe.tables import OptimizerTable
 
 MAX_FUSED_UPDATES = 256
 MAX_FUSED_BYTES = 32 * 2**20
-_BATCHES_IN_A_CHECKPOINT = 1000
+_BATCHES_IN_A_CHECKPOINT = 1000  # how much a checkpoint's input statistics count in a new run
 
 
 def make_learner(
@@ -31,6 +33,7 @@ def make_learner(
     rng: np.random.Generator,
     set_weights: Callable[[Any], None] | None,
 ) -> Learner:
+    """Build the learner. `set_weights` gets the Q-model before anything is copied from it."""
     models = build_models(setup, network, agent, recipe.network.core)
     if set_weights:
         set_weights(models.q)
@@ -39,7 +42,7 @@ def make_learner(
     return Learner(
         models,
         agent,
-        _make_optimizer(recipe.optimizer),
+        _optimizer_from(recipe.optimizer),
         UpdateRules(
             target_sync_updates=recipe.train.target_sync_updates or 0,
             target_tau=recipe.train.target_tau,
@@ -52,11 +55,11 @@ def make_learner(
     )
 
 
-def _make_optimizer(choice: Choice[OptimizerTable]) -> Any:
+def _optimizer_from(choice: Choice[OptimizerTable]) -> Any:
     options = choice.options.model_dump()
     decay = type(choice.options).model_fields.get("weight_decay")
     if decay and not (options["weight_decay"] or decay.default):
-        del options["weight_decay"]  # Keras would multiply every weight by it even so
+        del options["weight_decay"]  # even at 0, Keras would spend time on applying it
     try:
         return make_optimizer(
             choice.kind.plugin,
@@ -66,3 +69,10 @@ def _make_optimizer(choice: Choice[OptimizerTable]) -> Any:
         )
     except ValueError as error:
         raise InputError(f"{choice.origin}: [optimizer]: {error}") from error
+
+
+def make_optimizer(kind: str | type, **options: Any) -> Any:
+    """Make an optimizer that the update can use, from a class or the name of a Keras class."""
+    base = getattr(keras.optimizers, kind) if isinstance(kind, str) else kind
+    mixin = driver_class().optimizer_mixin()
+    return type(base.__name__, (base, RecordsSlots, *([mixin] if mixin else [])), {})(**options)

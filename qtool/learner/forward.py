@@ -1,7 +1,6 @@
-"""Running a dense Keras model in NumPy.
+"""The forward pass for acting: in NumPy for a dense Keras model, and compiled for any other.
 
-For a few observations a call into TensorFlow or JAX costs many times the arithmetic. A model
-with anything that is not translated here acts through its compiled form instead.
+For a few observations, a call into TensorFlow or JAX costs many times as much as the arithmetic.
 """
 
 import math
@@ -65,7 +64,7 @@ def q_function_of(model: keras.Model) -> QFunction:
 
 
 def padded_to_a_power_of_two(forward: Forward) -> Forward:
-    """An input with another number of rows than the first, such as shared noise, stays as it is."""
+    """Pad each batch, so that few shapes are compiled. Noise that the rows share is not padded."""
 
     def padded(inputs: Mapping[str, Array]) -> Array:
         rows = len(next(iter(inputs.values())))
@@ -81,22 +80,24 @@ class Untranslatable(Exception):
     """The model has an operation that has no NumPy form here."""
 
 
-def translate(model: keras.Model, value_of: ValueOf) -> Callable[[Mapping[str, Array]], Array]:
-    """A function from frames to the model's output. It keeps the arrays that `value_of` gives
-    for the model's variables, so writing to those changes its weights."""
+def translate(model: keras.Model, value_of: ValueOf) -> Forward:
+    """Translate a model into a NumPy function from frames to its output.
+
+    The function keeps the arrays that `value_of` gives, so writing to those changes its weights.
+    """
     names = [tensor.name for tensor in model.inputs]
     positions = {id(tensor): index for index, tensor in enumerate(model.inputs)}
     program: list[tuple[Operation, list[int]]] = []
     try:
         for node in model.operations:
             if not isinstance(node, keras.layers.InputLayer):
-                # Of a model within the model, its own `input` and `output` are the inner ones.
+                # A nested model's own `input` and `output` are its inner tensors, not these.
                 given, made = keras.Operation.input.fget(node), keras.Operation.output.fget(node)
                 arguments = [positions[id(tensor)] for tensor in keras.tree.flatten(given)]
                 program.append((_operation(node, value_of), arguments))
                 positions[id(made)] = len(positions)
         result = positions[id(model.outputs[0])]
-    except (KeyError, AttributeError) as error:  # a layer that is called twice, for one
+    except (KeyError, AttributeError) as error:  # such as for a layer that is called twice
         raise Untranslatable from error
 
     def forward(frames: Mapping[str, Array]) -> Array:
@@ -113,8 +114,8 @@ def _operation(node: Any, value_of: ValueOf) -> Operation:
     if type(node).__name__ == "Functional":
         forward, names = translate(node, value_of), [tensor.name for tensor in node.inputs]
         return lambda *arguments: forward(dict(zip(names, arguments, strict=True)))
-    is_stock = type(node).__module__.startswith("keras.")
-    if not is_stock or getattr(node, "compute_dtype", "float32") != "float32":
+    is_builtin = type(node).__module__.startswith("keras.")
+    if not is_builtin or getattr(node, "compute_dtype", "float32") != "float32":
         raise Untranslatable
     match type(node).__name__:
         case "Dense" if not node.lora_enabled:
@@ -163,7 +164,7 @@ def _operation(node: Any, value_of: ValueOf) -> Operation:
             axes = tuple(node.axis)
             share = np.float32(1 / np.prod([node.input.shape[axis] or np.nan for axis in axes]))
             return lambda x: np.add.reduce(x, axes, keepdims=node.keepdims) * share
-        case "Add" | "Subtract" | "Multiply" as name if _has_two_alike(node):
+        case "Add" | "Subtract" | "Multiply" as name if _has_two_tensors_of_one_rank(node):
             return getattr(np, name.lower())
     raise Untranslatable
 
@@ -175,7 +176,7 @@ def _softmax(x: Array) -> Array:
 
 def _dense(layer: Any, value_of: ValueOf) -> Operation:
     kernel, activation = value_of(layer.kernel), _ACTIVATIONS[layer.activation]
-    product = np.ndarray.dot if len(layer.input.shape) == 2 else np.matmul  # the quicker to call
+    product = np.ndarray.dot if len(layer.input.shape) == 2 else np.matmul  # `dot` is quicker
     if not layer.use_bias:
         return lambda x: activation(product(x, kernel))
     bias = value_of(layer.bias)[None]  # so that a single row needs no broadcasting
@@ -203,7 +204,7 @@ def _keeps_order(node: Any) -> bool:
     return isinstance(node, keras.Layer) and getattr(node, "data_format", "") != "channels_first"
 
 
-def _has_two_alike(node: Any) -> bool:
-    """Two tensors, and so no constant; of one rank, where Keras's layers broadcast otherwise."""
+def _has_two_tensors_of_one_rank(node: Any) -> bool:
+    """Rule out constants, and unequal ranks, which Keras's layers broadcast unlike NumPy."""
     tensors = keras.tree.flatten(node.input)
     return len(tensors) == 2 and len(tensors[0].shape) == len(tensors[1].shape)

@@ -1,4 +1,4 @@
-"""The learner: K updates in one compiled call, and Q-values to act on."""
+"""The learner: K gradient updates in one compiled call, and Q-values to act on."""
 
 import math
 from collections.abc import Callable
@@ -7,25 +7,24 @@ from typing import Any
 import keras
 import numpy as np
 
-from qtool.errors import Diverged, InputError
+from qtool.errors import Diverged
 from qtool.experience.records import Array, Batch, Observations, State
 from qtool.experience.ring import Ring
-from qtool.learner.device import gpu_name
-from qtool.learner.driver import Driver
+from qtool.learner import state as named
+from qtool.learner.backends import driver_class, xla_cpu
 from qtool.learner.forward import Untranslatable, padded_to_a_power_of_two, translate
 from qtool.learner.model import Models, with_noise
-from qtool.learner.packing import Packer
-from qtool.learner.strides import unstride
+from qtool.learner.packing import Packer, flatten, unflatten
 from qtool.learner.update import Update, UpdateRules
 from qtool.plugin.agent import Agent
 from qtool.plugin.base import Tensor
 
-_FEWEST_WEIGHTS_TO_FORESEE = 2**15  # below, compiling it costs more than it saves
-_MOST_FORESEEN = 2**14  # rows, whose activations must all be held at once
+_MIN_WEIGHTS_TO_PRECOMPUTE = 2**15  # with fewer, compiling it costs more time than it saves
+_MAX_PRECOMPUTED_ROWS = 2**14  # the activations of all of them must be in memory at once
 
 
 class Learner:
-    """Owns the weights. Acting reads a snapshot of them that every call of `update` renews."""
+    """Owns the weights. `q` reads a NumPy snapshot of them, which every `update` refreshes."""
 
     def __init__(
         self,
@@ -38,41 +37,43 @@ class Learner:
         rng: np.random.Generator,
     ) -> None:
         self.rng = rng
-        """Of the noise that explores."""
-        self.gpu = gpu_name()
-        # On a CPU, XLA runs a convolution that is inside a loop about ten times as slowly.
-        self.convolves = any(len(weight.shape) > 2 for weight in models.whole.weights)
-        self.fused_updates = 1 if self.convolves and not self.gpu else fused_updates
-        """K: the most updates that a batch may hold."""
+        """Draws the noise of `exploring_q`."""
+        self.gpu = driver_class().gpu_name()
+        self._may_convolve = xla_cpu.has_weight_above_rank_2(models.whole)
+        self.fused_updates = 1 if self._may_convolve and not self.gpu else fused_updates
+        """K: the most updates that one batch may hold."""
         if not self.gpu:
-            unstride(models.whole)
+            xla_cpu.unstride(models.whole)
         self.metric_totals: dict[str, float] = {}
         """Each metric, summed over all updates so far."""
-        self._q_model, self._noise, self._centrings = models.q, models.noise, models.centrings
-        self._update = Update(models, agent, optimizer, rules)
-        self._bundle = self._update.bundle
-        self._driver = _driver_class()(self._update, models.acting)
+        self._q_model, self._noise, self._centerings = models.q, models.noise, models.centerings
+        self._update = update = Update(models, agent, optimizer, rules)
+        self._driver = driver_class()(update, models.acting)
         self._learn: Callable[[list[Tensor]], Array] | None = None
-        self._published = list(map(self._update.acting, self._bundle.holders(models.q.weights)))
+        self._in_snapshot = list(map(update.average.of, update.flat.storages(models.q.weights)))
+        self._snapshot = self._snapshot_values()
+        parts = unflatten(self._snapshot, [variable.shape for variable in self._in_snapshot], np)
+        views = dict(zip(map(id, self._in_snapshot), parts, strict=True))
         try:
-            self._forward = translate(models.acting, self._lay_out_snapshot())
+            self._forward = translate(
+                models.acting, lambda weight: self._acting(weight, lambda v: views[id(v)])
+            )
         except Untranslatable:
-            self._published = []
-            self._lay_out_snapshot()
+            self._in_snapshot, self._snapshot = [], np.zeros(0, np.float32)
             self._forward = padded_to_a_power_of_two(self._driver.forward)
-        self._may_foresee = (
-            bool(self._published)  # stock layers, which treat each row alone
+        self._may_precompute_targets = (
+            # A snapshot also means built-in layers, which treat each row of a batch alone.
+            self._snapshot.size >= _MIN_WEIGHTS_TO_PRECOMPUTE
             and not (models.noise or models.normalisers or self.gpu)
             and 1 < self.fused_updates <= rules.target_sync_updates
-            and self._snapshot.size >= _FEWEST_WEIGHTS_TO_FORESEE
         )
 
     def q(self, observations: Observations) -> Array:
-        """[n, A]: the Q-values of n observations."""
+        """Return the Q-values of n observations, [n, A], without noise."""
         return self._forward(with_noise(observations.frames, self._noise, _zeros, np))
 
     def exploring_q(self, observations: Observations) -> Array:
-        """The same, with new noise if the network has any."""
+        """Return the Q-values with fresh noise, if the network has noise inputs."""
         if not self._noise:
             return self._forward(observations.frames)
         return self._forward(with_noise(observations.frames, self._noise, self._draw, np))
@@ -81,19 +82,19 @@ class Learner:
         return self.rng.standard_normal(size, np.float32)
 
     def center_images_on(self, ring: Ring) -> None:
-        """Before the first update. A mean frame that came with the starting weights is kept."""
-        for centring in self._centrings:
-            if not centring.layer.moving_mean.numpy().any():
-                centring.layer.moving_mean.assign(centring.mean_of(ring))
-                self._go_on_from_the_variables()
+        """Set the mean frames before the first update, unless the initial weights have them."""
+        for centering in self._centerings:
+            if not centering.layer.moving_mean.numpy().any():
+                centering.layer.moving_mean.assign(centering.mean_frame(ring))
+                self._read_variables()
 
     def keep_frames_on_device(self, ring: Ring) -> None:
         """Keep a copy of the replay buffer's frames on the GPU, where that makes updates faster."""
-        if self.convolves:
+        if self._may_convolve:
             self._driver.keep_frames_on_device(ring)
 
     def prepare_to_act(self, copies: int) -> None:
-        """Compile now whatever `q` would compile for up to this many observations."""
+        """Compile in advance whatever `q` would compile for up to this many observations."""
         inputs = keras.tree.flatten(self._q_model.input)
         for power in range((copies - 1).bit_length() + 1):
             frames = {i.name: np.zeros((2**power, *i.shape[1:]), i.dtype) for i in inputs}
@@ -104,16 +105,17 @@ class Learner:
         return self._learn is not None
 
     def update(self, batch: Batch, learning_rate: float) -> Array:
-        """Learn from up to K batches, one after another. Returns their errors, [K, B]."""
+        """Make up to K updates, one after another, and return the samples' errors, [K, B]."""
         updates, batch_size = batch.actions.shape
         if self._learn is None:
             self._packer = Packer(batch, self.fused_updates)
+            fits = self.fused_updates * batch_size <= _MAX_PRECOMPUTED_ROWS
             self._learn = self._driver.compile(
                 self._packer,
                 self._packer.pack(batch, learning_rate),
                 fused_updates=self.fused_updates,
-                published=self._published,
-                foresees=self._may_foresee and self.fused_updates * batch_size <= _MOST_FORESEEN,
+                returned=self._in_snapshot,
+                precomputes_targets=self._may_precompute_targets and fits,
             )
         result = self._learn(self._packer.pack(batch, learning_rate))
         self._snapshot[:] = result[: self._snapshot.size]
@@ -129,73 +131,39 @@ class Learner:
         return reports[:updates, :batch_size]
 
     def q_model(self) -> keras.Model:
-        """The model to save, with the weights that act."""
-        self._driver.write_back()
-        weights = self._bundle.split(
-            self._q_model.weights, lambda holder: self._update.acting(holder).numpy(), np
-        )
+        """Return the model to save, with the weights that `q` uses."""
+        self._driver.write_variables()
+        weights = [self._acting(weight, lambda v: v.numpy()) for weight in self._q_model.weights]
         self._q_model.set_weights(weights)
         if not all(np.isfinite(weight).all() for weight in weights):
             raise _diverged("A weight is no longer finite")
         return self._q_model
 
     def get_state(self) -> State:
-        self._driver.write_back()
-        return {
-            "variables": [np.array(variable.numpy()) for variable in self._update.variables],
-            "shapes": self._shapes(),
-            "metric_totals": dict(self.metric_totals),
-        }
+        self._driver.write_variables()
+        return named.get_state(self._update) | {"metric_totals": dict(self.metric_totals)}
 
     def set_state(self, state: State) -> None:
-        if self._shapes() != state.get("shapes"):
-            raise InputError(
-                "The network or the optimizer has other weights than when the run was saved. "
-                "Put its code back as it was, or begin a new run."
-            )
-        for variable, value in zip(self._update.variables, state["variables"], strict=True):
-            variable.assign(value)
+        """Restore a state of format 2 or format 1."""
+        named.set_state(self._update, {k: v for k, v in state.items() if k != "metric_totals"})
         self.metric_totals = dict(state["metric_totals"])
-        self._go_on_from_the_variables()
+        self._read_variables()
 
-    def _shapes(self) -> list[list[int]]:
-        return [list(v.shape) for v in (*self._update.variables, *self._bundle.members)]
+    def _acting(self, weight: Any, value_of: Callable[[Any], Array]) -> Array:
+        """Return the value of a weight that `q` uses: its moving average, if one is kept."""
+        flat, average = self._update.flat, self._update.average
+        return flat.part(weight, value_of(average.of(flat.storage_of(weight))), np)
 
-    def _go_on_from_the_variables(self) -> None:
-        self._driver.read_in()
-        self._snapshot[:] = self._flat_weights()
+    def _read_variables(self) -> None:
+        self._driver.read_variables()
+        self._snapshot[:] = self._snapshot_values()
 
-    def _flat_weights(self) -> Array:
-        weights = [variable.numpy().ravel() for variable in self._published]
-        return np.concatenate([np.zeros(0, np.float32), *weights])
-
-    def _lay_out_snapshot(self) -> Callable[[Any], Array]:
-        """Make the snapshot, and return the way from a variable to its part of it."""
-        self._snapshot = self._flat_weights()
-        views, start = {}, 0
-        for variable in self._published:
-            end = start + math.prod(variable.shape)
-            views[id(variable)] = self._snapshot[start:end].reshape(variable.shape)
-            start = end
-
-        def view_of(holder: Any) -> Array:
-            return views[id(self._update.acting(holder))]
-
-        return lambda variable: self._bundle.split([variable], view_of, np)[0]
+    def _snapshot_values(self) -> Array:
+        return flatten([_zeros(0), *(variable.numpy() for variable in self._in_snapshot)], np)
 
 
 def _zeros(size: int) -> Array:
     return np.zeros(size, np.float32)
-
-
-def _driver_class() -> type[Driver]:
-    if keras.backend.backend() == "jax":
-        from qtool.learner.jax_driver import JaxDriver
-
-        return JaxDriver
-    from qtool.learner.tensorflow_driver import TensorFlowDriver
-
-    return TensorFlowDriver
 
 
 def _diverged(symptom: str) -> Diverged:

@@ -1,100 +1,175 @@
-"""Many arrays into few, because each argument of a compiled call costs more than copying it."""
+"""Packing many arrays into few, as each op and each argument of a compiled call costs time."""
 
 import math
-from dataclasses import dataclass, fields
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
-from qtool.errors import RunError
+from qtool.errors import RunError, warn
 from qtool.experience.records import Array, Batch, Observations
 from qtool.plugin.base import Tensor
 
 Path = tuple[str, ...]
+"""Where an array is in a batch, such as ("successors", "masks")."""
 
-_FIELDS = [field.name for field in fields(Batch)]
-_HEADER = 2  # the number of updates, and the learning rate
+_FIELDS = [field.name for field in fields(Batch) if field.name != "extras"]
+_HEADER = ("header",)  # the number of updates, and the learning rate
+_MAX_MEMBER_SIZE = 2**14  # copying a larger weight in and out costs more than its own ops do
 
 
-@dataclass(frozen=True)
-class _Column:
-    buffer: int
-    start: int
-    shape: tuple[int, ...]
-    dtype: str
+def flatten(tensors: Iterable[Tensor], library: Any = ops) -> Tensor:
+    """Concatenate tensors into one vector. `library` is `keras.ops` or NumPy."""
+    return library.concatenate([library.reshape(tensor, (-1,)) for tensor in tensors])
 
-    def within(self, buffers: Any) -> Any:
-        return buffers[self.buffer][self.start : self.start + math.prod(self.shape)]
+
+def unflatten(vector: Tensor, shapes: Iterable[Sequence[int]], library: Any = ops) -> list[Tensor]:
+    """Undo `flatten`. With NumPy the results are views of the vector."""
+    parts, end = [], 0
+    for shape in shapes:
+        start, end = end, end + math.prod(shape)
+        parts.append(library.reshape(vector[start:end], shape))
+    return parts
+
+
+class FlatParams:
+    """Packs small float32 weights into one variable, so that the optimizer updates them in one op.
+
+    The packed weights are the `members`, and that variable is their storage. Any other variable
+    is its own storage.
+    """
+
+    def __init__(self, candidates: Iterable[Any]) -> None:
+        self.members = [v for v in candidates if can_be_packed(v, _MAX_MEMBER_SIZE)]
+        ends = accumulate((math.prod(member.shape) for member in self.members), initial=0)
+        self._slices = dict(zip(map(id, self.members), starmap(slice, pairwise(ends)), strict=True))
+        values = flatten([np.zeros(0, np.float32), *(v.numpy() for v in self.members)], np)
+        self._vector = keras.Variable(values, dtype="float32", name="flat_params")
+
+    def storage_of(self, variable: Any) -> Any:
+        return self._vector if id(variable) in self._slices else variable
+
+    def storages(self, variables: Iterable[Any]) -> list[Any]:
+        """Return the variables' storages, each once, in the order of first appearance."""
+        return list({id(s): s for s in map(self.storage_of, variables)}.values())
+
+    def part(self, variable: Any, stored: Tensor, library: Any = ops) -> Tensor:
+        """Return a variable's value, given the value of its storage."""
+        place = self._slices.get(id(variable))
+        return stored if place is None else library.reshape(stored[place], variable.shape)
+
+    def split(
+        self, variables: Iterable[Any], value_of: Callable[[Any], Tensor], library: Any = ops
+    ) -> list[Tensor]:
+        """Return the variables' values, given a function from a storage to its value."""
+        return [self.part(v, value_of(self.storage_of(v)), library) for v in variables]
+
+    def join(self, variables: Sequence[Any], values: Sequence[Tensor]) -> list[Tensor]:
+        """Return the values of the variables' storages. The variables must include all members."""
+        by_id = dict(zip(map(id, variables), values, strict=True))
+        if self.members:
+            by_id[id(self._vector)] = flatten(by_id[id(member)] for member in self.members)
+        return [by_id[id(storage)] for storage in self.storages(variables)]
+
+    @contextmanager
+    def keeping_assignments(self, scope: Any) -> Iterator[None]:
+        """Store what the block assigns to members, as `SpectralNormalization` does when called."""
+        before = list(map(scope.get_current_value, self.members))
+        yield
+        after = list(map(scope.get_current_value, self.members))
+        if any(map(operator.is_not, before, after)):
+            self._vector.assign(flatten(after))
+
+
+def can_be_packed(variable: Any, max_size: int) -> bool:
+    is_plain = variable.constraint is None and not variable.overwrite_with_gradient
+    return is_plain and variable.dtype == "float32" and math.prod(variable.shape) <= max_size
 
 
 class Packer:
-    """Room for K updates' batches: a float32 buffer, and one of bytes if there are any.
+    """Buffers for the batches of K updates: one of float32, and of uint8 and int32 if needed.
 
-    Whole numbers ride in the first, where they are exact up to 2²⁴. An array that is on the
-    device already stays there, as a further argument.
+    Integer extras are kept exact, as int32. Actions and categories travel as float32, which is
+    exact up to 2²⁴. An array that is on the device already stays there, as an argument of its own.
     """
 
     def __init__(self, example: Batch, fused_updates: int) -> None:
-        sizes = [_HEADER, 0]
-        self._columns: dict[Path, _Column] = {}
+        if others := {field.name for field in fields(example)} - {*_FIELDS, "extras"}:
+            warn(f"The agent does not get a batch's `{min(others)}`. Put it in `Batch.extras`.")
         self._fused_updates = fused_updates
         self._on_device: list[Path] = []
+        self._dtypes: dict[Path, str] = {}
+        self._shapes: dict[str, dict[Path, tuple[int, ...]]] = {"float32": {_HEADER: (2,)}}
+        """For each buffer's dtype, the arrays in that buffer."""
         for path, array in _arrays(example).items():
             if not isinstance(array, np.ndarray):
                 self._on_device.append(path)
                 continue
-            buffer = int(array.dtype == np.uint8)
             dtype = {"f": "float32", "i": "int32"}.get(array.dtype.kind, array.dtype.name)
-            shape = (fused_updates, *array.shape[1:])
-            self._columns[path] = _Column(buffer, sizes[buffer], shape, dtype)
-            sizes[buffer] += math.prod(shape)
-        self.buffers: list[Array] = [np.zeros(sizes[0], np.float32)]
-        if sizes[1]:
-            self.buffers.append(np.zeros(sizes[1], np.uint8))
-        self._views = {
-            path: column.within(self.buffers).reshape(column.shape)
-            for path, column in self._columns.items()
-        }
+            buffer = "uint8" if dtype == "uint8" else "float32"
+            if path[0] == "extras" and array.dtype.kind in "iu" and dtype != "uint8":
+                dtype = buffer = "int32"
+            self._dtypes[path] = dtype
+            self._shapes.setdefault(buffer, {})[path] = (fused_updates, *array.shape[1:])
+        self._buffers = [
+            np.zeros(sum(map(math.prod, shapes.values())), dtype)
+            for dtype, shapes in self._shapes.items()
+        ]
+        self._views = self._split(self._buffers, np)
 
     def pack(self, batch: Batch, learning_rate: float) -> list[Tensor]:
-        """The arguments for a batch of at most K updates."""
+        """Return the compiled call's arguments for a batch of at most K updates."""
         arrays, updates = _arrays(batch), len(batch.actions)
-        unpacked = [self._padded(arrays.pop(path)) for path in self._on_device]
+        on_device = [self._padded(arrays.pop(path)) for path in self._on_device]
         if arrays.keys() != self._views.keys():
             raise RunError("The replay's batches must all fill the same fields as its first.")
-        self.buffers[0][0], self.buffers[0][1] = updates, learning_rate
+        self._buffers[0][0], self._buffers[0][1] = updates, learning_rate
         rows = ... if updates == self._fused_updates else slice(updates)
         for path, view in self._views.items():
             view[rows] = arrays[path]
-        return [*self.buffers, *unpacked]
+        for name in batch.extras or ():
+            view = self._views.get(path := ("extras", name))
+            if view is not None and view.dtype.kind != "f" and (view[rows] != arrays[path]).any():
+                raise RunError(
+                    f"A batch's extra `{name}` has values that {view.dtype} cannot hold, which is "
+                    "how the agent gets it. Give smaller integers, or floats from the start."
+                )
+        return [*self._buffers, *on_device]
 
     def _padded(self, array: Tensor) -> Tensor:
         missing = self._fused_updates - len(array)
         return ops.pad(array, [(0, missing), *[(0, 0)] * (array.ndim - 1)]) if missing else array
 
-    @staticmethod
-    def header(buffers: list[Tensor]) -> tuple[Tensor, Tensor]:
-        """Inside the compiled call: the number of updates, and the learning rate."""
-        return ops.cast(buffers[0][0], "int32"), buffers[0][1]
+    def _split(self, buffers: list[Tensor], library: Any) -> dict[Path, Tensor]:
+        arrays: dict[Path, Tensor] = {}
+        for shapes, buffer in zip(self._shapes.values(), buffers, strict=False):
+            arrays |= zip(shapes, unflatten(buffer, shapes.values(), library), strict=True)
+        return {path: arrays[path] for path in self._dtypes}
 
-    def unpack(self, buffers: list[Tensor]) -> dict[Path, Tensor]:
-        """Inside the compiled call: the [K, B, ...] tensors."""
-        return dict(zip(self._on_device, buffers[len(self.buffers) :], strict=True)) | {
-            path: ops.reshape(column.within(buffers), column.shape)
-            for path, column in self._columns.items()
-        }
+    def unpack(self, arguments: list[Tensor]) -> tuple[Tensor, Tensor, dict[Path, Tensor]]:
+        """In the compiled call, return K, the learning rate and the [K, B, ...] tensors."""
+        updates, learning_rate = ops.cast(arguments[0][0], "int32"), arguments[0][1]
+        on_device = dict(zip(self._on_device, arguments[len(self._buffers) :], strict=True))
+        return updates, learning_rate, on_device | self._split(arguments, ops)
 
     def batch(self, unpacked: dict[Path, Tensor], index: Any) -> Batch:
-        """Inside the compiled call: one update's [B, ...] tensors."""
+        """In the compiled call, return one update's [B, ...] tensors."""
         values: dict[str, Any] = {}
         for path, tensor in unpacked.items():
             value = tensor[index]
-            if column := self._columns.get(path):
-                value = ops.cast(value, column.dtype)
+            if dtype := self._dtypes.get(path):
+                value = ops.cast(value, dtype)
             match path:
                 case (name,):
                     values[name] = value
+                case ("extras", name):
+                    values.setdefault("extras", {})[name] = value
                 case (name, "masks"):
                     values[name].masks = value
                 case (name, "frames", leaf):
@@ -113,4 +188,12 @@ def _arrays(batch: Batch) -> dict[Path, Array]:
                 arrays[name, "masks"] = value.masks
         elif value is not None:
             arrays[name,] = value
+    for name, array in batch.extras.items() if batch.extras else ():
+        is_numeric = hasattr(array, "dtype") and array.dtype.kind in "biuf"
+        if not is_numeric or array.shape[:2] != batch.actions.shape:
+            raise RunError(
+                f"A batch's extra `{name}` must be a NumPy array of numbers whose shape begins "
+                f"with {batch.actions.shape}, like that of the actions."
+            )
+        arrays["extras", name] = array
     return arrays

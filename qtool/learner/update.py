@@ -1,6 +1,6 @@
 """One gradient update, written once for both backends. A driver differentiates and repeats it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,146 +8,181 @@ import keras
 from keras import ops
 
 from qtool.experience.records import Batch, Observations
-from qtool.learner.bundle import Bundle
-from qtool.learner.model import Models, with_noise
-from qtool.learner.optimizer import is_elementwise
+from qtool.learner.model import Inputs, Models, with_noise
+from qtool.learner.packing import FlatParams
 from qtool.plugin.agent import Agent
 from qtool.plugin.base import Tensor
+
+Outputs = dict[str, Tensor]
+
+# These treat each element alone, so packing weights together does not change their step.
+_ELEMENTWISE_OPTIMIZERS = {"Adam", "Adamax", "AdamW", "Nadam", "Lion", "RMSprop", "SGD"}
+_ELEMENTWISE_OPTIMIZERS |= {"Adadelta", "Adagrad", "Ftrl"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class UpdateRules:
-    """What an update does beside the optimizer's step."""
+    """The settings for what an update does besides the optimizer's step."""
 
     target_sync_updates: int
     target_tau: float = 1.0
     average_tau: float = 1.0
     clip_value: float | None = None
     batches_normalised: int = 0
-    """How many batches the normalisers' starting statistics are worth."""
+    """The input normalisers' initial statistics count as much as this many batches."""
+
+
+class WeightCopy:
+    """A second set of values for some weights: the target network, or a moving average."""
+
+    def __init__(self, weights: Iterable[Any], flat: FlatParams) -> None:
+        self.weights = list(weights)
+        self.originals = flat.storages(self.weights)
+        self.variables = [
+            keras.Variable(v.numpy(), dtype=v.dtype, trainable=False) for v in self.originals
+        ]
+        self._copies = dict(zip(map(id, self.originals), self.variables, strict=True))
+
+    def of(self, storage: Any) -> Any:
+        """Return the copy of a storage variable, or the variable itself if it has no copy."""
+        return self._copies.get(id(storage), storage)
 
 
 class Update:
     """The loss, the optimizer's step and the target's sync, and every variable that they touch."""
 
     def __init__(self, models: Models, agent: Agent, optimizer: Any, rules: UpdateRules) -> None:
-        model, self._normalisers = models.whole, models.normalisers
-        self._model, self._agent, self._optimizer = model, agent, optimizer
-        self._rules = rules
-        learned = {id(v): v for layer in (model, *agent.extra_layers()) for v in layer.variables}
-        self.trainable = [variable for variable in learned.values() if variable.trainable]
-        self.bundle = bundle = Bundle(self.trainable if is_elementwise(optimizer) else ())
-        optimizer.build(bundle.holders(self.trainable))
-        # The target is the same layers with other values: moving statistics too, but not seeds.
-        # Only the statistics of the observations are shared, so that both see the same numbers.
-        statistics = [n.layer for n in self._normalisers] + [c.layer for c in models.centrings]
+        self._model, self._normalisers, self._noise = models.whole, models.normalisers, models.noise
+        self._agent, self.optimizer, self._rules = agent, optimizer, rules
+        self.layers = [self._model, *agent.extra_layers()]
+        self.weights = list({id(v): v for layer in self.layers for v in layer.variables}.values())
+        """All the layers' variables, including moving statistics and dropout seeds."""
+        self.trainable = [variable for variable in self.weights if variable.trainable]
+        is_elementwise = builtin_name(optimizer) in _ELEMENTWISE_OPTIMIZERS
+        self.flat = flat = FlatParams(self.trainable if is_elementwise else ())
+        optimizer.build(flat.storages(self.trainable))
+        # The target network is the same layers with other weights and moving statistics. It shares
+        # their seeds, and the statistics of the observations, so that both see the same inputs.
+        statistics = [n.layer for n in models.normalisers] + [c.layer for c in models.centerings]
         shared = {id(v) for layer in statistics for v in layer.weights}
-        self._followed = bundle.holders(
-            v for v in model.weights if rules.target_sync_updates and id(v) not in shared
-        )
-        self.target = list(map(_copy, self._followed))
-        self._averaged = bundle.holders(models.q.trainable_weights if rules.average_tau < 1 else ())
-        self._averages = {id(v): _copy(v) for v in self._averaged}
-        self._noise = models.noise
-        self._seeds = keras.random.SeedGenerator() if self._noise else None
+        copied = [v for v in self._model.weights if id(v) not in shared]
+        self.target = WeightCopy(copied if rules.target_sync_updates else (), flat)
+        self.average = WeightCopy(models.q.trainable_weights if rules.average_tau < 1 else (), flat)
+        """The weights that act and are saved. Without averaging, `of` gives the online ones."""
+        self.noise_seeds = keras.random.SeedGenerator() if self._noise else None
         self.variables = [
-            *bundle.holders(learned.values()),
-            *self.target,
-            *self._averages.values(),
+            *flat.storages(self.weights),
+            *self.target.variables,
+            *self.average.variables,
             *optimizer.variables,
-            *([self._seeds.state] if self._seeds else []),
+            *([self.noise_seeds.state] if self.noise_seeds else []),
         ]
-        """All that an update changes. The bundle's members are not among them: its vector is."""
+        """All that an update changes, with the packed weights as their one storage variable."""
         self.metric_names: list[str] = []
         """Known once `loss` has been traced."""
 
-    def acting(self, holder: Any) -> Any:
-        """The variable whose value acts, and is saved, in this one's place."""
-        return self._averages.get(id(holder), holder)
+    def target_syncs(self) -> Tensor:
+        """Count the target network's syncs so far."""
+        return ops.floor_divide(self.optimizer.iterations, self._rules.target_sync_updates)
 
-    def syncs(self) -> Tensor:
-        """How many the target has had."""
-        return ops.floor_divide(self._optimizer.iterations, self._rules.target_sync_updates)
+    def loss(self, batch: Batch, precomputed: Outputs | None) -> tuple[Tensor, Tensor]:
+        """Return the loss, and a report [B + M]: each sample's error, then each metric's mean.
 
-    def loss(self, batch: Batch, foreseen: dict[str, Tensor] | None) -> tuple[Tensor, Tensor]:
-        """What to descend, and a report [B + M]: each sample's error, then each metric's mean.
-
-        `foreseen` is what the target gives at the successors, if that is known already.
+        `precomputed` is the target network's output for the batch's successors, if that is known.
         """
+        successors = batch.successors
 
-        def target(observations: Observations, training: bool = False) -> dict[str, Tensor]:
-            if foreseen and observations is batch.successors and not training:
-                return dict(foreseen)
+        def target(observations: Observations, training: bool = False) -> Outputs:
+            if precomputed and observations is successors and not training:
+                return dict(precomputed)
             return self.target_outputs(observations, training)
 
-        self._track_observations(batch.observations)
-        verdict = self._agent.loss(batch, self._online, target)
-        weights = ops.ones_like(verdict.losses) if batch.weights is None else batch.weights
-        loss = ops.mean(weights * verdict.losses)
+        self._update_normalisers(batch.observations)
+        result = self._agent.loss(batch, self._online_outputs, target)
+        weights = ops.ones_like(result.losses) if batch.weights is None else batch.weights
+        loss = ops.mean(weights * result.losses)
         loss += sum(v.regularizer(v) for v in self.trainable if v.regularizer)
         used = ops.cast(weights > 0, "float32")
         shares = used / ops.maximum(ops.sum(used), 1)
-        means = [ops.sum(shares * ops.cast(m, "float32")) for m in verdict.metrics.values()]
-        self.metric_names = [
-            "loss",
-            *("plugin_loss" if n == "loss" else n for n in verdict.metrics),
-        ]
-        return loss, ops.concatenate([verdict.errors, ops.stack([loss, *means])])
+        means = [ops.sum(shares * ops.cast(m, "float32")) for m in result.metrics.values()]
+        self.metric_names = ["loss", *("plugin_loss" if n == "loss" else n for n in result.metrics)]
+        return loss, ops.concatenate([result.errors, ops.stack([loss, *means])])
 
     def apply(self, gradients: list[Tensor], learning_rate: Tensor) -> None:
-        gradients = self.bundle.join(self.trainable, gradients)
-        if limit := self._rules.clip_value:  # Keras would not clip by both value and norm
+        """Take the optimizer's step, and then update the target network and the moving average."""
+        gradients = self.flat.join(self.trainable, gradients)
+        if limit := self._rules.clip_value:  # Keras refuses to clip by both value and norm
             gradients = [ops.clip(gradient, -limit, limit) for gradient in gradients]
-        self._optimizer.learning_rate = learning_rate
-        self._optimizer.apply(gradients, self.bundle.holders(self.trainable))
+        self.optimizer.learning_rate = learning_rate
+        self.optimizer.apply(gradients, self.flat.storages(self.trainable))
         if self._rules.target_sync_updates:
             self._sync_target()
-        for online in self._averaged:
-            average = self.acting(online)
+        for average, online in zip(self.average.variables, self.average.originals, strict=True):
             average.assign(average.value + self._rules.average_tau * (online.value - average.value))
 
     def _sync_target(self) -> None:
         interval, tau = self._rules.target_sync_updates, self._rules.target_tau
-        is_due = ops.equal(ops.mod(self._optimizer.iterations, interval), 0)
-        for target, online in zip(self.target, self._followed, strict=True):
+        is_due = ops.equal(ops.mod(self.optimizer.iterations, interval), 0)
+        for target, online in zip(self.target.variables, self.target.originals, strict=True):
             moved = online.value
             if tau < 1 and keras.backend.is_float_dtype(target.dtype):
                 moved = target.value + tau * (online.value - target.value)
             target.assign(ops.where(is_due, moved, target.value))
 
-    def _track_observations(self, observations: Observations) -> None:
-        """Keep the mean and the variance of all that has been sampled so far."""
+    def _update_normalisers(self, observations: Observations) -> None:
+        """Add a batch to the running mean and variance of all observations sampled so far."""
         for normaliser in self._normalisers:
-            earlier = (
-                ops.cast(self._optimizer.iterations, "float32") + self._rules.batches_normalised
-            )
-            numbers, share = normaliser.its_input(observations.frames), 1 / (earlier + 1)
+            seen = ops.cast(self.optimizer.iterations, "float32") + self._rules.batches_normalised
+            numbers, share = normaliser.input_model(observations.frames), 1 / (seen + 1)
             mean, variance = normaliser.layer.moving_mean, normaliser.layer.moving_variance
             shift = ops.mean(numbers, axis=0) - mean
             within = (1 - share) * variance.value + share * ops.var(numbers, axis=0)
             variance.assign(within + share * (1 - share) * ops.square(shift))
             mean.assign(mean.value + share * shift)
 
-    def _online(self, observations: Observations, training: bool = False) -> dict[str, Tensor]:
+    def _online_outputs(self, observations: Observations, training: bool = False) -> Outputs:
         return self._model(self._inputs(observations), training=training)
 
-    def target_outputs(
-        self, observations: Observations, training: bool = False
-    ) -> dict[str, Tensor]:
-        targets = {id(v): target for v, target in zip(self._followed, self.target, strict=True)}
+    def target_outputs(self, observations: Observations, training: bool = False) -> Outputs:
         variables = self._model.variables
-        values = self.bundle.split(variables, lambda holder: targets.get(id(holder), holder).value)
-        inputs = self._inputs(observations)  # out here, where the seed moves on for good
+        values = self.flat.split(variables, lambda storage: self.target.of(storage).value)
+        inputs = self._inputs(observations)  # outside the scope, which would undo the seed's step
         with keras.StatelessScope(list(zip(variables, values, strict=True))):
             outputs = self._model(inputs, training=training)
         return {name: ops.stop_gradient(output) for name, output in outputs.items()}
 
-    def _inputs(self, observations: Observations) -> Mapping[str, Tensor]:
+    def _inputs(self, observations: Observations) -> Inputs:
         def draw(size: int) -> Tensor:
-            return keras.random.normal((size,), seed=self._seeds)
+            return keras.random.normal((size,), seed=self.noise_seeds)
 
         return with_noise(observations.frames, self._noise, draw, ops)
 
 
-def _copy(variable: Any) -> Any:
-    return keras.Variable(variable.numpy(), dtype=variable.dtype, trainable=False)
+class PrecomputedTargets:
+    """The target network's outputs for the [K, B] successors of all the updates in one call.
+
+    One large matrix product uses the CPU's threads better than K small ones do.
+    """
+
+    def __init__(self, update: Update, successors: Observations) -> None:
+        self._update, self._syncs = update, update.target_syncs()
+        leading = next(iter(successors.frames.values())).shape[:2]
+        rows = {name: ops.reshape(a, (-1, *a.shape[2:])) for name, a in successors.frames.items()}
+        self._outputs = {
+            name: ops.reshape(output, (*leading, *output.shape[1:]))
+            for name, output in update.target_outputs(Observations(frames=rows)).items()
+        }
+
+    def at(self, index: Tensor, successors: Observations) -> Outputs:
+        """Return one update's outputs, computed again if the target network has synced since."""
+        return ops.cond(
+            ops.equal(self._update.target_syncs(), self._syncs),
+            lambda: {name: outputs[index] for name, outputs in self._outputs.items()},
+            lambda: self._update.target_outputs(successors),
+        )
+
+
+def builtin_name(optimizer: Any) -> str:
+    """Return the name of the Keras class that `make_optimizer` was given; "" for a user's class."""
+    kind = type(optimizer).__bases__[0]
+    return kind.__name__ if kind is getattr(keras.optimizers, kind.__name__, None) else ""

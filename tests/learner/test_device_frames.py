@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 
 import qtool
+from qtool.learner.backends import driver_class
 from qtool_plugins.replay.uniform import Uniform
 from tests.helpers import QUICK, env, make_loop, outcome
 from tests.play import Played
 
 pytestmark = pytest.mark.skipif(keras.backend.backend() != "jax", reason="only JAX keeps frames")
-PICTURES = {
+IMAGES = {
     "env": {"id": env("Spot"), "kwargs": {"shape": [8, 6]}, "count": 3, "history": 2},
     "network": {"kind": "cnn", "convolutions": [[2, 2, 2]], "hidden": []},
     "replay.capacity": 90,
@@ -22,14 +23,14 @@ PICTURES = {
 
 @pytest.fixture
 def room(monkeypatch):
-    from qtool.learner import device_frames
+    from qtool.learner.backends import jax_driver
 
-    return lambda size: monkeypatch.setattr(device_frames, "room_for_frames", lambda: size)
+    return lambda size: monkeypatch.setattr(jax_driver, "room_for_frames", lambda: size)
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_copy_follows_the_ring_however_seldom_it_is_asked(seed):
-    from qtool.learner.device_frames import DeviceFrames
+    from qtool.learner.backends.jax_driver import DeviceFrames
 
     played = Played(seed, Uniform, {})
     ring = played.replay.ring
@@ -44,8 +45,8 @@ def test_the_copy_follows_the_ring_however_seldom_it_is_asked(seed):
     "replay", ["uniform", pytest.param("lambda_cache", marks=pytest.mark.slow)]
 )
 def test_a_run_on_it_resumes_to_the_same_result_as_one_without(room, monkeypatch, replay):
-    monkeypatch.setattr("qtool.learner.learner.gpu_name", lambda: "Stand-in")  # so K is above 1
-    overrides = PICTURES | {"replay.kind": replay}
+    monkeypatch.setattr(driver_class(), "gpu_name", lambda *_: "Stand-in")  # so K is above 1
+    overrides = IMAGES | {"replay.kind": replay}
     assert qtool.train(QUICK, out="host", overrides=overrides, quiet=True).device == "Stand-in"
     room(10**6)
     qtool.train(QUICK, out="device", overrides=overrides | {"train.steps": 150}, quiet=True)
@@ -59,5 +60,5 @@ def test_a_run_on_it_resumes_to_the_same_result_as_one_without(room, monkeypatch
 )
 def test_it_is_used_if_it_fits(room, recwarn, size, changes, is_used):
     room(size)
-    assert make_loop(PICTURES | changes).trainer.replay.ring.is_on_device == is_used
+    assert make_loop(IMAGES | changes).trainer.replay.ring.is_on_device == is_used
     assert any("no room" in str(warning.message) for warning in recwarn) == (size < 96 * 48)

@@ -16,7 +16,7 @@ from qtool_plugins.agents.dqn import Dqn
 from qtool_plugins.agents.quantile import Iqn, Quantile
 from qtool_plugins.networks.dense import Linear, Mlp
 from tests.helpers import advance, make_loop
-from tests.learner.test_update import SETUP, make_learner, random_batch
+from tests.learner.test_update import SETUP, call, make_learner, random_batch
 
 RNG = np.random.default_rng(0)
 FRAMES = {"observation": np.float32(RNG.normal(size=(5, 4)))}
@@ -46,20 +46,20 @@ def test_a_noisy_layer_is_a_dense_one_with_factorised_noise_on_its_weights():
     (kernel, bias), (kernel_sigma, bias_sigma) = means.get_weights(), sigmas.get_weights()
     expected = FRAMES["observation"] @ (kernel + kernel_sigma * np.outer(before, after))
     np.testing.assert_allclose(
-        models.acting(inputs), expected + bias + bias_sigma * after, atol=1e-5
+        call(models.acting, inputs), expected + bias + bias_sigma * after, atol=1e-5
     )
     np.testing.assert_allclose(
-        models.q(FRAMES["observation"]), FRAMES["observation"] @ kernel + bias, atol=1e-5
+        call(models.q, FRAMES["observation"]), FRAMES["observation"] @ kernel + bias, atol=1e-5
     )
 
 
 def test_iqns_levels_are_uniform_and_without_noise_the_middles():
     models, frames = models_of(Linear, Iqn), {"observation": np.zeros((200, 4), np.float32)}
-    levels = np.array(models.whole(noisy(models, frames))["levels"])
+    levels = np.array(call(models.whole, noisy(models, frames))["levels"])
     assert stats.kstest(levels.ravel(), "uniform").statistic < 0.004
     assert levels.std(axis=0) == pytest.approx(np.full(32, 12**-0.5 / 32), rel=0.2)
     silent = with_noise(frames, models.noise, lambda n: np.zeros(n, np.float32), np)
-    np.testing.assert_allclose(models.whole(silent)["levels"][0], np.arange(0.5, 32) / 32)
+    np.testing.assert_allclose(call(models.whole, silent)["levels"][0], np.arange(0.5, 32) / 32)
 
 
 @pytest.mark.parametrize("agent", [Dqn, C51, Quantile, Iqn])
@@ -69,8 +69,8 @@ def test_every_head_acts_in_numpy_as_in_keras(agent):
     models.q.save("q.keras")
     loaded, inputs = keras.saving.load_model("q.keras"), noisy(models)
     for model, given, expected in [
-        (models.acting, inputs, models.acting(inputs)),
-        (loaded, FRAMES, models.q(FRAMES["observation"])),
+        (models.acting, inputs, call(models.acting, inputs)),
+        (loaded, FRAMES, call(models.q, FRAMES["observation"])),
     ]:
         q_values = translate(model, lambda variable: variable.numpy())(given)
         assert q_values.dtype == np.float32

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
-from qtool.learner.encoder import encode, make_inputs
 from qtool.learner.forward import Untranslatable, translate
-from qtool.learner.model import build_models
+from qtool.learner.model import build_models, encode, make_inputs
 from qtool.plugin import Setup, Spaces
 from qtool.recipe.tables import NetworkTable
 from qtool_plugins.agents.dqn import Dqn
 from qtool_plugins.networks.dense import Mlp, MlpOptions
 from tests.envs import Composed
+from tests.learner.test_update import call
 
 ACTIVATIONS = get_args(MlpOptions.model_fields["activation"].annotation)
 
@@ -44,7 +44,7 @@ def test_every_dense_network_on_every_kind_of_leaf(activation):
         frames = {name: array.reshape(3, 2, *array.shape[1:]) for name, array in frames.items()}
     q_values = in_numpy(model)(frames)
     assert q_values.dtype == np.float32
-    np.testing.assert_allclose(q_values, model(frames), rtol=1e-4, atol=1e-4)
+    np.testing.assert_allclose(q_values, call(model, frames), rtol=1e-4, atol=1e-4)
 
 
 class Dense(keras.layers.Dense):
@@ -86,8 +86,8 @@ def test_what_is_not_understood_is_left_to_keras(unknown):
 def test_the_encoder_by_worked_examples(space, observation, features):
     found = Spaces.from_gymnasium(space, spaces.Discrete(2))
     inputs = make_inputs(found.leaves, history=1)
-    encoded = encode(inputs, found.leaves, None, NetworkTable()).features
+    encoded = encode(inputs, found.leaves, None, NetworkTable())[0]
     model = keras.Model(inputs, keras.layers.Activation(None)(encoded))
     frames = found.stack([found.read(observation)])
-    np.testing.assert_allclose(model(frames)[0], features, atol=1e-6)
+    np.testing.assert_allclose(call(model, frames)[0], features, atol=1e-6)
     np.testing.assert_allclose(in_numpy(model)(frames)[0], features, atol=1e-6)

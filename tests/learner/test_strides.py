@@ -2,7 +2,8 @@ import keras
 import numpy as np
 import pytest
 
-from qtool.learner.strides import unstride
+from qtool.learner.backends.xla_cpu import unstride
+from tests.learner.test_update import call
 
 
 @pytest.mark.parametrize(
@@ -16,12 +17,14 @@ from qtool.learner.strides import unstride
         ((9, 9, 2), {"kernel_size": 4, "strides": 2, "padding": "same"}, False),
     ],
 )
-def test_a_convolution_gives_what_keras_gives_and_stays_stock(shape, settings, is_rewritten):
-    layer = keras.layers.Conv2D(5, **settings)
+def test_a_convolution_gives_what_keras_gives_and_keeps_its_config(shape, settings, is_rewritten):
+    layer = keras.layers.Conv2D(5, kernel_initializer="zeros", **settings)
     model = keras.Sequential([keras.Input(shape), layer])
-    pictures = np.float32(np.random.default_rng(0).normal(size=(3, *shape)))
-    expected, config = np.asarray(model(pictures)), model.get_config()
+    rng = np.random.default_rng(0)
+    model.set_weights([rng.normal(0, 0.1, weight.shape) for weight in model.weights])
+    images = np.float32(rng.normal(size=(3, *shape)))
+    expected, config = call(model, images), model.get_config()
     unstride(model)
     assert ("convolution_op" in vars(layer)) == is_rewritten
-    np.testing.assert_allclose(model(pictures), expected, atol=1e-5)
+    np.testing.assert_allclose(call(model, images), expected, atol=1e-5)
     assert model.get_config() == config

@@ -1,18 +1,19 @@
 """The compiled update, against Q-learning written out in NumPy."""
 
+import random
 from dataclasses import replace
+from functools import partial
 
 import keras
 import numpy as np
 import pytest
 from gymnasium import spaces
 
-from qtool.acting.environments import concatenate
+from qtool.learner.assembly import make_optimizer
 from qtool.learner.learner import Learner
 from qtool.learner.model import build_models
-from qtool.learner.optimizer import make_optimizer
 from qtool.learner.update import UpdateRules
-from qtool.plugin import Batch, InputError, Loss, Network, Observations, RunError, Setup, Spaces
+from qtool.plugin import Batch, Loss, Network, Observations, RunError, Setup, Spaces
 from qtool.recipe.kinds import OPTIMIZERS
 from qtool.recipe.tables import NetworkTable
 from qtool_plugins.agents.dqn import Dqn, DqnOptions
@@ -24,13 +25,35 @@ SPACES = Spaces.from_gymnasium(spaces.Box(-np.inf, np.inf, (FEATURES,)), spaces.
 SETUP = Setup(spaces=SPACES, rng=np.random.default_rng(0))
 
 
+def call(model, inputs):
+    """Call a model as it is at present. JAX compiles that once, instead of once for every op."""
+    if keras.backend.backend() != "jax":
+        return model(inputs)
+    import jax
+
+    return jax.jit(lambda inputs: model(inputs))(inputs)
+
+
+def seeded(seed=0):
+    return replace(SETUP, rng=np.random.default_rng(seed))
+
+
 def make_learner(
-    *, network=None, agent=None, sync=3, fused=4, clip_norm=None, rules=None, kind="SGD", **options
+    *,
+    network=None,
+    agent=None,
+    sync=3,
+    fused=4,
+    clip_norm=None,
+    rules=None,
+    kind="SGD",
+    optimizer=None,
+    **options,
 ):
-    network = network or Linear(LinearOptions(bias=False, initializer="he_normal"), SETUP)
+    network = network or Linear(LinearOptions(bias=False, initializer="glorot_uniform"), seeded())
     agent = agent or Dqn(DqnOptions(**options), SETUP)
     models = build_models(SETUP, network, agent, NetworkTable())
-    optimizer = make_optimizer(kind, learning_rate=1.0, global_clipnorm=clip_norm)
+    optimizer = optimizer or make_optimizer(kind, learning_rate=1.0, global_clipnorm=clip_norm)
     return Learner(
         models,
         agent,
@@ -109,16 +132,23 @@ def test_fused_updates_match_the_definition(double, loss, sync, fused, clip_norm
     np.testing.assert_allclose(learner.q_model().get_weights()[0], kernel, atol=1e-4)
 
 
-@pytest.mark.parametrize("sync", [4, 7])
-def test_foreseen_targets_are_those_of_single_updates(sync):
+def single_updates(batch):
+    for k in range(len(batch.actions)):
+        arrays = {n: getattr(batch, n)[[k]] for n in ("actions", "weights", "rewards", "discounts")}
+        observations, successors = batch.observations.take([k]), batch.successors.take([k])
+        yield Batch(observations=observations, successors=successors, **arrays)
+
+
+@pytest.mark.parametrize("sync", [pytest.param(4, marks=pytest.mark.slow), 7])
+def test_precomputed_targets_are_those_of_single_updates(sync):
     def errors(fused):
-        wide = Mlp(MlpOptions(hidden=[200, 200]), replace(SETUP, rng=np.random.default_rng(0)))
+        wide = Mlp(MlpOptions(hidden=[200, 200]), seeded())
         learner = make_learner(network=wide, sync=sync, fused=fused, double=True)
-        assert learner._may_foresee == (fused > 1)
+        assert learner._may_precompute_targets == (fused > 1)
         rng, found = np.random.default_rng(0), []
         for updates in (4, 3, 4, 4, 2):
-            singles = [random_batch(rng, 1) for _ in range(updates)]
-            batches = [concatenate(singles)] if fused > 1 else singles
+            whole = random_batch(rng, updates)
+            batches = [whole] if fused > 1 else single_updates(whole)
             found += [learner.update(batch, 0.05) for batch in batches]
         return np.concatenate(found)
 
@@ -126,7 +156,7 @@ def test_foreseen_targets_are_those_of_single_updates(sync):
 
 
 def test_advantage_learning_and_a_cap_on_values_match_their_definitions():
-    learner = make_learner(advantage=0.25, max_value=0.3, sync=100)
+    learner = make_learner(advantage=0.25, max_value=0.3, sync=100, fused=1)
     batch, kernel = random_batch(np.random.default_rng(2), 1), learner.q_model().get_weights()[0]
     now, then = (
         np.where(o.masks[0], o.frames["observation"][0] @ kernel, -np.inf).max(axis=1)
@@ -145,8 +175,8 @@ def test_the_average_of_the_weights_acts_and_is_saved_but_is_not_learned_from(ac
             return keras.layers.Activation(activation)(inputs)
 
     def learner_with(rules):
-        keras.utils.set_random_seed(0)
-        return make_learner(network=Wrapped(None, SETUP), rules=rules)
+        random.seed(0)  # Keras's initializers take their seeds from it
+        return make_learner(network=Wrapped(None, SETUP), fused=1, rules=rules)
 
     plain, averaging = learner_with({}), learner_with({"average_tau": 0.2})
     rng, average = np.random.default_rng(0), plain.q_model().get_weights()
@@ -163,7 +193,7 @@ def test_the_average_of_the_weights_acts_and_is_saved_but_is_not_learned_from(ac
 
 
 def test_finished_targets_and_the_metrics_of_the_used_rows():
-    learner = make_learner(network=Linear(LinearOptions(), SETUP), loss="huber")
+    learner = make_learner(network=Linear(LinearOptions(), SETUP), fused=1, loss="huber")
     batch = random_batch(np.random.default_rng(0), 1)
     targets = np.float32([[0.5, -3, 9, 9, 9, 9, 9, 9]])
     weights = np.float32([[1, 1, 0, 0, 0, 0, 0, 0]])
@@ -242,56 +272,23 @@ def test_an_agents_own_layers_learn_but_stay_out_of_the_q_model():
 
 
 class Uneven(Network):
-    """Small weights, a matrix too large for the bundle, a constrained one, and one that is set."""
+    """Small weights, a matrix too large to be packed, a constrained one, and one that is set."""
 
     def body(self, encoded):
-        first = keras.layers.SpectralNormalization(keras.layers.Dense(140, "tanh"))
-        wide = keras.layers.Dense(140, "tanh")(first(encoded))
-        return keras.layers.Dense(5, kernel_constraint=keras.constraints.MaxNorm(0.5))(wide)
+        dense = partial(keras.layers.Dense, kernel_initializer=self.draw)
+        first = keras.layers.SpectralNormalization(dense(140, "tanh"))
+        wide = dense(140, "tanh")(first(encoded))
+        return dense(5, kernel_constraint=keras.constraints.MaxNorm(0.5))(wide)
 
-
-@pytest.mark.parametrize(
-    "kind",
-    [
-        name if name in ("Adam", "Lamb") else pytest.param(name, marks=pytest.mark.slow)
-        for name in OPTIMIZERS
-    ],
-)
-def test_bundled_weights_learn_as_they_would_one_by_one(kind, monkeypatch):
-    def weights_after_updates():
-        keras.utils.set_random_seed(0)
-        network, rules = Uneven(None, SETUP), {"target_tau": 0.5, "average_tau": 0.5}
-        learner = make_learner(network=network, kind=kind, fused=1, clip_norm=0.5, rules=rules)
-        rng = np.random.default_rng(0)
-        for _ in range(7):
-            learner.update(random_batch(rng, 1), 0.01)
-        return learner.q_model().get_weights(), len(learner._bundle.members)
-
-    bundled, members = weights_after_updates()
-    assert members == (0 if kind in ("Adafactor", "Lamb", "Muon", "ScheduleFreeAdamW") else 6)
-    monkeypatch.setattr("qtool.learner.update.is_elementwise", lambda optimizer: False)
-    for together, alone in zip(bundled, weights_after_updates()[0], strict=True):
-        np.testing.assert_allclose(together, alone, atol=1e-4)
-
-
-def test_a_state_is_refused_by_a_network_of_as_many_weights_in_other_shapes():
-    class Two(Network):
-        def body(self, encoded):
-            for units in self.options:
-                encoded = keras.layers.Dense(units, use_bias=False)(encoded)
-            return encoded
-
-    one, other = (make_learner(network=Two(units, SETUP)) for units in ([2, 4], [5, 1]))
-    assert one.q_model().count_params() == other.q_model().count_params()
-    one.set_state(one.get_state())
-    with pytest.raises(InputError, match="other weights"):
-        other.set_state(one.get_state())
+    def draw(self, shape, dtype):
+        """Draw in NumPy, as JAX would compile its generator for every shape."""
+        return self.setup.rng.normal(0, 0.1, shape).astype(dtype)
 
 
 class Convolutional(Network):
     def body(self, encoded):
         signal = keras.layers.Reshape((FEATURES, 1))(encoded)
-        return keras.layers.Flatten()(keras.layers.Conv1D(2, 2)(signal))
+        return keras.layers.Flatten()(keras.layers.Conv1D(2, 2, kernel_initializer="ones")(signal))
 
 
 def test_convolutions_are_never_put_in_a_compiled_loop():
@@ -309,7 +306,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_is_never_saved():
 @pytest.mark.parametrize(
     "name",
     [
-        name if name in ("AdamW", "RMSprop") else pytest.param(name, marks=pytest.mark.slow)
+        name if name == "RMSprop" else pytest.param(name, marks=pytest.mark.slow)
         for name in OPTIMIZERS
     ],
 )

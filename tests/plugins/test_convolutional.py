@@ -6,6 +6,7 @@ import pytest
 from gymnasium import spaces
 
 import qtool
+from qtool.learner.backends import driver_class
 from qtool.learner.model import build_models
 from qtool.plugin import Setup, Spaces
 from qtool.recipe.tables import NetworkTable
@@ -101,7 +102,7 @@ def test_convolutions_learn_the_same_inside_the_compiled_loop_that_a_gpu_gets(mo
         )
 
     one_by_one = learned()
-    monkeypatch.setattr("qtool.learner.learner.gpu_name", lambda: "Stand-in")
+    monkeypatch.setattr(driver_class(), "gpu_name", lambda *_: "Stand-in")
     fused = learned()
     assert (one_by_one[0], fused[0]) == (1, 8)
     np.testing.assert_allclose(one_by_one[1], fused[1], atol=1e-4)

@@ -82,8 +82,7 @@ def test_updates_follow_the_cadence_with_any_number_of_copies(count, every, upda
     loop = make_loop({"network.kind": "linear"} | cadence)
     for _, _ in zip(range(160), loop.run(), strict=False):
         assert loop.progress.updates == max(loop.progress.steps - 50, 0) // every * updates
-    optimizer_steps = [v for v in loop.learner.get_state()["variables"] if v.dtype.kind == "i"]
-    assert optimizer_steps == [loop.progress.updates]
+    assert loop.learner.get_state()["optimizer"]["iteration"] == loop.progress.updates
 
 
 def test_the_warm_up_is_random_even_for_a_greedy_exploration():

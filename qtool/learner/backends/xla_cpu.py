@@ -1,8 +1,4 @@
-"""Strided convolutions, computed as unstrided ones on blocks of pixels.
-
-On a CPU, XLA takes the gradient of a convolution of stride s over a picture with zeros between
-the pixels, which is s² times the work. The layers, their weights and the checkpoint stay stock.
-"""
+"""Workarounds for convolutions, which XLA runs slowly on a CPU."""
 
 from functools import partial
 from typing import Any
@@ -10,15 +6,29 @@ from typing import Any
 import keras
 from keras import ops
 
+from qtool.learner.model import layers_in
 from qtool.plugin.base import Tensor
 
 
+def has_weight_above_rank_2(model: keras.Model) -> bool:
+    """Guess whether a model has convolutions, which take about ten times as long inside a loop.
+
+    Attention layers count too. A more exact rule would change such networks' results.
+    """
+    return any(len(weight.shape) > 2 for weight in model.weights)
+
+
 def unstride(model: keras.Model) -> None:
-    for layer in filter(_tiles_its_input, model._flatten_layers()):
+    """Compute each convolution of stride s as an unstrided one on blocks of s × s pixels.
+
+    XLA computes the strided gradient on an image with zeros between the pixels, which is s² times
+    the work. The layers' classes, their weights and the checkpoint do not change.
+    """
+    for layer in filter(_stride_divides_kernel, layers_in([model])):
         layer.convolution_op = partial(_convolve_blocks, stride=layer.strides[0])
 
 
-def _tiles_its_input(layer: Any) -> bool:
+def _stride_divides_kernel(layer: Any) -> bool:
     if type(layer) is not keras.layers.Conv2D:
         return False
     stride = layer.strides[0]

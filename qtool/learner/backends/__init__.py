@@ -1,0 +1,17 @@
+"""All that differs between the backends: a driver for each, and workarounds for XLA."""
+
+from qtool.backend import choose_backend
+from qtool.learner.backends.driver import Driver
+
+
+def driver_class() -> type[Driver]:
+    """Import the driver of the backend that Keras runs on."""
+    match choose_backend(None):
+        case "jax":
+            from qtool.learner.backends.jax_driver import JaxDriver
+
+            return JaxDriver
+        case "tensorflow":
+            from qtool.learner.backends.tensorflow_driver import TensorFlowDriver
+
+            return TensorFlowDriver

@@ -1,0 +1,188 @@
+"""The update as a pure function of the variables' values, and what a backend must add to run it."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from qtool.experience.records import Array, Batch
+from qtool.experience.ring import Ring
+from qtool.learner.packing import Packer, flatten, unflatten
+from qtool.learner.update import Outputs, PrecomputedTargets, Update
+from qtool.plugin.base import Tensor
+
+Values = list[Tensor]
+"""One tensor for each of the update's variables."""
+Step = Callable[[Tensor, Values], tuple[Values, Tensor]]
+"""Maps an update's index and the values before it to the values after it and its report."""
+Function = Callable[..., Sequence[Tensor]]
+
+_MAX_JOINED_SIZE = 2**17  # copying a larger variable costs more than another argument does
+
+
+class Driver(ABC):
+    """Compiles and runs an update, and holds the current values of its variables.
+
+    Each argument of a call costs time, so the small variables are joined into one vector per
+    dtype. The Keras variables are out of date until `write_variables`.
+    """
+
+    _joined: list[Tensor]
+
+    def __init__(self, update: Update, q_model: keras.Model) -> None:
+        self._update, self._q_model, self._variables = update, q_model, update.variables
+        self._index = {id(variable): index for index, variable in enumerate(self._variables)}
+        self._large: list[int] = []
+        self._small: dict[str, list[int]] = {}
+        """The indexes of the small variables, by dtype."""
+        for index, variable in enumerate(self._variables):
+            if math.prod(variable.shape) > _MAX_JOINED_SIZE:
+                self._large.append(index)
+            else:
+                self._small.setdefault(variable.dtype, []).append(index)
+        self._forwards: dict[object, Function] = {}
+        self.read_variables()
+
+    @staticmethod
+    @abstractmethod
+    def gpu_name() -> str | None:
+        """Return the name of the GPU that the backend has chosen, or None on a CPU."""
+
+    @staticmethod
+    def optimizer_mixin() -> type | None:
+        """Return a base class that optimizers need on this backend, if there is one."""
+        return None
+
+    def keep_frames_on_device(self, ring: Ring) -> None:  # noqa: B027
+        """Copy the replay buffer's frames to the GPU, if the backend can gather batches there."""
+
+    @abstractmethod
+    def _compile(self, function: Function, examples: Values, *, is_wide: bool = False) -> Function:
+        """Compile for arguments like the examples. `is_wide`: it has large matrix products."""
+
+    @abstractmethod
+    def _gradients(self, function: Callable[[Values], Any], at: Values) -> tuple[Values, Any]:
+        """Return the gradients of a function's first result, and its second result."""
+
+    @abstractmethod
+    def _loop(self, step: Step, values: Values, times: Tensor, most: int) -> tuple[Values, Tensor]:
+        """Repeat a step in a compiled loop. Return the last values and the reports, [most, ...]."""
+
+    def compile(
+        self,
+        packer: Packer,
+        example: list[Tensor],
+        *,
+        fused_updates: int,
+        returned: Sequence[Any],
+        precomputes_targets: bool,
+    ) -> Callable[[list[Tensor]], Array]:
+        """Compile a function that makes up to K updates from packed batches like the example.
+
+        It returns one flat vector: the new values of the `returned` variables, then K reports.
+        """
+
+        def learn(*arguments: Tensor) -> list[Tensor]:
+            values, packed = self._split(arguments), list(arguments[len(self._joined) :])
+            updates, learning_rate, unpacked = packer.unpack(packed)
+            targets = None
+            if precomputes_targets and (ahead := packer.batch(unpacked, slice(None)).successors):
+                with _scope(self._variables, values):
+                    targets = PrecomputedTargets(self._update, ahead)
+
+            def step(index: Tensor, values: Values) -> tuple[Values, Tensor]:
+                batch, precomputed = packer.batch(unpacked, index), None
+                if targets and batch.successors:
+                    with _scope(self._variables, values):
+                        precomputed = targets.at(index, batch.successors)
+                return self._step(values, batch, precomputed, learning_rate)
+
+            if fused_updates == 1:
+                values, reports = step(0, values)
+            else:
+                values, reports = self._loop(step, values, updates, fused_updates)
+            wanted = [values[self._index[id(variable)]] for variable in returned]
+            return [*self._join(values, ops), flatten([*wanted, reports])]
+
+        compiled = self._compile(learn, [*self._joined, *example], is_wide=precomputes_targets)
+
+        def call(packed: list[Tensor]) -> Array:
+            *self._joined, result = compiled(*self._joined, *packed)
+            return np.asarray(result)
+
+        return call
+
+    def _step(
+        self, values: Values, batch: Batch, precomputed: Outputs | None, learning_rate: Tensor
+    ) -> tuple[Values, Tensor]:
+        trainable, flat = self._update.trainable, self._update.flat
+
+        def loss_of(weights: Values) -> tuple[Tensor, tuple[Values, Tensor]]:
+            scope = _scope([*self._variables, *trainable], [*values, *weights])
+            with scope, flat.keeping_assignments(scope):
+                loss, report = self._update.loss(batch, precomputed)
+            return loss, (list(map(scope.get_current_value, self._variables)), report)
+
+        weights = flat.split(trainable, lambda storage: values[self._index[id(storage)]])
+        gradients, (after_loss, report) = self._gradients(loss_of, weights)
+        return self._apply(after_loss, gradients, learning_rate), report
+
+    def _apply(self, values: Values, gradients: Values, learning_rate: Tensor) -> Values:
+        """Return the values after the optimizer's step."""
+        with _scope(self._variables, values) as scope:
+            self._update.apply(gradients, learning_rate)
+        return list(map(scope.get_current_value, self._variables))
+
+    def forward(self, frames: Mapping[str, Array]) -> Array:
+        """Return Q-values from the compiled model. Each new number of rows compiles again."""
+        arguments = [*self._joined, *frames.values()]
+        kind = tuple((name, array.shape, array.dtype) for name, array in frames.items())
+        if kind not in self._forwards:
+            self._forwards[kind] = self._compile(partial(self._forward, list(frames)), arguments)
+        return np.asarray(self._forwards[kind](*arguments)[0])
+
+    def _forward(self, names: list[str], *arguments: Tensor) -> list[Tensor]:
+        model, flat, average = self._q_model, self._update.flat, self._update.average
+        values = self._split(arguments)
+        frames = dict(zip(names, arguments[len(self._joined) :], strict=True))
+        weights = flat.split(model.variables, lambda s: values[self._index[id(average.of(s))]])
+        with _scope(model.variables, weights):
+            return [model(frames if isinstance(model.input, dict) else frames[model.input.name])]
+
+    def write_variables(self) -> None:
+        """Assign the current values to the Keras variables."""
+        values, flat = self._split(list(map(np.array, self._joined)), np), self._update.flat
+        values += flat.split(flat.members, lambda storage: values[self._index[id(storage)]], np)
+        for variable, value in zip([*self._variables, *flat.members], values, strict=True):
+            variable.assign(self._to_device(value))
+
+    def read_variables(self) -> None:
+        """Take the Keras variables' values as the current ones."""
+        joined = self._join([variable.numpy() for variable in self._variables], np)
+        self._joined = [self._to_device(array) for array in joined]
+
+    def _to_device(self, array: Array) -> Tensor:
+        return ops.convert_to_tensor(array)
+
+    def _join(self, values: Values, library: Any) -> list[Tensor]:
+        """Return each large value as it is, and then a vector of the small ones for each dtype."""
+        vectors = (flatten([values[i] for i in group], library) for group in self._small.values())
+        return [*(values[index] for index in self._large), *vectors]
+
+    def _split(self, joined: Sequence[Tensor], library: Any = ops) -> Values:
+        """Undo `_join`, and ignore any further tensors."""
+        values = dict(zip(self._large, joined, strict=False))
+        for group, vector in zip(self._small.values(), joined[len(self._large) :], strict=False):
+            shapes = [self._variables[index].shape for index in group]
+            values |= zip(group, unflatten(vector, shapes, library), strict=True)
+        return [values[index] for index in range(len(values))]
+
+
+def _scope(variables: Sequence[Any], values: Sequence[Tensor]) -> Any:
+    """Make a scope in which the variables have these values. Of two for one, the later counts."""
+    return keras.StatelessScope(list(zip(variables, values, strict=True)))

@@ -1,0 +1,110 @@
+"""Compiling, differentiating and looping on JAX, and keeping frames on its GPU."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import numpy as jnp
+
+from qtool.errors import warn
+from qtool.experience.records import Array
+from qtool.experience.ring import Ring, gather_frames_with
+from qtool.learner.backends.driver import Driver, Function, Step, Values
+from qtool.plugin.base import Tensor
+
+# For small networks XLA should run ops one after another: waking its threads costs more than an op.
+_SEQUENTIAL = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
+# Use YNNPACK only for sums, as Eigen is better at sharing a large matrix product among threads.
+_EIGEN = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
+_MEMORY_SHARE_FOR_FRAMES = 0.6  # the rest is for the network and its batches
+_MAX_FRAMES_PER_TRANSFER = 4096
+
+
+class JaxDriver(Driver):
+    @staticmethod
+    def gpu_name() -> str | None:
+        device = jax.devices()[0]
+        return None if device.platform == "cpu" else device.device_kind
+
+    def keep_frames_on_device(self, ring: Ring) -> None:
+        if not (room := room_for_frames()):
+            return
+        if (needed := sum(frames.nbytes for frames in ring.frames.values())) <= room:
+            with suppress(jax.errors.JaxRuntimeError):  # other programs may be using the memory
+                gather_frames_with(ring, DeviceFrames(ring).take)
+                return
+        warn(
+            f"The GPU has no room for the replay buffer's {needed / 1e9:.1f} GB of frames, so each "
+            "batch is copied there, which is slower. Lower replay.capacity, or set "
+            "replay.on_device = false."
+        )
+
+    def _compile(self, function: Function, examples: Values, *, is_wide: bool = False) -> Function:
+        lowered = jax.jit(function).lower(*examples)
+        try:
+            return lowered.compile(_SEQUENTIAL | (_EIGEN if is_wide else {}))
+        except jax.errors.JaxRuntimeError:  # this version of XLA does not know an option
+            return lowered.compile()
+
+    def _gradients(self, function: Callable[[Values], Any], at: Values) -> tuple[Values, Any]:
+        return jax.grad(function, has_aux=True)(at)
+
+    def _loop(self, step: Step, values: Values, times: Tensor, most: int) -> tuple[Values, Tensor]:
+        jitted = jax.jit(step)  # so that `eval_shape` and the loop share one trace
+
+        def collect(index: Tensor, carry: tuple[Values, Tensor]) -> tuple[Values, Tensor]:
+            values, report = jitted(index, carry[0])
+            return values, carry[1].at[index].set(report)
+
+        first = jnp.int32(0)
+        empty = jnp.zeros((most, *jitted.eval_shape(first, values)[1].shape))
+        return jax.lax.fori_loop(first, times, collect, (values, empty))
+
+    def _to_device(self, array: Array) -> Tensor:
+        return jax.device_put(array)  # `convert_to_tensor` would compile once for every shape
+
+
+def room_for_frames() -> int:
+    """Return the bytes of GPU memory that frames may take: 0 on a CPU."""
+    limit = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 0)
+    return int(_MEMORY_SHARE_FOR_FRAMES * limit)
+
+
+class DeviceFrames:
+    """A copy of a ring's frames on the GPU, to which each new frame is sent once."""
+
+    def __init__(self, ring: Ring) -> None:
+        self._ring = ring
+        self._frames = {name: jnp.zeros(a.shape, a.dtype) for name, a in ring.frames.items()}
+        jax.block_until_ready(self._frames)
+        self._sent = np.arange(ring.count)
+        """[N]: the ring's cursors when frames were last sent."""
+
+    def take(self, slots: Array) -> dict[str, Tensor]:
+        if (self._sent != self._ring.cursors).any():
+            self._send_new_frames()
+        return _take(self._frames, slots)
+
+    def _send_new_frames(self) -> None:
+        ring = self._ring
+        # The last frame sent is sent again, since an episode's first frame may have replaced it.
+        ends = ring.cursors + ring.count
+        slots = ring.between(np.maximum(self._sent, ends - ring.size), ends)
+        for start in range(0, len(slots), _MAX_FRAMES_PER_TRANSFER):
+            part = slots[start : start + _MAX_FRAMES_PER_TRANSFER]
+            part = np.resize(part, 1 << (len(part) - 1).bit_length())  # few shapes to compile
+            self._frames = _put(self._frames, part, {n: a[part] for n, a in ring.frames.items()})
+        self._sent = ring.cursors.copy()
+
+
+@jax.jit  # type: ignore[untyped-decorator]
+def _take(frames: dict[str, Tensor], slots: Tensor) -> dict[str, Tensor]:
+    return {name: array[slots] for name, array in frames.items()}
+
+
+@partial(jax.jit, donate_argnums=0)  # in place: there is no room for a second copy
+def _put(frames: dict[str, Tensor], slots: Tensor, rows: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: array.at[slots].set(rows[name]) for name, array in frames.items()}

@@ -5,9 +5,8 @@ from typing import Self
 
 import numpy as np
 
-from qtool.experience.leaf import Leaf
 from qtool.experience.records import Array, Observations, State, View
-from qtool.experience.spaces import Spaces, greedy_actions, random_actions
+from qtool.experience.spaces import Leaf, Spaces, greedy_actions, random_actions
 from qtool.plugin.base import QFunction
 
 Policy = Callable[[View, QFunction], Array]

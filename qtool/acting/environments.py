@@ -18,7 +18,15 @@ from typing import Any
 import numpy as np
 import psutil
 
-from qtool.errors import InputError, MissingPackage, QtoolError, QtoolWarning, RunError, warn
+from qtool.errors import (
+    InputError,
+    MissingPackage,
+    QtoolError,
+    QtoolWarning,
+    RunError,
+    describe_error,
+    warn,
+)
 from qtool.experience.records import Array, Progress, State, Steps, View
 from qtool.plugin.environment import Environment, EnvironmentSetup
 from qtool.recipe.reader import read_for_evaluation
@@ -26,7 +34,6 @@ from qtool.recipe.recipe import Choice
 from qtool.recipe.sources import Source
 from qtool.recipe.tables import EnvTable
 from qtool.seeds import get_globals, seed_globals, set_globals
-from qtool.tracebacks import describe
 
 _SECONDS_TO_CLOSE = 2.0
 _SENDABLE = (int, float, str, np.generic, np.ndarray)
@@ -209,7 +216,11 @@ def serve() -> None:
                 except (Exception, SystemExit) as raised:
                     if os.environ.get("QTOOL_TRACEBACK"):
                         raise
-                    error = raised if isinstance(raised, QtoolError) else RunError(describe(raised))
+                    error = (
+                        raised
+                        if isinstance(raised, QtoolError)
+                        else RunError(describe_error(raised))
+                    )
             messages = [str(w.message) for w in caught if w.category is QtoolWarning]
             pickle.dump((result, error, messages), answers)
             answers.flush()

@@ -4,7 +4,7 @@ import math
 import os
 from typing import Any
 
-from qtool.advice import findings
+from qtool.advice import checkup
 from qtool.advice.probe import Probe
 from qtool.recipe.inline import inline_toml
 from qtool.training.preflight import memory_limit
@@ -73,14 +73,14 @@ def _write(line: Line) -> str:
 
 def _env(found: Probe) -> list[Line]:
     lines: list[Line] = [("count", _ENVIRONMENTS, "parallel environments")]
-    if found.seconds_per_step > findings.SLOW_STEP_SECONDS:
+    if found.seconds_per_step > checkup.SLOW_STEP_SECONDS:
         why = f"processes, as a step takes {1000 * found.seconds_per_step:.1f} ms"
         lines.append(("workers", min(os.cpu_count() or 1, _ENVIRONMENTS), why))
-    if findings.lacks_a_step_limit(found):
+    if checkup.lacks_a_step_limit(found):
         typical = len(found.rewards) / len(found.returns) if len(found.returns) > 1 else 100
         limit = int(float(f"{max(10 * typical, 200):.0e}"))
         lines.append(("max_episode_steps", limit, "a guess: the environment has no limit itself"))
-    if (scale := findings.fitting_scale(found.rewards)) != 1:
+    if (scale := checkup.fitting_scale(found.rewards)) != 1:
         lines.append(("reward_scale", scale, "brings rewards near 1, for learning only"))
     if found.solved_return is not None:
         lines.append(("success_return", found.solved_return, "what the table counts as a success"))
@@ -98,7 +98,7 @@ def _network(found: Probe, *, is_table: bool, has_images: bool) -> list[Line]:
         ("hidden", [128] if has_images else [64, 64], ""),
         ("layer_norm", True, "steadies learning"),
     ]
-    if findings.badly_scaled(found):
+    if checkup.badly_scaled(found):
         lines.append(("normalize_inputs", True, "the space's bounds do not give the scale"))
     return lines
 

@@ -22,7 +22,7 @@ def _complete_recipe(incomplete: str) -> list[str]:
     return [*shipped_recipes(), *files]
 
 
-def _complete_assignment(incomplete: str) -> list[str]:
+def complete_assignment(incomplete: str) -> list[str]:
     """Complete KEY=VALUE without reading the recipe, which could run the user's code."""
     with warnings.catch_warnings(action="ignore"):
         values = _values_by_key()
@@ -65,7 +65,7 @@ def count(text: str, most: int = 1_000_000) -> Any:
 
 def setting(text: str, metavar: str = "KEY=VALUE", flag: str = "--set") -> Any:
     """Declare a flag that takes a recipe key and a value."""
-    return typer.Option(flag, metavar=metavar, help=text, autocompletion=_complete_assignment)
+    return typer.Option(flag, metavar=metavar, help=text, autocompletion=complete_assignment)
 
 
 def recipe(text: str, metavar: str = "RECIPE") -> Any:

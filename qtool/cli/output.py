@@ -15,9 +15,8 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from qtool.errors import InputError
+from qtool.errors import InputError, describe_error, is_from_the_user
 from qtool.extras import shell_line
-from qtool.tracebacks import describe, is_from_the_user
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ def command(*, as_json: bool) -> Iterator[Output]:
             is_closed = is_closed and not (notes or is_from_the_user(error))
             if is_closed or os.environ.get("QTOOL_TRACEBACK"):
                 raise
-            _report("error", "red", "\n".join([describe(error), *notes]))
+            _report("error", "red", "\n".join([describe_error(error), *notes]))
             raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
 
 

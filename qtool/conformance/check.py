@@ -7,8 +7,7 @@ from unittest import SkipTest
 
 import numpy as np
 
-from qtool.errors import MissingPackage, QtoolWarning
-from qtool.tracebacks import describe
+from qtool.errors import MissingPackage, QtoolWarning, describe_error
 
 
 class Check:
@@ -33,7 +32,7 @@ class Check:
             except MissingPackage as error:
                 raise SkipTest(str(error)) from error
             except (Exception, SystemExit) as error:
-                raise Failure(describe(error)) from error
+                raise Failure(describe_error(error)) from error
 
 
 class Failure(AssertionError):

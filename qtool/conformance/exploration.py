@@ -9,9 +9,8 @@ import numpy as np
 from qtool.conformance import task
 from qtool.conformance.check import expect, expect_array
 from qtool.conformance.harness import STEPS, NumpyHarness, PluginUnderTest, expect_metrics
-from qtool.errors import InputError
+from qtool.errors import InputError, describe_error
 from qtool.experience.records import Array, Observations, Steps, View
-from qtool.tracebacks import describe
 
 _BEST = 1
 
@@ -57,7 +56,11 @@ class _Exploring(NumpyHarness):
             bonus = self.plugin.observe(steps, self.progress)
         except Exception as error:
             fix = "Let `observe` do without what `act` keeps: in the warm-up it alone is called"
-            expect(self.progress.steps > self.setup.warmup_steps, describe(error).rstrip("."), fix)
+            expect(
+                self.progress.steps > self.setup.warmup_steps,
+                describe_error(error).rstrip("."),
+                fix,
+            )
             raise
         if bonus is not None:
             bonus = np.array(bonus, float)

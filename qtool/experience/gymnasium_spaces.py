@@ -7,9 +7,8 @@ import numpy as np
 from gymnasium import spaces
 
 from qtool.errors import InputError
-from qtool.experience.leaf import LARGEST_FINITE_BOUND, Leaf
 from qtool.experience.records import Array
-from qtool.experience.spaces import Actions
+from qtool.experience.spaces import LARGEST_FINITE_BOUND, Actions, Leaf
 
 MAX_ACTIONS = 4096
 MAX_CATEGORIES = 2**20

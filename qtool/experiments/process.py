@@ -19,7 +19,7 @@ import psutil
 from rich.console import Console
 
 from qtool.backend import allow_lean_imports
-from qtool.errors import Diverged, QtoolWarning
+from qtool.errors import Diverged, QtoolWarning, describe_error
 from qtool.experiments.jobs import OUTCOME, OUTPUT, Job, OnProgress, Outcome
 from qtool.recipe.reader import read_tables
 from qtool.recipe.sources import from_overrides
@@ -27,7 +27,6 @@ from qtool.runs.atomic import writing
 from qtool.runs.folder import RunFolder
 from qtool.runs.scoring import score_checkpoint
 from qtool.runs.signals import SIGNALS, is_stopping
-from qtool.tracebacks import describe
 from qtool.training import launch
 
 _POLL_SECONDS = 0.5
@@ -146,7 +145,7 @@ def serve() -> None:
             outcome = _train_and_score(job)
         except (Exception, SystemExit) as error:
             traceback.print_exc()
-            message = describe(error).partition("\nSet QTOOL_TRACEBACK")[0]
+            message = describe_error(error).partition("\nSet QTOOL_TRACEBACK")[0]
             outcome = Outcome(error=message, has_diverged=isinstance(error, Diverged))
     if outcome:
         ours = (str(w.message) for w in caught if w.category is QtoolWarning)

@@ -8,8 +8,8 @@ import numpy as np
 
 from qtool.backend import choose_backend, prepare_for_keras, start_keras
 from qtool.errors import InputError, warn
-from qtool.experience.leaf import Leaf
 from qtool.experience.records import Array
+from qtool.experience.spaces import Leaf
 from qtool.extras import require_packages
 from qtool.runs import checkpoint
 from qtool.runs.atomic import check_can_write, replacing

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol, TypeAlias
 
 from qtool.experience.records import Array, Batch, Observations
-from qtool.plugin.base import Metric, Tensor
-from qtool.plugin.layered import Layered
+from qtool.plugin.base import Layered, Metric, Tensor
 
 OutputLayer: TypeAlias = Callable[[Tensor, int], Tensor]
 """The network's `output` method: it maps features and a count per action to [B, A × count]."""

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from qtool.experience.spaces import Spaces
-from qtool.plugin.base import Tensor
-from qtool.plugin.layered import Layered
+from qtool.plugin.base import Layered, Tensor
 
 _SMALL_SIDE = 12
 

@@ -23,7 +23,7 @@ from qtool.plugin.base import Setup
 from qtool.plugin.environment import Environment
 from qtool.recipe.recipe import Recipe
 from qtool.runs.formatting import gigabytes
-from qtool.runs.warm_start import weights_to_start_from
+from qtool.runs.loading import weights_to_start_from
 from qtool.training.transforms import RandomShift, reward_transforms
 
 PROGRAM_BYTES = 10**9

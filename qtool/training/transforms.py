@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from qtool.errors import InputError
-from qtool.experience.leaf import SMALLEST_IMAGE_SIDE, Leaf
 from qtool.experience.records import Array, Batch, Observations, Steps
+from qtool.experience.spaces import SMALLEST_IMAGE_SIDE, Leaf
 from qtool.recipe.recipe import Choice
 from qtool.recipe.tables import EnvTable
 

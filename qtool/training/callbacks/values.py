@@ -6,9 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from qtool.acting.actor import Policy
-from qtool.experience.leaf import Leaf
 from qtool.experience.records import Array, Observations, View
-from qtool.experience.spaces import greedy_actions
+from qtool.experience.spaces import Leaf, greedy_actions
 from qtool.plugin.base import QFunction
 from qtool.plugin.environment import Environment
 from qtool.runs.atomic import replacing

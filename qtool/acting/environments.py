@@ -27,8 +27,7 @@ from qtool.errors import (
     describe_error,
     warn,
 )
-from qtool.experience.records import Array, Progress, State, Steps, View
-from qtool.plugin.environment import Environment, EnvironmentSetup
+from qtool.plugin import Array, Environment, EnvironmentSetup, Progress, State, Steps, View
 from qtool.recipe.reader import read_for_evaluation
 from qtool.recipe.recipe import Choice
 from qtool.recipe.sources import Source

@@ -8,9 +8,8 @@ import numpy as np
 from qtool.acting.actor import Actor, Policy
 from qtool.acting.rollout import Rollout, info_numbers
 from qtool.errors import warn
-from qtool.experience.records import Episode, Score, Steps
-from qtool.plugin.base import QFunction
-from qtool.plugin.environment import Environment
+from qtool.experience.records import Score
+from qtool.plugin import Environment, Episode, QFunction, Steps
 from qtool.recipe.tables import EnvTable
 
 StepListener = Callable[[Steps], None]

@@ -10,8 +10,7 @@ import numpy as np
 
 from qtool.acting.actor import Actor
 from qtool.errors import RunError
-from qtool.experience.records import Array, Episode, Observations, Progress, State, Steps
-from qtool.plugin.environment import Environment
+from qtool.plugin import Array, Environment, Episode, Observations, Progress, State, Steps
 
 _FEW_NUMBERS = 32  # Python sums this many in less time than one NumPy call takes
 _LARGEST_INFO_NUMBER = 1e300  # so that their sums stay finite

@@ -13,9 +13,7 @@ from qtool.acting.actor import Actor
 from qtool.acting.environments import make_environment
 from qtool.acting.rollout import Rollout
 from qtool.errors import QtoolWarning
-from qtool.experience.records import Array, Observations
-from qtool.experience.spaces import Spaces
-from qtool.plugin.environment import Environment
+from qtool.plugin import Array, Environment, Observations, Spaces
 from qtool.recipe.recipe import Choice
 from qtool.recipe.tables import EnvTable
 

@@ -19,8 +19,7 @@ from qtool.cli.output import command, command_line
 from qtool.cli.recipes import check, init, recipes, schema
 from qtool.cli.training import resume, train
 from qtool.errors import warn
-from qtool.plugin.environment import Environment
-from qtool.plugin.options import Options
+from qtool.plugin import Environment, Options
 from qtool.recipe.reader import read_recipe
 
 

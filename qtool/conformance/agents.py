@@ -13,9 +13,7 @@ from qtool.conformance import task
 from qtool.conformance.check import expect
 from qtool.conformance.harness import PluginUnderTest, expect_metrics
 from qtool.conformance.training import Training, checkpoint, expect_to_learn
-from qtool.experience.records import Batch, Observations, Progress
-from qtool.plugin.agent import Loss
-from qtool.plugin.base import Tensor
+from qtool.plugin import Batch, Loss, Observations, Progress, Tensor
 from qtool.private_apis import without_importing_tensorflow
 from qtool.recipe.recipe import Recipe
 from qtool.training.preflight import reset_and_describe

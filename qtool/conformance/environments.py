@@ -12,8 +12,7 @@ from qtool.acting.environments import make_environment
 from qtool.acting.rollout import Rollout
 from qtool.conformance.check import are_equal, expect, expect_array
 from qtool.conformance.harness import Harness, PluginUnderTest, expect_metrics
-from qtool.experience.records import Array, Observations, Progress, State, Steps, View
-from qtool.experience.spaces import Spaces
+from qtool.plugin import Array, Observations, Progress, Spaces, State, Steps, View
 
 _ROUNDS, _MOST_ROUNDS = 100, 5000
 _FIELDS = {

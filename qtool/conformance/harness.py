@@ -20,9 +20,7 @@ from qtool.acting.rollout import Rollout, count_steps
 from qtool.conformance import task
 from qtool.conformance.check import Failure, are_equal, expect
 from qtool.errors import InputError, MissingPackage
-from qtool.experience.records import Array, Observations, Progress, State, Steps, View
-from qtool.plugin import registry
-from qtool.plugin.base import QFunction
+from qtool.plugin import Array, Observations, Progress, QFunction, State, Steps, View, registry
 from qtool.plugin.options import describe
 from qtool.recipe.kinds import SLOTS
 from qtool.recipe.reader import read_sources, read_tables

@@ -14,8 +14,7 @@ from tempfile import mkdtemp
 
 from qtool.conformance.check import expect
 from qtool.errors import InputError, suggest
-from qtool.plugin import registry
-from qtool.plugin.hooks import API_VERSION
+from qtool.plugin import API_VERSION, registry
 
 _IMPORTS_KERAS = """
 import sys

@@ -12,8 +12,7 @@ from qtool.conformance import task
 from qtool.conformance.check import expect, expect_array
 from qtool.conformance.harness import STEPS, NumpyHarness, PluginUnderTest, expect_metrics
 from qtool.errors import InputError
-from qtool.experience.records import Array, Batch, Observations, State, Steps, View
-from qtool.experience.spaces import greedy_actions
+from qtool.plugin import Array, Batch, Observations, State, Steps, View, greedy_actions
 from qtool.training.timing import chunks, updates_by
 
 _EPSILON, _RATE, _FUSED_UPDATES = 0.2, 0.2, 5

@@ -14,8 +14,7 @@ from qtool.conformance import task
 from qtool.conformance.check import Failure, expect
 from qtool.conformance.harness import STEPS, Harness, PluginUnderTest
 from qtool.errors import Diverged
-from qtool.experience.records import Array, Observations, State
-from qtool.experience.spaces import Spaces
+from qtool.plugin import Array, Observations, Spaces, State
 from qtool.private_apis import without_importing_tensorflow
 from qtool.recipe.recipe import Recipe
 from qtool.runs.loading import check_that_it_can_be_stored, load_model

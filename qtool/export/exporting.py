@@ -8,9 +8,8 @@ import numpy as np
 
 from qtool.backend import choose_backend, prepare_for_keras, start_keras
 from qtool.errors import InputError, warn
-from qtool.experience.records import Array
-from qtool.experience.spaces import Leaf
 from qtool.extras import require_packages
+from qtool.plugin import Array, Leaf
 from qtool.runs import checkpoint
 from qtool.runs.atomic import check_can_write, replacing
 from qtool.runs.loading import Consent, import_own_layers, load_model

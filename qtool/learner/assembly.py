@@ -12,9 +12,7 @@ from qtool.learner.learner import Learner
 from qtool.learner.model import build_models
 from qtool.learner.state import RecordsSlots
 from qtool.learner.update import UpdateRules
-from qtool.plugin.agent import Agent
-from qtool.plugin.base import Setup
-from qtool.plugin.network import Network
+from qtool.plugin import Agent, Network, Setup
 from qtool.recipe.recipe import Choice, Recipe
 from qtool.recipe.tables import OptimizerTable
 

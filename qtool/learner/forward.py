@@ -10,8 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from qtool.experience.records import Array
-from qtool.plugin.base import QFunction
+from qtool.plugin import Array, QFunction
 
 Forward = Callable[[Mapping[str, Array]], Array]
 Operation = Callable[..., Array]

@@ -8,16 +8,13 @@ import keras
 import numpy as np
 
 from qtool.errors import Diverged
-from qtool.experience.records import Array, Batch, Observations, State
-from qtool.experience.ring import Ring
 from qtool.learner import state as named
 from qtool.learner.backends import driver_class, xla_cpu
 from qtool.learner.forward import Untranslatable, padded_to_a_power_of_two, translate
 from qtool.learner.model import Models, with_noise
 from qtool.learner.packing import Packer, flatten, unflatten
 from qtool.learner.update import Update, UpdateRules
-from qtool.plugin.agent import Agent
-from qtool.plugin.base import Tensor
+from qtool.plugin import Agent, Array, Batch, Observations, Ring, State, Tensor
 
 _MIN_WEIGHTS_TO_PRECOMPUTE = 2**15  # with fewer, compiling it costs more time than it saves
 _MAX_PRECOMPUTED_ROWS = 2**14  # the activations of all of them must be in memory at once

@@ -13,13 +13,9 @@ import numpy as np
 from keras import layers, ops
 
 from qtool.errors import InputError, warn
-from qtool.experience.records import Array
-from qtool.experience.ring import Ring
-from qtool.experience.spaces import Leaf
 from qtool.learner.packing import unflatten
-from qtool.plugin.agent import Agent
-from qtool.plugin.base import NoiseInput, Setup, Tensor, noise_inputs
-from qtool.plugin.network import Network
+from qtool.plugin import Agent, Array, Leaf, Network, Ring, Setup, Tensor
+from qtool.plugin.base import NoiseInput, noise_inputs
 from qtool.recipe.tables import NetworkTable
 
 Inputs = Mapping[str, Tensor]

@@ -13,8 +13,7 @@ import numpy as np
 from keras import ops
 
 from qtool.errors import RunError, warn
-from qtool.experience.records import Array, Batch, Observations
-from qtool.plugin.base import Tensor
+from qtool.plugin import Array, Batch, Observations, Tensor
 
 Path = tuple[str, ...]
 """Where an array is in a batch, such as ("successors", "masks")."""

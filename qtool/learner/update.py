@@ -7,11 +7,9 @@ from typing import Any
 import keras
 from keras import ops
 
-from qtool.experience.records import Batch, Observations
 from qtool.learner.model import Inputs, Models, with_noise
 from qtool.learner.packing import FlatParams
-from qtool.plugin.agent import Agent
-from qtool.plugin.base import Tensor
+from qtool.plugin import Agent, Batch, Observations, Tensor
 
 Outputs = dict[str, Tensor]
 

@@ -1,7 +1,6 @@
 """Lists the keys that a recipe can have, for the schema, shell completion and the manual."""
 
-from qtool.plugin import registry
-from qtool.plugin.options import Options
+from qtool.plugin import Options, registry
 from qtool.recipe.kinds import OPTIMIZERS, SLOTS, TABLES, optimizer_options
 from qtool.recipe.tables import EvalTable, TrainTable
 

@@ -7,8 +7,7 @@ from typing import Any, get_args
 from pydantic_core import ErrorDetails, ValidationError
 
 from qtool.errors import nearest, suggest
-from qtool.plugin import registry
-from qtool.plugin.options import Options
+from qtool.plugin import Options, registry
 from qtool.recipe.declarations import CORE
 from qtool.recipe.inline import brief_toml
 from qtool.recipe.kinds import TABLES

@@ -10,9 +10,8 @@ import tomli_w
 
 from qtool.backend import Backend
 from qtool.errors import InputError
-from qtool.plugin.base import Plan
-from qtool.plugin.callback import Callback
-from qtool.plugin.options import Options, describe, to_table
+from qtool.plugin import Callback, Options, Plan
+from qtool.plugin.options import describe, to_table
 from qtool.plugin.references import names_a_file
 from qtool.recipe import tables
 from qtool.recipe.kinds import SLOTS, Kind, without_our_name

@@ -6,9 +6,8 @@ from typing import Any, Self
 from pydantic import Field, NonNegativeFloat, ValidationInfo, field_validator, model_validator
 
 from qtool.backend import Backend
-from qtool.plugin.options import DEFAULT_RUN_STEPS, Count, Fraction, Options, StepCount, as_written
-from qtool.plugin.references import FilePath
-from qtool.plugin.schedule import Schedule
+from qtool.plugin import Count, FilePath, Fraction, Options, Schedule, StepCount, as_written
+from qtool.plugin.options import DEFAULT_RUN_STEPS
 
 MAX_SEED = 2**63 - 1
 ENV_ALIASES = {"num_envs": "count", "frame_stack": "history"}

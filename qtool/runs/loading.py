@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from qtool.errors import InputError, warn
-from qtool.experience.spaces import Spaces
-from qtool.plugin import references
-from qtool.plugin.references import anchor, import_reference, names_a_file, on_this_machine
+from qtool.plugin import Spaces, import_reference, references
+from qtool.plugin.references import anchor, names_a_file, on_this_machine
 from qtool.private_apis import without_importing_tensorflow
 from qtool.recipe.kinds import SLOTS
 from qtool.recipe.recipe import Recipe, changes_since

@@ -10,9 +10,8 @@ from qtool.acting.environments import make_environment
 from qtool.acting.evaluation import Evaluator, StepListener
 from qtool.backend import BACKENDS, choose_backend, is_installed, prepare_for_keras
 from qtool.errors import InputError
-from qtool.experience.records import Array, Score, Steps, View
-from qtool.plugin.base import QFunction
-from qtool.plugin.environment import Environment
+from qtool.experience.records import Score
+from qtool.plugin import Array, Environment, QFunction, Steps, View
 from qtool.recipe.reader import read_with_consent
 from qtool.recipe.sources import Source
 from qtool.runs import checkpoint

@@ -8,9 +8,7 @@ import numpy as np
 from qtool.acting.actor import Actor, greedy_policy
 from qtool.backend import choose_backend, prepare_for_keras, start_keras
 from qtool.errors import InputError, RunError
-from qtool.experience.records import Array, Observations, View
-from qtool.experience.spaces import Spaces
-from qtool.plugin.base import QFunction
+from qtool.plugin import Array, Observations, QFunction, Spaces, View
 from qtool.runs import checkpoint
 from qtool.runs.loading import import_own_layers, load_model
 

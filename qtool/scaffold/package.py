@@ -10,8 +10,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from qtool.errors import InputError, suggest
-from qtool.plugin import registry
-from qtool.plugin.hooks import API_VERSION
+from qtool.plugin import API_VERSION, registry
 from qtool.recipe.kinds import SLOTS, TABLES
 from qtool.runs.atomic import writing
 

@@ -11,10 +11,7 @@ from qtool.acting.actor import Actor, Policy, random_policy
 from qtool.acting.rollout import Rollout
 from qtool.backend import choose_backend, start_keras
 from qtool.errors import InputError
-from qtool.experience.records import Array, Progress, View
-from qtool.plugin.base import QFunction, Setup
-from qtool.plugin.environment import Environment
-from qtool.plugin.exploration import Exploration
+from qtool.plugin import Array, Environment, Exploration, Progress, QFunction, Setup, View
 from qtool.private_apis import without_importing_tensorflow
 from qtool.recipe.recipe import Recipe
 from qtool.runs.formatting import gigabytes

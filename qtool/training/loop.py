@@ -8,10 +8,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from qtool.acting.rollout import Rollout, count_steps
-from qtool.experience.records import Episode, Progress, State, Steps
-from qtool.plugin.base import Setup
-from qtool.plugin.environment import Environment
-from qtool.plugin.exploration import Exploration
+from qtool.plugin import Environment, Episode, Exploration, Progress, Setup, State, Steps
 from qtool.seeds import get_generators, set_generators
 from qtool.training.runner import Runner
 from qtool.training.timing import Stopwatch

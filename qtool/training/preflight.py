@@ -17,10 +17,8 @@ from qtool.acting.environments import make_environment
 from qtool.acting.evaluation import Evaluator
 from qtool.backend import choose_backend, prepare_for_keras
 from qtool.errors import InputError
-from qtool.experience.spaces import Spaces
 from qtool.extras import require_packages
-from qtool.plugin.base import Setup
-from qtool.plugin.environment import Environment
+from qtool.plugin import Environment, Setup, Spaces
 from qtool.recipe.recipe import Recipe
 from qtool.runs.formatting import gigabytes
 from qtool.runs.loading import weights_to_start_from

@@ -12,8 +12,7 @@ from rich.console import Console
 from qtool import seeds
 from qtool.acting.evaluation import Evaluator
 from qtool.errors import InputError, warn
-from qtool.experience.records import State
-from qtool.plugin.callback import Callback
+from qtool.plugin import Callback, State
 from qtool.recipe.recipe import Recipe
 from qtool.runs import checkpoint
 from qtool.runs.folder import RunFolder

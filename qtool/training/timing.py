@@ -4,8 +4,7 @@ import math
 from collections import defaultdict
 from time import perf_counter
 
-from qtool.experience.records import State
-from qtool.plugin.base import Plan
+from qtool.plugin import Plan, State
 
 
 def updates_by(plan: Plan, step: int) -> int:

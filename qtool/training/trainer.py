@@ -8,12 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from qtool.errors import warn
-from qtool.experience.records import Array, Progress, State
-from qtool.plugin.agent import Agent
-from qtool.plugin.base import Part, Plan
-from qtool.plugin.network import Network
-from qtool.plugin.replay import Replay
-from qtool.plugin.schedule import Schedule
+from qtool.plugin import Agent, Array, Network, Plan, Progress, Replay, Schedule, State
+from qtool.plugin.base import Part
 from qtool.seeds import get_generators, set_generators
 from qtool.training.timing import chunks
 from qtool.training.transforms import RandomShift

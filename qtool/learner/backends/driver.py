@@ -10,11 +10,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from qtool.experience.records import Array, Batch
-from qtool.experience.ring import Ring
 from qtool.learner.packing import Packer, flatten, unflatten
 from qtool.learner.update import Outputs, PrecomputedTargets, Update
-from qtool.plugin.base import Tensor
+from qtool.plugin import Array, Batch, Ring, Tensor
 
 Values = list[Tensor]
 """One tensor for each of the update's variables."""

@@ -10,10 +10,9 @@ import numpy as np
 from jax import numpy as jnp
 
 from qtool.errors import warn
-from qtool.experience.records import Array
-from qtool.experience.ring import Ring, gather_frames_with
+from qtool.experience.ring import gather_frames_with
 from qtool.learner.backends.driver import Driver, Function, Step, Values
-from qtool.plugin.base import Tensor
+from qtool.plugin import Array, Ring, Tensor
 
 # For small networks XLA should run ops one after another: waking its threads costs more than an op.
 _SEQUENTIAL = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}

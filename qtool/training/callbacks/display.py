@@ -15,9 +15,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from qtool.experience.records import Progress
-from qtool.plugin.base import Metric
-from qtool.plugin.callback import Callback
+from qtool.plugin import Callback, Metric, Progress
 from qtool.runs.formatting import duration, number, sparkline
 from qtool.runs.glossary import glossary_for
 from qtool.runs.result import Run

@@ -10,8 +10,7 @@ import numpy as np
 
 from qtool.acting.rollout import info_numbers
 from qtool.errors import RunError, warn
-from qtool.experience.records import Episode, Evaluation, State
-from qtool.plugin.callback import Callback
+from qtool.plugin import Callback, Episode, Evaluation, State
 from qtool.recipe.tables import TrainTable
 from qtool.runs import glossary
 from qtool.runs.folder import RunFolder

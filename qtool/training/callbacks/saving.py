@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING
 
 from qtool import seeds
 from qtool.errors import Diverged
-from qtool.experience.records import State
 from qtool.experience.spaces import spaces_to_json
-from qtool.plugin.callback import Callback
+from qtool.plugin import Callback, State
 from qtool.recipe.tables import TrainTable
 from qtool.runs import checkpoint
 from qtool.runs.atomic import WriteError

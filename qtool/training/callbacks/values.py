@@ -6,10 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from qtool.acting.actor import Policy
-from qtool.experience.records import Array, Observations, View
-from qtool.experience.spaces import Leaf, greedy_actions
-from qtool.plugin.base import QFunction
-from qtool.plugin.environment import Environment
+from qtool.plugin import Array, Environment, Leaf, Observations, QFunction, View, greedy_actions
 from qtool.runs.atomic import replacing
 
 MOST_POINTS = 250

@@ -33,7 +33,8 @@ def unflatten(vector: Tensor, shapes: Iterable[Sequence[int]], library: Any = op
     parts, end = [], 0
     for shape in shapes:
         start, end = end, end + math.prod(shape)
-        parts.append(library.reshape(vector[start:end], shape))
+        part = vector[start:end]  # NumPy's method is quicker than its function
+        parts.append(part.reshape(shape) if library is np else library.reshape(part, shape))
     return parts
 
 

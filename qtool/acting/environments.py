@@ -215,11 +215,8 @@ def serve() -> None:
                 except (Exception, SystemExit) as raised:
                     if os.environ.get("QTOOL_TRACEBACK"):
                         raise
-                    error = (
-                        raised
-                        if isinstance(raised, QtoolError)
-                        else RunError(describe_error(raised))
-                    )
+                    is_ours = isinstance(raised, QtoolError)
+                    error = raised if is_ours else RunError(describe_error(raised))
             messages = [str(w.message) for w in caught if w.category is QtoolWarning]
             pickle.dump((result, error, messages), answers)
             answers.flush()

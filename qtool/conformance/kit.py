@@ -8,15 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qtool.backend import choose_backend, if_keras_is_imported
-from qtool.conformance import (
-    agents,
-    callbacks,
-    environments,
-    exploration,
-    networks,
-    packages,
-    replay,
-)
+from qtool.conformance import callbacks, environments, exploration, models, packages, replay
 from qtool.conformance.check import Check
 from qtool.conformance.harness import CALLBACK_TABLE, PluginUnderTest, options
 from qtool.errors import InputError, QtoolWarning, suggest
@@ -27,10 +19,10 @@ from qtool.recipe.kinds import TABLES, slot_at
 
 _CHECKS: dict[str, Any] = {
     "env": environments.CHECKS,
-    "network": networks.CHECKS,
+    "network": models.NETWORK_CHECKS,
     "replay": replay.CHECKS,
     "exploration": exploration.CHECKS,
-    "agent": agents.CHECKS,
+    "agent": models.AGENT_CHECKS,
     "callbacks": callbacks.CHECKS,
 }
 
@@ -92,4 +84,4 @@ def _of_a_plugin(table: str, kind: str, plugin: Any, backend: str) -> Iterator[C
         label = f"{table} {kind.rpartition(':')[2]}"
         label += f" {brief_toml(dict(example))}" if example else ""
         for test in (options, *_CHECKS[table]):
-            yield Check(label, test.__name__, partial(test, subject))
+            yield Check(label, test.__name__.removeprefix(f"{table}_"), partial(test, subject))

@@ -271,15 +271,9 @@ class Session:
 
 
 def _check_intervals(name: str, callback: Callback) -> None:
-    keys = "every_steps", "every_episodes", "every_seconds"
-    for key in keys:
-        if not (
-            isinstance(interval := getattr(callback, key) or 0, int | float | np.number)
-            and interval >= 0
-        ):
-            raise InputError(
-                f"The callback {name} has {key} = {interval!r}. Give a number above 0."
-            )
-    has_interval = any(getattr(callback, key) for key in keys)
-    if type(callback).on_interval is not Callback.on_interval and not has_interval:
-        warn(f"`on_interval` of {name} is never called. Set its {' or '.join(keys)}.")
+    intervals = {f"every_{unit}": getattr(callback, f"every_{unit}") or 0 for unit in _Due._fields}
+    for key, value in intervals.items():
+        if not isinstance(value, int | float | np.number) or value < 0:
+            raise InputError(f"The callback {name} has {key} = {value!r}. Give a number above 0.")
+    if type(callback).on_interval is not Callback.on_interval and not any(intervals.values()):
+        warn(f"`on_interval` of {name} is never called. Set its {' or '.join(intervals)}.")

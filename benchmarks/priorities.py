@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 from benchmarks.commands import machine
-from qtool_plugins.replay.prioritized import SumTree
+from qtool_plugins.replay.transitions import SumTree
 
 CAPACITIES = (10_000, 1_000_000)
 BATCH = 64

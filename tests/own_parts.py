@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from qtool.plugin import EpsilonGreedy, Fraction, Options, Replay
-from qtool_plugins.agents.dqn import Dqn
+from qtool_plugins.agents import Dqn
 from qtool_plugins.environments.gymnasium import Gymnasium
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import qtool
 from qtool.learner.backends import driver_class
-from qtool_plugins.replay.uniform import Uniform
+from qtool_plugins.replay.transitions import Uniform
 from tests.helpers import QUICK, env, make_loop, outcome
 from tests.play import Played
 

@@ -11,10 +11,8 @@ from qtool.learner.forward import translate
 from qtool.learner.model import build_models, with_noise
 from qtool.plugin import Loss, Observations
 from qtool.recipe.tables import NetworkTable
-from qtool_plugins.agents.c51 import C51
-from qtool_plugins.agents.dqn import Dqn
-from qtool_plugins.agents.quantile import Iqn, Quantile
-from qtool_plugins.networks.dense import Linear, Mlp
+from qtool_plugins.agents import C51, Dqn, Iqn, Quantile
+from qtool_plugins.networks import Linear, Mlp
 from tests.helpers import advance, make_loop
 from tests.learner.test_update import SETUP, call, make_learner, random_batch
 

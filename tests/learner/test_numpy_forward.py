@@ -11,8 +11,8 @@ from qtool.learner.forward import Untranslatable, translate
 from qtool.learner.model import build_models, encode, make_inputs
 from qtool.plugin import Setup, Spaces
 from qtool.recipe.tables import NetworkTable
-from qtool_plugins.agents.dqn import Dqn
-from qtool_plugins.networks.dense import Mlp, MlpOptions
+from qtool_plugins.agents import Dqn
+from qtool_plugins.networks import Mlp, MlpOptions
 from tests.envs import Composed
 from tests.learner.test_update import call
 

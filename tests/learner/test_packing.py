@@ -9,7 +9,7 @@ import pytest
 from qtool.errors import QtoolWarning
 from qtool.learner.packing import Packer
 from qtool.plugin import Batch, Loss, Observations, RunError
-from qtool_plugins.agents.dqn import Dqn
+from qtool_plugins.agents import Dqn
 from tests.learner.test_update import SETUP, SIZE, make_learner, random_batch
 
 BATCH = random_batch(np.random.default_rng(0), 2)

@@ -15,8 +15,8 @@ from qtool.learner.model import build_models, layers_in
 from qtool.plugin import InputError, Network, Setup, Spaces
 from qtool.recipe.kinds import OPTIMIZERS
 from qtool.recipe.tables import NetworkTable
-from qtool_plugins.agents.dqn import Dqn
-from qtool_plugins.networks.dense import Mlp, MlpOptions
+from qtool_plugins.agents import Dqn
+from qtool_plugins.networks import Mlp, MlpOptions
 from tests.helpers import REPOSITORY
 from tests.learner.test_state import Unnamed, assert_close, train
 from tests.learner.test_update import SETUP, make_learner

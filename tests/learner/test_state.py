@@ -11,7 +11,7 @@ from qtool.learner.assembly import make_optimizer
 from qtool.plugin import InputError, Network
 from qtool.recipe.kinds import OPTIMIZERS
 from qtool.runs.state_store import StateStore
-from qtool_plugins.networks.dense import Mlp, MlpOptions
+from qtool_plugins.networks import Mlp, MlpOptions
 from tests.helpers import make_loop
 from tests.learner.test_update import SETUP, Auxiliary, Uneven, make_learner, random_batch, seeded
 from tests.promises.stored import RECIPE, RUNS

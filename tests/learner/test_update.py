@@ -16,8 +16,8 @@ from qtool.learner.update import UpdateRules
 from qtool.plugin import Batch, Loss, Network, Observations, RunError, Setup, Spaces
 from qtool.recipe.kinds import OPTIMIZERS
 from qtool.recipe.tables import NetworkTable
-from qtool_plugins.agents.dqn import Dqn, DqnOptions
-from qtool_plugins.networks.dense import Linear, LinearOptions, Mlp, MlpOptions
+from qtool_plugins.agents import Dqn, DqnOptions
+from qtool_plugins.networks import Linear, LinearOptions, Mlp, MlpOptions
 from tests.helpers import advance, make_loop
 
 FEATURES, ACTIONS, SIZE = 4, 3, 8

@@ -7,9 +7,7 @@ import pytest
 from keras import ops
 
 from qtool.plugin import Batch, Observations
-from qtool_plugins.agents.c51 import C51
-from qtool_plugins.agents.dqn import Dqn
-from qtool_plugins.agents.quantile import Iqn, Quantile
+from qtool_plugins.agents import C51, Dqn, Iqn, Quantile
 
 
 def tensor(values, dtype="float32"):

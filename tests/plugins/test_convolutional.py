@@ -10,8 +10,8 @@ from qtool.learner.backends import driver_class
 from qtool.learner.model import build_models
 from qtool.plugin import Setup, Spaces
 from qtool.recipe.tables import NetworkTable
-from qtool_plugins.agents.dqn import Dqn
-from qtool_plugins.networks.convolutional import Cnn, ImpalaCnn, NatureCnn
+from qtool_plugins.agents import Dqn
+from qtool_plugins.networks import Cnn, ImpalaCnn, NatureCnn
 from tests.helpers import QUICK, advance, env, make_loop
 
 SPOT = {"env.id": env("Spot"), "env.kwargs": {"shape": [8, 6]}, "optimizer.learning_rate": 3e-3}

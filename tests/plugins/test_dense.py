@@ -4,8 +4,7 @@ import pytest
 from gymnasium import spaces
 
 from qtool.plugin import Setup, Spaces
-from qtool_plugins.networks.convolutional import Cnn, CnnOptions
-from qtool_plugins.networks.dense import Linear, LinearOptions, Mlp, MlpOptions
+from qtool_plugins.networks import Cnn, CnnOptions, Linear, LinearOptions, Mlp, MlpOptions
 
 SPACES = Spaces.from_gymnasium(spaces.Discrete(1), spaces.Discrete(3))
 SETUP = Setup(spaces=SPACES, rng=np.random.default_rng(0))

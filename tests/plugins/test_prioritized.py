@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from qtool.plugin import Progress
-from qtool_plugins.replay.prioritized import Prioritized, SumTree
+from qtool_plugins.replay.transitions import Prioritized, SumTree
 from tests.play import Played
 
 LARGEST_SHARE = np.nextafter(1, 0)

@@ -107,7 +107,7 @@ def test_copies_may_skip_steps_and_an_exploration_may_add_a_bonus(install):
         import numpy as np
         from qtool.plugin import hookimpl
         from qtool_plugins.environments.gymnasium import Gymnasium
-        from qtool_plugins.exploration.epsilon import Linear
+        from qtool_plugins.exploration import Linear
 
         class Busy(Gymnasium):
             rng = np.random.default_rng(0)

@@ -1,9 +1,8 @@
 from qtool.plugin import Replay, hookimpl
 from qtool_plugins.replay.episodes import Episodes
-from qtool_plugins.replay.prioritized import Prioritized
 from qtool_plugins.replay.returns import LambdaCache, Rollout
 from qtool_plugins.replay.sweep import Sweep
-from qtool_plugins.replay.uniform import Uniform
+from qtool_plugins.replay.transitions import Prioritized, Uniform
 
 QTOOL_API = 1
 

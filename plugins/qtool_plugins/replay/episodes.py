@@ -15,13 +15,12 @@ from qtool.plugin import (
     Progress,
     QFunction,
     Replay,
-    Ring,
     Setup,
     State,
     StepCount,
     Steps,
 )
-from qtool_plugins.replay.uniform import UniformOptions
+from qtool_plugins.replay.transitions import UniformOptions
 
 _OPEN = np.iinfo(np.int64).max  # the end position of an unfinished episode
 
@@ -67,7 +66,10 @@ class Episodes(Replay):
 
     def __init__(self, options: EpisodesOptions, setup: Setup) -> None:
         super().__init__(options, setup)
-        self._index = EpisodeIndex(self.ring, options.recent_episodes)
+        self._spans = np.zeros((options.recent_episodes, 2), np.int64)
+        """Each recent episode's start and (exclusive) end. Episode n is in row n % len(spans)."""
+        self._current = np.full(setup.count, -options.recent_episodes - 1)
+        """[N]: the number of each environment's latest episode."""
         self._fresh: deque[int] = deque(maxlen=setup.every_steps + setup.count)
         self._fresh_rows = -(-setup.every_steps // setup.updates)
         self._steps = 0
@@ -78,10 +80,20 @@ class Episodes(Replay):
         super().add(steps)
         positions = self.ring.cursors[steps.copies] - self.ring.count
         if np.count_nonzero(steps.first):
-            self._index.begin(positions[steps.first], earlier[steps.first])
+            self._record_episodes(positions[steps.first], earlier[steps.first])
         warming_up = max(self.setup.warmup_steps - self._steps, 0)
         self._fresh.extend(positions.tolist()[warming_up:])
         self._steps += len(positions)
+
+    def _record_episodes(self, positions: Array, previous_ends: Array) -> None:
+        """Record that episodes begin at `positions`, and where the ones before them ended."""
+        size = len(self._spans)
+        for position, previous_end in zip(positions.tolist(), previous_ends.tolist(), strict=True):
+            copy, number = position % self.ring.count, max(self._current.max() + 1, 0)
+            if self._current[copy] >= number - size:
+                self._spans[self._current[copy] % size, 1] = previous_end
+            self._spans[number % size] = position, _OPEN
+            self._current[copy] = number
 
     def batches(
         self, sizes: list[int], q: QFunction, progress: Progress
@@ -126,14 +138,20 @@ class Episodes(Replay):
         """Draw positions [updates, B], with −1 where an episode is shorter than its window."""
         rng, count, rows = self.setup.rng, self.ring.count, self.setup.batch_size
         length = self.options.window_steps
-        starts, ends = self._index.draw(rng, (updates, -(-rows // length), 1))
+        # Draw uniformly from the episodes of which a part is still stored.
+        starts, ends = self._spans.T
+        copies = starts % count
+        starts = np.maximum(starts, self.ring.oldest[copies])
+        ends = np.minimum(ends, self.ring.cursors[copies])
+        chosen = rng.choice(np.flatnonzero(starts < ends), (updates, -(-rows // length), 1))
+        starts, ends = starts[chosen], ends[chosen]
         room = np.maximum((ends - starts) // count - length, 0)
         windows = starts + (rng.integers(room + 1) + np.arange(length)) * count
         return np.where(windows < ends, windows, -1).reshape(updates, -1)[:, :rows]
 
     def get_state(self) -> State:
         return super().get_state() | {
-            "index": self._index.get_state(),
+            "index": {"spans": self._spans, "current": self._current},
             "fresh": list(self._fresh),
             "steps": self._steps,
             "window_updates": self._window_updates,
@@ -141,42 +159,6 @@ class Episodes(Replay):
 
     def set_state(self, state: State) -> None:
         super().set_state(state)
-        self._index.set_state(state["index"])
+        self._spans[...], self._current[...] = state["index"]["spans"], state["index"]["current"]
         self._fresh = deque(state["fresh"], self._fresh.maxlen)
         self._steps, self._window_updates = state["steps"], state["window_updates"]
-
-
-class EpisodeIndex:
-    """The spans of positions that the latest episodes, finished or not, take up in a `Ring`."""
-
-    def __init__(self, ring: Ring, size: int) -> None:
-        self._ring = ring
-        self._spans = np.zeros((size, 2), np.int64)
-        """Each episode's start and (exclusive) end. Episode n is in row n % size."""
-        self._current = np.full(ring.count, -size - 1)
-        """[N]: the number of each environment's latest episode."""
-
-    def begin(self, positions: Array, previous_ends: Array) -> None:
-        """Record that episodes begin at `positions`, and where the ones before them ended."""
-        size = len(self._spans)
-        for position, previous_end in zip(positions.tolist(), previous_ends.tolist(), strict=True):
-            copy, number = position % self._ring.count, max(self._current.max() + 1, 0)
-            if self._current[copy] >= number - size:
-                self._spans[self._current[copy] % size, 1] = previous_end
-            self._spans[number % size] = position, _OPEN
-            self._current[copy] = number
-
-    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> tuple[Array, Array]:
-        """Draw episodes uniformly, and return the starts and ends of their stored parts."""
-        starts, ends = self._spans.T
-        copies = starts % self._ring.count
-        starts = np.maximum(starts, self._ring.oldest[copies])
-        ends = np.minimum(ends, self._ring.cursors[copies])
-        chosen = rng.choice(np.flatnonzero(starts < ends), shape)
-        return starts[chosen], ends[chosen]
-
-    def get_state(self) -> State:
-        return {"spans": self._spans, "current": self._current}
-
-    def set_state(self, state: State) -> None:
-        self._spans[...], self._current[...] = state["spans"], state["current"]

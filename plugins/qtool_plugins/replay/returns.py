@@ -64,11 +64,6 @@ def lambda_returns(blocks: Blocks, lambdas: float | Array) -> Array:
     return returns
 
 
-def median_returns(blocks: Blocks) -> Array:
-    """Compute at each step the median of the returns for λ = 0, 0.05, …, 1."""
-    return np.median(lambda_returns(blocks, _MEDIAN_LAMBDAS[:, None]), axis=1)
-
-
 def max_td_returns(blocks: Blocks, limit: float) -> Array:
     """Compute each block's returns with the largest λ for which mean (G_t − V(s_t))² ≤ limit.
 
@@ -130,11 +125,8 @@ def target_batch(replay: Replay, slots: Array, targets: Array) -> tuple[Array, B
     """Build what `Replay.batches` yields for [K, B] slots with precomputed targets."""
     ring = replay.ring
     replay.count_sampled(slots)
-    observations, actions, extras = (
-        ring.observations(slots),
-        ring.actions[slots],
-        ring.extras(slots),
-    )
+    observations, actions = ring.observations(slots), ring.actions[slots]
+    extras = ring.extras(slots)
     return slots, Batch(observations=observations, actions=actions, targets=targets, extras=extras)
 
 
@@ -230,7 +222,7 @@ class LambdaCache(Replay):
         if options.n_step:
             targets = n_step_returns(blocks, options.n_step)
         elif options.trace_lambda == "median":
-            targets = median_returns(blocks)
+            targets = np.median(lambda_returns(blocks, _MEDIAN_LAMBDAS[:, None]), axis=1)
         elif options.trace_lambda == "max_td":
             targets = max_td_returns(blocks, options.max_td)
         else:

@@ -1,4 +1,4 @@
-"""Proportional prioritized replay (Schaul et al. 2016)."""
+"""Replay buffers that sample single transitions: uniformly, or by priority (Schaul et al. 2016)."""
 
 from collections.abc import Iterator
 
@@ -8,9 +8,11 @@ from pydantic import Field
 from qtool.plugin import (
     Array,
     Batch,
+    Count,
     Fraction,
     FractionSchedule,
     Metric,
+    Options,
     Progress,
     QFunction,
     Replay,
@@ -18,11 +20,32 @@ from qtool.plugin import (
     State,
     as_written,
 )
-from qtool_plugins.replay.uniform import UniformOptions
 
 # A level of the sum tree costs a few NumPy calls whatever its width, so the tree is shallow.
 _CHILDREN = 32
 _MAX_TOP_WIDTH = 1024
+
+
+class UniformOptions(Options):
+    n_step: Count = Field(default=1, le=1000)
+    """The n of n-step returns: how many rewards are summed before bootstrapping."""
+
+
+class Uniform(Replay):
+    """Draws stored steps uniformly, with replacement."""
+
+    Options = UniformOptions
+    supported_features = ("extras",)
+    examples = ({}, {"n_step": 3})
+
+    def batches(
+        self, sizes: list[int], q: QFunction, progress: Progress
+    ) -> Iterator[tuple[Array, Batch]]:
+        gamma, n_step = self.setup.gamma, self.options.n_step
+        for size in sizes:
+            slots = self.ring.draw(self.setup.rng, (size, self.setup.batch_size))
+            self.count_sampled(slots)
+            yield slots, self.ring.transitions(slots, gamma=gamma, n_step=n_step)
 
 
 class Beta(FractionSchedule):

@@ -1,27 +1,33 @@
-"""ε-greedy exploration, with several schedules for ε."""
+"""Exploration strategies: ε-greedy with several schedules for ε, and Boltzmann."""
 
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from qtool.plugin import (
     Array,
     Count,
     EpsilonGreedy,
+    Exploration,
     Fraction,
     FractionSchedule,
+    Metric,
     Options,
     Progress,
     QFunction,
+    Schedule,
     Setup,
     State,
     StepCount,
     View,
     as_written,
     greedy_actions,
+    hookimpl,
     random_actions,
 )
+
+QTOOL_API = 1
 
 
 class Greedy(EpsilonGreedy):
@@ -149,3 +155,51 @@ class EzGreedy(Linear):
 
     def set_state(self, state: State) -> None:
         self._held[...], self._steps_left[...] = state["held"], state["steps_left"]
+
+
+class Temperature(Schedule):
+    start: float = 1.0
+    end: float = 0.05
+    decay_steps: StepCount = as_written("20%")
+
+
+class BoltzmannOptions(Options):
+    temperature: Temperature = as_written({"start": 1.0, "end": 0.05})
+    """The softmax temperature, in the units of Q: an action worth this much less is e times rarer.
+    It is a number or a schedule, which by default takes 20% of the run."""
+
+    @field_validator("temperature")
+    @classmethod
+    def _is_not_negative(cls, temperature: Schedule) -> Schedule:
+        if temperature.extremes[0] < 0:
+            raise ValueError("must be at least 0")
+        return temperature
+
+
+class Boltzmann(Exploration):
+    """Picks a legal action with a probability in proportion to exp(Q / temperature)."""
+
+    Options = BoltzmannOptions
+    glossary = {"temperature": Metric(help="The current softmax temperature.", is_headline=True)}
+
+    def act(self, view: View, q: QFunction, progress: Progress) -> Array:
+        # The Gumbel-max trick samples from the softmax without computing exp, which can overflow.
+        q_values, temperature = q(view.observations), self.options.temperature.at(progress)
+        noise = self.setup.rng.gumbel(size=q_values.shape)
+        return greedy_actions(q_values + temperature * noise, view.observations.masks)
+
+    def metrics(self, progress: Progress) -> dict[str, float]:
+        return {"temperature": self.options.temperature.at(progress)}
+
+
+@hookimpl
+def qtool_exploration() -> dict[str, type[Exploration]]:
+    return {
+        "constant": Constant,
+        "linear": Linear,
+        "greedy": Greedy,
+        "per_episode": PerEpisode,
+        "on_success": OnSuccess,
+        "boltzmann": Boltzmann,
+        "ez_greedy": EzGreedy,
+    }

@@ -216,29 +216,20 @@ class C51(Agent):
         from keras import ops
 
         assert batch.discounts is not None
-        outputs = online(batch.observations, training=True)
+        options, outputs = self.options, online(batch.observations, training=True)
         logs = ops.log_softmax(select(outputs["logits"], batch.actions))
-        rewards, next_logits = look_ahead(batch, online, target, self.options, "logits")
-        moved = rewards[:, None] + batch.discounts[:, None] * self.options.support
-        wanted = self._projected(moved, ops.softmax(next_logits))
+        rewards, next_logits = look_ahead(batch, online, target, options, "logits")
+        moved = rewards[:, None] + batch.discounts[:, None] * options.support
+        # Project onto the atoms, splitting each mass between its two nearest atoms. Unlike the
+        # usual floor and ceiling, this keeps the mass of a value that is exactly an atom.
+        places = ops.clip((moved - options.v_min) / options.spacing, 0, options.atoms - 1)
+        atoms = ops.arange(options.atoms, dtype="float32")
+        nearness = ops.relu(1 - ops.abs(places[..., None] - atoms))
+        wanted = ops.sum(ops.softmax(next_logits)[..., None] * nearness, axis=1)
         losses = -ops.sum(wanted * logs, axis=-1)
         entropy = -ops.sum(wanted * ops.log(ops.maximum(wanted, 1e-30)), axis=-1)
         metrics = {"mean_q": select(outputs["q"], batch.actions)}
         return Loss(losses=losses, errors=losses - entropy, metrics=metrics)
-
-    def _projected(self, values: Tensor, masses: Tensor) -> Tensor:
-        """Project onto the atoms [B, atoms], splitting each mass between its two nearest atoms.
-
-        Unlike the usual floor and ceiling, this keeps the mass of a value that is exactly an atom.
-        """
-        from keras import ops
-
-        options = self.options
-        places = ops.clip((values - options.v_min) / options.spacing, 0, options.atoms - 1)
-        nearness = ops.relu(
-            1 - ops.abs(places[..., None] - ops.arange(options.atoms, dtype="float32"))
-        )
-        return ops.sum(masses[..., None] * nearness, axis=1)
 
 
 class QuantileOptions(MunchausenOptions):

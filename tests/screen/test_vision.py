@@ -6,8 +6,8 @@ from PIL import Image, ImageChops
 
 from qtool_plugins.screen.controls import Click, Press, Wait, read_move
 from qtool_plugins.screen.desktop import ScreenCapture
-from qtool_plugins.screen.options import ScreenOptions, embed
-from qtool_plugins.screen.vision import NumberReader, Vision
+from qtool_plugins.screen.options import ScreenOptions
+from qtool_plugins.screen.vision import NumberReader, Vision, embed
 from tests.screen.kit import digit_strip, written
 
 

@@ -120,10 +120,7 @@ class Atari(Environment):
         )
         self.max_episode_steps = options.max_episode_steps
         self.frames_per_second = _CONSOLE_FRAMES_PER_SECOND / options.frame_skip
-        self._renderer = None
-        if setup.render_mode:
-            is_watched, rate = setup.render_mode == "human", self.frames_per_second
-            self._renderer = _Renderer(options, is_watched=is_watched, frames_per_second=rate)
+        self._renderer = _Renderer(options, setup.render_mode) if setup.render_mode else None
         self._lengths = np.zeros(setup.count, np.int64)
         self._is_new_life = np.zeros(setup.count, bool)
         self.reset([0] * setup.count)
@@ -149,7 +146,7 @@ class Atari(Environment):
             seeds[copy] = _KEEP_SEED if self._actions[copy] else self._seeds[copy]
         self._emulators.reset(seeds)
         if self._renderer and 0 in seeds:
-            self._renderer.reset(seeds[0])
+            self._renderer.emulator.reset({0: seeds[0]})
         self._is_over[copies], self._lengths[copies], self._is_new_life[copies] = False, 0, True
 
     def _move_to_the_next_seed(self, copy: int) -> None:
@@ -165,7 +162,7 @@ class Atari(Environment):
         lives = emulators.lives
         rewards, is_game_over = emulators.step(pressed)
         if self._renderer:
-            self._renderer.step(int(pressed[0]))
+            self._renderer.step(int(pressed[0]), self.frames_per_second)
         for copy, action in zip(copies.tolist(), actions.tolist(), strict=True):
             self._actions[copy].append(action)
         self._lengths += 1
@@ -212,7 +209,7 @@ class Atari(Environment):
         return [None if is_between else zlib.crc32(frame.tobytes()) for frame, is_between in rows]
 
     def set_state(self, state: State) -> None:
-        """Replay the actions. Emulators step together, so shorter histories start later."""
+        """Replay the actions. Emulators step together, so one with fewer starts later."""
         self.reset(state["seeds"])
         lengths = np.array([len(actions) for actions in state["actions"]])
         for left in range(lengths.max(), 0, -1):
@@ -311,35 +308,31 @@ def _rom(game: str) -> str:
 class _Renderer:
     """Shows the first environment's game at full size, by playing it on one more emulator."""
 
-    def __init__(self, options: AtariOptions, *, is_watched: bool, frames_per_second: float):
-        if is_watched:
+    def __init__(self, options: AtariOptions, render_mode: str) -> None:
+        whole = {"size": (_WIDTH, _HEIGHT), "crop_rows": (0, _HEIGHT), "grey": False}
+        self.emulator = _Emulators(options.model_copy(update=whole), 1)
+        self._pygame = None
+        if render_mode == "human":
             require_packages("Watching a game", {"pygame": "pygame-ce"})
-        whole = {"size": (_WIDTH, _HEIGHT), "crop_rows": (0, _HEIGHT)}
-        self._emulator = _Emulators(options.model_copy(update={**whole, "grey": False}), 1)
-        self._rate, self._pygame = frames_per_second, None
-        if is_watched:
             self._pygame = pygame = importlib.import_module("pygame")
             pygame.display.init()
             pygame.display.set_caption(options.id)
             self._surface = pygame.display.set_mode((_ZOOM * _WIDTH, _ZOOM * _HEIGHT))
             self._clock = pygame.time.Clock()
 
-    def reset(self, seed: int) -> None:
-        self._emulator.reset({0: seed})
-
-    def step(self, action: int) -> None:
-        self._emulator.step(np.array([action]))
+    def step(self, action: int, frames_per_second: float) -> None:
+        self.emulator.step(np.array([action]))
         if pygame := self._pygame:
             if any(event.type == pygame.QUIT for event in pygame.event.get()):
                 raise KeyboardInterrupt
             self._surface.blit(pygame.surfarray.make_surface(self.image().swapaxes(0, 1)), (0, 0))
-            self._clock.tick(self._rate)
+            self._clock.tick(frames_per_second)
             pygame.display.flip()
 
     def image(self) -> Array:
-        return self._emulator.frames[0].repeat(_ZOOM, axis=0).repeat(_ZOOM, axis=1)
+        return self.emulator.frames[0].repeat(_ZOOM, axis=0).repeat(_ZOOM, axis=1)
 
     def close(self) -> None:
-        self._emulator.close()
+        self.emulator.close()
         if self._pygame:
             self._pygame.display.quit()

@@ -70,9 +70,7 @@ def grid_shape(env: Any) -> tuple[int, int] | None:
     base, space = env.unwrapped, env.observation_space
     shape = getattr(base, "shape", (getattr(base, "nrow", 0), getattr(base, "ncol", 0)))
     match shape, space:
-        case (int(rows), int(columns)), gymnasium.spaces.Discrete(n=cells) if (
-            rows * columns == cells
-        ):
+        case (int(rows), int(columns)), spaces.Discrete(n=cells) if rows * columns == cells:
             return rows, columns
     return None
 
@@ -102,7 +100,13 @@ def _create(factory: Any, kwargs: dict[str, Any], render_mode: str | None) -> An
     _check_kwargs(factory, kwargs, "env.kwargs")
     if render_mode and takes(factory, "render_mode"):
         kwargs = kwargs | {"render_mode": render_mode}
-    return _adapt(factory(**deepcopy(kwargs)), render_mode)
+    env = factory(**deepcopy(kwargs))
+    if not all(callable(getattr(env, method, None)) for method in ("reset", "step")):
+        raise InputError(
+            "It must name a subclass of `gymnasium.Env`, or a function that returns an "
+            f"instance of one, but gives {type(env).__name__}."
+        )
+    return _OldApiAdapter(env, render_mode)
 
 
 def _from_registry(
@@ -192,20 +196,8 @@ def takes(function: Callable[..., Any], name: str) -> bool:
     return name in parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
 
 
-def _adapt(env: Any, render_mode: str | None) -> gymnasium.Env[Any, Any]:
-    """Turn any object with `reset`, `step` and the two spaces into a Gymnasium environment."""
-    if not all(callable(getattr(env, method, None)) for method in ("reset", "step")):
-        raise InputError(
-            "It must name a subclass of `gymnasium.Env`, or a function that returns an "
-            f"instance of one, but gives {type(env).__name__}."
-        )
-    return _OldApiAdapter(
-        env if isinstance(env, gymnasium.Env) else _Foreign(env), env, render_mode
-    )
-
-
 class _Foreign(gymnasium.Env[Any, Any]):
-    """Holds an object that is no `gymnasium.Env`, which Gymnasium's wrappers would refuse."""
+    """Holds an object that is not a `gymnasium.Env`, which Gymnasium's wrappers would refuse."""
 
     def __init__(self, env: Any) -> None:
         self.foreign = env
@@ -215,15 +207,16 @@ class _Foreign(gymnasium.Env[Any, Any]):
 
 
 class _OldApiAdapter(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Accepts a `reset` without a seed or an `info`, and a `step` that returns 4 or 5 values."""
+    """Makes a Gymnasium environment of any object with `reset`, `step` and the two spaces.
 
-    def __init__(self, base: gymnasium.Env[Any, Any], env: Any, render_mode: str | None) -> None:
-        super().__init__(base)
+    Its `reset` may lack a seed or an `info`, and its `step` may return 4 or 5 values.
+    """
+
+    def __init__(self, env: Any, render_mode: str | None) -> None:
+        super().__init__(env if isinstance(env, gymnasium.Env) else _Foreign(env))
         self._env, self._takes_a_seed = env, takes(env.reset, "seed")
         options = inspect.signature(env.reset).parameters.get("options")
-        self._other_arguments = (
-            {"options": None} if options and options.default is options.empty else {}
-        )
+        self._needs_options = options is not None and options.default is options.empty
         self.observation_space = _space(env, "observation_space")
         self.action_space = _space(env, "action_space")
         # An environment whose constructor took no render mode gets the mode here and in `render`.
@@ -249,7 +242,9 @@ class _OldApiAdapter(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         if self._takes_a_seed:
-            result = self._env.reset(seed=seed, **self._other_arguments)
+            result = self._env.reset(
+                seed=seed, **({"options": None} if self._needs_options else {})
+            )
         else:
             if seed is not None and callable(getattr(self._env, "seed", None)):
                 self._env.seed(seed)

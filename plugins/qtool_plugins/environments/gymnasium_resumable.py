@@ -44,7 +44,8 @@ class ResumableEnv:
         if attributes:
             self.setter.apply(attributes)
         self._attributes, seed = attributes, self._next_seed
-        self._origin = {"seed": seed, "generators": _get_generators(self.env)}
+        generators = {name: _state_of(rng) for name, rng in _generators(self.env).items()}
+        self._origin = {"seed": seed, "generators": generators}
         observation, info = self.env.reset(seed=seed)
         self.leaves = self._spaces.read(observation)
         self.mask = self._spaces.read_mask(observation, info)
@@ -127,10 +128,6 @@ def _generators(env: Any) -> dict[str, Any]:
     """Find `np_random` and any other random number generator among the environment's attributes."""
     owner = vars(env.unwrapped).get("foreign", env.unwrapped)
     return {name: rng for name, rng in vars(owner).items() if isinstance(rng, _GENERATORS)}
-
-
-def _get_generators(env: Any) -> State:
-    return {name: _state_of(rng) for name, rng in _generators(env).items()}
 
 
 def _state_of(rng: Any) -> Any:

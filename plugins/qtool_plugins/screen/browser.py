@@ -81,13 +81,15 @@ class BrowserGame(Game):
             self.region = left + x, top + y, width, height
             self._from_the_window = left + x - window_x, top + y - window_y
             self._show(self._address)
-            self.wait_until(self._is_loaded, sleep, "did not load")
+            is_loaded = "document.readyState == 'complete' && !!document.title"
+            self.wait_until(lambda: self.browser.evaluate(is_loaded), sleep, "did not load")
             sleep(0.5)
             self.browser.answer_seconds = _ANSWER_SECONDS_IN_PLAY
             yield
 
     def check_that_it_runs(self) -> None:
-        self.browser.check_that_it_runs()
+        if self.browser.has_crashed:
+            raise self.browser.lost_error()
 
     def has_focus(self) -> bool:
         if not self.options.is_visible:
@@ -98,9 +100,6 @@ class BrowserGame(Game):
 
     def _window(self) -> tuple[bool, int, int]:
         return self.browser.evaluate("[document.hasFocus(), screenX, screenY]") or (False, 0, 0)
-
-    def _is_loaded(self) -> bool:
-        return self.browser.evaluate("document.readyState == 'complete' && !!document.title")
 
     def _show(self, address: str) -> None:
         self.browser.call("Page.navigate", url=address)
@@ -149,7 +148,7 @@ class Browser:
         self._commands = os.fdopen(commands, "wb", buffering=0)
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._numbers, self._session = count(1), {}  # type: ignore[var-annotated]
-        self._has_crashed = False
+        self.has_crashed = False
         self.answer_seconds = _FIRST_ANSWER_SECONDS
         threading.Thread(target=self._listen, args=[answers], daemon=True).start()
 
@@ -174,13 +173,9 @@ class Browser:
                     return answer.get("result", {})
         except (OSError, queue.Empty):
             pass
-        raise self._lost_error()
+        raise self.lost_error()
 
-    def check_that_it_runs(self) -> None:
-        if self._has_crashed:
-            raise self._lost_error()
-
-    def _lost_error(self) -> GameLost:
+    def lost_error(self) -> GameLost:
         if self._session:
             return GameLost("The browser has crashed, was closed or does not answer.")
         return GameLost(
@@ -209,7 +204,7 @@ class Browser:
         self._record_crash()
 
     def _record_crash(self) -> None:
-        self._has_crashed = True
+        self.has_crashed = True
         self._answers.put(None)
 
 

@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from qtool.plugin import InputError, RunError, suggest
 
@@ -91,7 +90,13 @@ class InputDevice:
     """The keyboard and mouse. PyAutoGUI binds to a display on import, so a process has only one."""
 
     def __init__(self, *, has_fail_safe: bool) -> None:
-        self._gui = _import_pyautogui()
+        sys.modules["mouseinfo"] = None  # type: ignore[assignment]  # it exits where Tk is missing
+        authority = Path(os.environ.get("XAUTHORITY") or Path.home() / ".Xauthority")
+        if sys.platform == "linux" and not authority.exists():  # Xlib wants one, even if X does not
+            os.environ["XAUTHORITY"] = os.devnull
+        with redirect_stdout(None):
+            import pyautogui
+        self._gui = pyautogui
         self._gui.PAUSE = self._gui.DARWIN_CATCH_UP_TIME = 0
         self._gui.FAILSAFE = False  # its own check would also refuse to release a key
         self._has_fail_safe = has_fail_safe
@@ -145,13 +150,3 @@ class InputDevice:
             self._gui.mouseUp(button=part.button)
         else:
             self._gui.keyUp(part)
-
-
-def _import_pyautogui() -> Any:
-    sys.modules["mouseinfo"] = None  # type: ignore[assignment]  # it exits where Tk is missing
-    authority = Path(os.environ.get("XAUTHORITY") or Path.home() / ".Xauthority")
-    if sys.platform == "linux" and not authority.exists():  # Xlib wants one, even if X does not
-        os.environ["XAUTHORITY"] = os.devnull
-    with redirect_stdout(None):
-        import pyautogui
-    return pyautogui

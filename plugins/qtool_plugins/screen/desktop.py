@@ -90,7 +90,7 @@ def check_desktop() -> None:
 
 @contextmanager
 def private_display(size: tuple[int, int], folder: Path) -> Iterator[None]:
-    """Start an Xvfb display, and switch this process and its children to it for good."""
+    """Start an Xvfb display, and permanently switch this process and its children to it."""
     authority, cookie = folder / "Xauthority", secrets.token_bytes(16)
     _write_authority(authority, "", cookie)
     reading, writing = os.pipe()
@@ -112,21 +112,18 @@ def private_display(size: tuple[int, int], folder: Path) -> Iterator[None]:
         end_process(server)
 
 
-def focus_the_window() -> tuple[int, int, int, int] | None:
+def focus_the_window() -> Box | None:
     """Focus the top window and return its box, if any. A private display has no window manager."""
     from Xlib import X
     from Xlib.display import Display
     from Xlib.error import XError
 
-    with closing(Display()) as display:
-        try:
-            for window in reversed(display.screen().root.query_tree().children):
-                if window.get_attributes().map_state == X.IsViewable:
-                    window.set_input_focus(X.RevertToPointerRoot, X.CurrentTime)
-                    place = window.get_geometry()
-                    return place.x, place.y, place.width, place.height
-        except XError:  # a window has just closed
-            pass
+    with closing(Display()) as display, suppress(XError):  # a window may have just closed
+        for window in reversed(display.screen().root.query_tree().children):
+            if window.get_attributes().map_state == X.IsViewable:
+                window.set_input_focus(X.RevertToPointerRoot, X.CurrentTime)
+                place = window.get_geometry()
+                return place.x, place.y, place.width, place.height
     return None
 
 

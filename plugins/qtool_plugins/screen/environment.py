@@ -3,7 +3,7 @@
 import queue
 import sys
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, ClassVar
 
@@ -80,7 +80,13 @@ class Screen(Environment):
 
     def __init__(self, options: Any, setup: EnvironmentSetup) -> None:
         if setup.render_mode == "human":
-            _check_that_it_can_be_shown(self.game(options))
+            game = self.game(options)
+            if not (game.options.is_visible or game.finds_its_window):
+                raise InputError(
+                    "This game's coordinates are for a private display, so --render cannot find "
+                    "it on the desktop. Use --video FILE, or set env.visible = true and the "
+                    "game's env.region there."
+                )
             options = options.model_copy(update={"visible": True})
         super().__init__(options, setup)
         self._game = self.game(options)
@@ -141,22 +147,20 @@ class Screen(Environment):
                 received = self._messages.get_nowait()
         return self._as_steps(steps)
 
-    def _handle(self, player: PlayerHandle, message: Snapshot | str | Exception) -> list[Step]:
+    def _handle(self, player: PlayerHandle, message: Snapshot | str | Exception) -> Iterator[Step]:
         if self._players.get(player.copy) is not player:
-            return []
+            return
         if isinstance(message, str):
             print(message, file=sys.stderr)
-            return []
-        if isinstance(message, Exception):
+        elif isinstance(message, Exception):
             self._recover(player, message)
-            return []
-        before, player.snapshot, player.is_waiting = player.snapshot, message, True
-        self._image = self._image if message.image is None else message.image
-        self._has_restarted |= message.is_truncated or (message.is_first and before is not None)
-        if message.is_first or before is None:
-            return []
-        self._count(player, message)
-        return [(player, before, message)]
+        else:
+            before, player.snapshot, player.is_waiting = player.snapshot, message, True
+            self._image = self._image if message.image is None else message.image
+            self._has_restarted |= message.is_truncated or (message.is_first and before is not None)
+            if before is not None and not message.is_first:
+                self._count(player, message)
+                yield player, before, message
 
     def _count(self, player: PlayerHandle, snapshot: Snapshot) -> None:
         self._has_played = True
@@ -244,11 +248,3 @@ class Screen(Environment):
     def set_state(self, state: State) -> None:
         self._counts = dict(state)
         warn("A game on the screen cannot be restored to its saved state, so new games begin.")
-
-
-def _check_that_it_can_be_shown(game: Game) -> None:
-    if not (game.options.is_visible or game.finds_its_window):
-        raise InputError(
-            "This game's coordinates are for a private display, so --render cannot find it on the "
-            "desktop. Use --video FILE, or set env.visible = true and the game's env.region there."
-        )

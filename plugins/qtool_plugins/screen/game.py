@@ -142,7 +142,8 @@ def _program(launch: Launch) -> str:
             f"env.launch: there is no program `{name}`, on PATH or in {folder}. Begin with one, "
             'as in "python3 game.py".'
         )
-    return os.path.abspath(program)  # noqa: PTH100  # a virtual environment's Python is a run
+    # Not `resolve`: a virtual environment's Python is a symbolic link that must not be followed.
+    return os.path.abspath(program)  # noqa: PTH100
 
 
 def _check_inside(what: str, box: Box, where: str, size: tuple[int, int]) -> None:

@@ -1,14 +1,11 @@
 """The options of the `screen` environment."""
 
-import base64
-import io
 import os
 import shlex
 import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from PIL import Image
 from pydantic import (
     AfterValidator,
     Field,
@@ -20,18 +17,7 @@ from pydantic import (
 
 from qtool.plugin import Count, FilePath, Options, as_written
 from qtool_plugins.screen.controls import Wait, read_move, read_press
-from qtool_plugins.screen.vision import DATA_PREFIX, open_image, split_strip, unpack
-
-_MAX_BYTES = 150_000
-
-
-def embed(image: Image.Image) -> str:
-    """Encode an image as a data URL, so that it travels inside a recipe or a checkpoint."""
-    content = io.BytesIO()
-    image.convert("L").save(content, "PNG")
-    if content.tell() > _MAX_BYTES:
-        raise ValueError(f"is over the limit of {_MAX_BYTES:,} bytes. Cut out a smaller part")
-    return DATA_PREFIX + base64.b64encode(content.getvalue()).decode()
+from qtool_plugins.screen.vision import DATA_PREFIX, embed, open_image, split_strip, unpack
 
 
 def _embed_file(text: str, info: ValidationInfo) -> str:

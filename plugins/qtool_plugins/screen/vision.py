@@ -2,7 +2,6 @@
 
 import base64
 import io
-from collections.abc import Callable
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
@@ -16,11 +15,21 @@ if TYPE_CHECKING:
     from qtool_plugins.screen.options import Box, ScreenOptions
 
 DATA_PREFIX = "data:image/png;base64,"
+_MAX_BYTES = 150_000
 _MAX_PIXELS = 1_000_000
 _MIN_MATCH = 0.75
 _MAX_DIGITS = 15
 _MAX_OVERLAP = 0.25  # kerning tucks a 4 under a 7
 _READINGS_TO_ACCEPT_FEWER_DIGITS = 5
+
+
+def embed(image: Image.Image) -> str:
+    """Encode an image as a data URL, so that it travels inside a recipe or a checkpoint."""
+    content = io.BytesIO()
+    image.convert("L").save(content, "PNG")
+    if content.tell() > _MAX_BYTES:
+        raise ValueError(f"is over the limit of {_MAX_BYTES:,} bytes. Cut out a smaller part")
+    return DATA_PREFIX + base64.b64encode(content.getvalue()).decode()
 
 
 def unpack(url: str) -> Image.Image:
@@ -49,20 +58,13 @@ def _pattern(grey: Image.Image) -> Array:
     return standardised(np.asarray(grey).ravel())
 
 
-def _contrast(image: Image.Image) -> Image.Image:
-    grey = image.convert("L")
-    return Image.fromarray(ink(np.asarray(grey)) * np.uint8(255)).convert(image.mode)
-
-
-def _edges(image: Image.Image) -> Image.Image:
-    return ImageChops.subtract(image.filter(ImageFilter.MaxFilter(3)), image)
-
-
-_FILTERS: dict[str, Callable[[Image.Image], Image.Image]] = {
-    "contrast": _contrast,
-    "edges": _edges,
-    "invert": ImageChops.invert,
-}
+def _filtered(image: Image.Image, name: str) -> Image.Image:
+    if name == "contrast":
+        inked = ink(np.asarray(image.convert("L")))
+        return Image.fromarray(inked * np.uint8(255)).convert(image.mode)
+    if name == "edges":
+        return ImageChops.subtract(image.filter(ImageFilter.MaxFilter(3)), image)
+    return ImageChops.invert(image)
 
 
 class Vision:
@@ -90,7 +92,7 @@ class Vision:
         image = cut(frame, options.crop) if options.crop else frame
         image = image if options.color else image.convert("L")
         for name in options.filters:
-            image = _FILTERS[name](image)
+            image = _filtered(image, name)
         return np.asarray(image.resize(options.size, Image.Resampling.BOX))
 
     def match(self, frame: Image.Image) -> float:

@@ -1,11 +1,13 @@
-"""`qtool screen calibrate`: asks questions about a running game to build its [env] table."""
+"""`qtool screen calibrate`: asks questions about a running game and writes its recipe."""
 
+import json
 import math
 import os
 import re
 import string
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
@@ -18,16 +20,58 @@ from rich.text import Text
 
 from qtool.plugin import Array, InputError, RunError
 from qtool_plugins.screen import desktop
-from qtool_plugins.screen.commands import previewing, starter
+from qtool_plugins.screen.commands import previewing
 from qtool_plugins.screen.game import Game, GameLost, GameSession
-from qtool_plugins.screen.options import LONGEST_SIDE, Box, ScreenOptions, embed, split_command
-from qtool_plugins.screen.vision import Vision, background, cut, ink
+from qtool_plugins.screen.options import LONGEST_SIDE, Box, ScreenOptions, split_command
+from qtool_plugins.screen.vision import Vision, background, cut, embed, ink, unpack
 
 Answer = TypeVar("Answer")
 Table = dict[str, Any]
 Size = tuple[int, int]
 _SAMPLE_FRAMES = 30
 _MAX_GLYPHS_SHOWN = 20
+_CELLS = 256
+_IMAGE_KEYS = {"game_over": "picture", "score": "digits"}
+_WHERE = ("launch", "visible", "display_size", "monitor", "region")
+_ORDER = (*_WHERE, "actions", "start", "restart", *_IMAGE_KEYS)
+_LEARNING = """\
+steps_per_second = 15
+history = 3               # enough to see movement
+action_cost = 0.01        # press no key without a reason
+
+[network]
+convolve = false          # so few cells need no convolutions
+hidden = [128, 128]
+layer_norm = true
+dueling = true
+
+[replay]
+n_step = 2
+
+[exploration]
+start = 0.2
+end = 0.001
+decay_steps = "20%"
+
+[agent]
+gamma = 0.95
+double = true
+loss = "mse"
+advantage = 0.5
+
+[optimizer]
+learning_rate = { start = 1e-3, end = 1e-4 }
+
+[train]
+steps = 15_000            # enough for a simple game; the dinosaur takes ten times as many
+every_steps = 2
+updates = 1
+average_tau = 0.01
+window_episodes = 20
+
+[eval]
+episodes = 3              # after training
+"""
 
 
 def table_from(launch: str | None, visible: bool, monitor: int, display_size: Size | None) -> Table:
@@ -48,29 +92,106 @@ def table_from(launch: str | None, visible: bool, monitor: int, display_size: Si
 
 
 def calibrate_game(console: Console, path: Path, table: Table, seconds: float) -> None:
-    starter.check_is_free(path)
+    _check_is_free(path)
     game = Game(ScreenOptions.model_validate(table))
     session = previewing.local_session(game, console)
     with TemporaryDirectory(prefix="qtool-") as scratch, session as running:
-        only_survives = _Interview(running, Questions(console, Path(scratch)), table, seconds).run()
+        only_survives = _Interview(running, console, Path(scratch), table, seconds).run()
     if "launch" in table and path.resolve().parent != Path.cwd():
         folder = os.path.relpath(Path.cwd(), path.resolve().parent)
         table["launch"] = {"command": table["launch"], "folder": Path(folder).as_posix()}
-    starter.write(path, table, is_visible=game.options.is_visible, only_survives=only_survives)
+    _write(path, table, is_visible=game.options.is_visible, only_survives=only_survives)
 
 
-class Questions:
-    def __init__(self, console: Console, scratch: Path) -> None:
-        self._console, self._scratch = console, scratch
+def _image_path(path: Path, key: str) -> Path:
+    return path.with_name(f"{path.stem}-{key.replace('_', '-')}.png")
 
-    def say(self, text: str, style: str = "") -> None:
+
+def _check_is_free(path: Path) -> None:
+    # Lazily, because a path such as "." exists but has no name to derive an image's from.
+    for file in chain([path], (_image_path(path, key) for key in _IMAGE_KEYS)):
+        if os.path.lexists(file):
+            raise InputError(f"{file} exists, and is never overwritten. Name another recipe.")
+    if not os.access(path.parent, os.W_OK) or not path.parent.is_dir():
+        raise InputError(f"{path.parent} is no folder that can be written to. Name another.")
+
+
+def _write(path: Path, table: Table, *, is_visible: bool, only_survives: bool) -> None:
+    """Write the recipe, and its images as files beside it."""
+    _check_is_free(path)
+    env: dict[str, Any] = {"kind": "screen"} | {key: table[key] for key in _ORDER if table.get(key)}
+    width, height = table["region"][2:]
+    shrinkage = max(math.sqrt(width * height / _CELLS), 1)
+    env["size"] = [max(round(side / shrinkage), 1) for side in (width, height)]
+    rest = {
+        "filters": ["contrast"],
+        "reward": {"score" if "score" in table else "step": 1},
+        "learning_reward": {"end": -1} if only_survives else {"score": 1, "end": -1},
+        **({} if only_survives else {"reward_clip": True}),
+        "count": 1 if is_visible else 3,
+    }
+    for key, name in _IMAGE_KEYS.items():
+        if image := table.get(key, {}).get(name):
+            unpack(image).save(file := _image_path(path, key))
+            env[key] = table[key] | {name: file.name}
+    lines = "".join(f"{key} = {_inline(value)}\n" for key, value in (env | rest).items())
+    path.write_text(f"[env]\n{lines}{_LEARNING}", encoding="utf-8")
+
+
+def _inline(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{ {', '.join(f'{key} = {_inline(item)}' for key, item in value.items())} }}"
+    return json.dumps(value, ensure_ascii=False)
+
+
+class _Interview:
+    """Asks the questions, and tries each answer on the game before it goes into the table."""
+
+    def __init__(
+        self, session: GameSession, console: Console, scratch: Path, table: Table, seconds: float
+    ) -> None:
+        self._session, self._console, self._scratch = session, console, scratch
+        self._table, self._seconds = table, seconds
+        self._is_visible = session.game.options.is_visible
+        self._monitor = session.game.region
+
+    def run(self) -> bool:
+        """Fill in the table, and return whether the game's aim is only to survive."""
+        ask, say = self._ask, self._say
+        say(
+            "Places are in pixels, as on the rulers of each image."
+            + " Or answer `point` to use the mouse." * self._is_visible
+        )
+        self._session.count_down()
+        self._show(previewing.with_rulers(self._session.grab()), "screen")
+        window = None if self._is_visible else desktop.focus_the_window()
+        usual = " ".join(map(str, window or (0, 0, *self._monitor[2:])))
+        ask("The game's region (x y width height)", self._take_the_region, usual)
+        say("A move is a key, a chord or a click: up, hold shift+left, click 40 12.")
+        ask("The actions, separated by commas", self._take_the_actions)
+        ask("The moves to the first game (such as: wait 2, enter)", self._take_the_start, "none")
+        question = (
+            "A place that shows the game is over (x y width height, or a pixel's x y), or `again`"
+        )
+        while True:
+            say("One game is played to its end.")
+            self._watch_a_game()
+            self._show(previewing.with_rulers(self._last), "over")
+            if ask(question, self._take_the_game_over):
+                break
+        ask("The moves to the next game", self._take_the_restart, "none")
+        if box := ask("The score's number (x y width height)", self._read_the_score_box, "none"):
+            self._learn_the_digits(box)
+        return "score" not in self._table or ask("Is the aim only to survive", yes, "yes")
+
+    def _say(self, text: str, style: str = "") -> None:
         self._console.print(Text(text, style), soft_wrap=True)
 
-    def show(self, image: Image.Image, name: str) -> None:
+    def _show(self, image: Image.Image, name: str) -> None:
         image.save(path := self._scratch / f"{name}.png")
         self._console.print(Text.assemble("Open ", (str(path), "cyan")), soft_wrap=True)
 
-    def ask(self, question: str, accept: Callable[[str], Answer], default: str = "") -> Answer:
+    def _ask(self, question: str, accept: Callable[[str], Answer], default: str = "") -> Answer:
         """Ask until `accept` takes the answer without raising, and return its result."""
         while True:
             prompt = Text.assemble((question, "bold"), f" [{default}]" * bool(default), ": ")
@@ -88,47 +209,9 @@ class Questions:
             except ValidationError as error:
                 problem = error.errors()[0]
                 key = ".".join(part for part in problem["loc"] if isinstance(part, str))
-                self.say(f"{key or 'It'}: {problem['msg'].removeprefix('Value error, ')}", "red")
+                self._say(f"{key or 'It'}: {problem['msg'].removeprefix('Value error, ')}", "red")
             except (ValueError, InputError, RunError) as error:
-                self.say(str(error), "red")
-
-
-class _Interview:
-    """Asks the questions, and tries each answer on the game before it goes into the table."""
-
-    def __init__(self, session: GameSession, ask: Questions, table: Table, seconds: float) -> None:
-        self._session, self._questions, self._table, self._seconds = session, ask, table, seconds
-        self._is_visible = session.game.options.is_visible
-        self._monitor = session.game.region
-
-    def run(self) -> bool:
-        """Fill in the table, and return whether the game's aim is only to survive."""
-        ask, say = self._questions.ask, self._questions.say
-        say(
-            "Places are in pixels, as on the rulers of each image."
-            + " Or answer `point` to use the mouse." * self._is_visible
-        )
-        self._session.count_down()
-        self._questions.show(previewing.with_rulers(self._session.grab()), "screen")
-        window = None if self._is_visible else desktop.focus_the_window()
-        usual = " ".join(map(str, window or (0, 0, *self._monitor[2:])))
-        ask("The game's region (x y width height)", self._take_the_region, usual)
-        say("A move is a key, a chord or a click: up, hold shift+left, click 40 12.")
-        ask("The actions, separated by commas", self._take_the_actions)
-        ask("The moves to the first game (such as: wait 2, enter)", self._take_the_start, "none")
-        question = (
-            "A place that shows the game is over (x y width height, or a pixel's x y), or `again`"
-        )
-        while True:
-            say("One game is played to its end.")
-            self._watch_a_game()
-            self._questions.show(previewing.with_rulers(self._last), "over")
-            if ask(question, self._take_the_game_over):
-                break
-        ask("The moves to the next game", self._take_the_restart, "none")
-        if box := ask("The score's number (x y width height)", self._read_the_score_box, "none"):
-            self._learn_the_digits(box)
-        return "score" not in self._table or ask("Is the aim only to survive", yes, "yes")
+                self._say(str(error), "red")
 
     def _set(self, **changes: Any) -> None:
         game, trial = self._session.game, Game(ScreenOptions.model_validate(self._table | changes))
@@ -139,7 +222,7 @@ class _Interview:
 
     def _play(self) -> previewing.Frames:
         player = "Play it yourself" if self._is_visible else "Keys are pressed at random"
-        self._questions.say(f"{player} for {self._seconds:g} seconds.")
+        self._say(f"{player} for {self._seconds:g} seconds.")
         self._session.count_down()
         return previewing.play_frames(self._session, self._seconds, at_random=not self._is_visible)
 
@@ -166,7 +249,7 @@ class _Interview:
         return x, y, width, height
 
     def _point(self, corner: str, within: Box) -> tuple[int, int]:
-        self._questions.ask(f"Put the pointer on its {corner} corner and press Enter", str)
+        self._ask(f"Put the pointer on its {corner} corner and press Enter", str)
         x, y = self._session.device.pointer()
         return x - within[0], y - within[1]
 
@@ -206,14 +289,14 @@ class _Interview:
         return None if answer == "none" else self._place(answer, self._session.game.region, 4)
 
     def _learn_the_digits(self, box: Box) -> None:
-        glyphs, questions = Glyphs(), self._questions
+        glyphs = Glyphs()
         digits: dict[str, Array] = {}
         while missing := [digit for digit in string.digits if digit not in digits]:
-            if digits and not questions.ask(f"Play on, to see {' '.join(missing)}", yes, "yes"):
+            if digits and not self._ask(f"Play on, to see {' '.join(missing)}", yes, "yes"):
                 return
             found = glyphs.new_in(cut(frame, box) for frame in self._play())
             if not (found or digits):
-                questions.say("No digits were seen there, so the score is left out.", "yellow")
+                self._say("No digits were seen there, so the score is left out.", "yellow")
                 return
             digits = (self._name(found) if found else {}) | digits
         self._set(score={"region": list(box), "digits": embed(glyphs.strip(digits))})
@@ -225,9 +308,9 @@ class _Interview:
             named = list(zip(names, found, strict=True))[::-1]
             return {name: glyph for name, glyph in named if name in string.digits}
 
-        self._questions.show(previewing.in_a_row(found, zoom=3), "digits")
+        self._show(previewing.in_a_row(found, zoom=3), "digits")
         question = f"Which digits the {len(found)} images show, in order (? for anything else)"
-        return self._questions.ask(question, accept)
+        return self._ask(question, accept)
 
 
 def numbers(answer: str, *counts: int) -> list[int]:

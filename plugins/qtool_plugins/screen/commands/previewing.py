@@ -215,15 +215,12 @@ def with_rulers(frame: Image.Image) -> Image.Image:
     sheet = Image.new("RGB", (large.width + 2 * _MARGIN, large.height + 2 * _MARGIN), _BACKGROUND)
     sheet.paste(large, (_MARGIN, _MARGIN))
     pen, step = ImageDraw.Draw(sheet, "RGBA"), {1: 50, 2: 20}.get(zoom, 10)
+    faint = f"{_HIGHLIGHT}50"
     for x in range(0, frame.width + 1, step):
-        pen.line(
-            (at := _MARGIN + x * zoom, _MARGIN - 5, at, _MARGIN + large.height), f"{_HIGHLIGHT}50"
-        )
+        pen.line((at := _MARGIN + x * zoom, _MARGIN - 5, at, _MARGIN + large.height), faint)
         pen.text((at, _MARGIN - 7), str(x), "black", anchor="mb")
     for y in range(0, frame.height + 1, step):
-        pen.line(
-            (_MARGIN - 5, at := _MARGIN + y * zoom, _MARGIN + large.width, at), f"{_HIGHLIGHT}50"
-        )
+        pen.line((_MARGIN - 5, at := _MARGIN + y * zoom, _MARGIN + large.width, at), faint)
         pen.text((_MARGIN - 7, at), str(y), "black", anchor="rm")
     return sheet
 

@@ -59,14 +59,17 @@ class Checkup:
 
 
 def check_up(recipe: Recipe) -> Checkup:
-    """Probe the environment and run the preflight.
+    """Probe the environment, and make the checks that training makes before it starts.
 
     Keras is imported only to try the user's own plugins, or a checkpoint to start from.
     """
     prepare_for_keras(choose_backend(recipe.backend))
     with seeds.globals_set_aside(recipe.seed):
         found = probe(recipe.env)
-    findings = list(examine(found, recipe))
+    findings = []
+    if found.rewards:
+        findings += [Finding("error", "observation", text) for text in _outside_their_space(found)]
+        findings += [Finding("warning", name, text) for name, text in _warnings(found, recipe)]
     make_callbacks(recipe)
     try:
         with preflight(recipe) as checked:
@@ -95,13 +98,10 @@ def check_up(recipe: Recipe) -> Checkup:
     )
 
 
-def examine(found: Probe, recipe: Recipe) -> Iterator[Finding]:
-    if not found.rewards:
-        return
-    yield from _observations_outside_their_space(found)
+def _warnings(found: Probe, recipe: Recipe) -> Iterator[tuple[str, str]]:
+    """Yield the name and the message of each warning that the random play calls for."""
     if found.unrepeatable:
-        yield Finding(
-            "warning",
+        yield (
             "seed",
             f"{_UNREPEATABLE[found.unrepeatable]} So a run cannot be resumed exactly, and may not "
             "repeat. Call `super().reset(seed=seed)` first in `reset`, draw all random numbers "
@@ -113,15 +113,13 @@ def examine(found: Probe, recipe: Recipe) -> Iterator[Finding]:
             if found.returns
             else f"No episode ended in {len(found.rewards):,} random steps."
         )
-        message = f"There is no step limit. {seen} Set env.max_episode_steps."
-        yield Finding("warning", "step_limit", message)
+        yield "step_limit", f"There is no step limit. {seen} Set env.max_episode_steps."
     env = recipe.env.core
     rewards = np.array(found.rewards) * env.reward_scale
     if limit := float(env.reward_clip):
         rewards = rewards.clip(-limit, limit)
     if (scale := fitting_scale(rewards)) != 1:
-        yield Finding(
-            "warning",
+        yield (
             "reward_scale",
             f"The rewards that are learned from reach ±{abs(rewards).max():.3g}, and a network "
             f"learns best from ones near 1. Set env.reward_scale = {scale * env.reward_scale:g}.",
@@ -130,11 +128,10 @@ def examine(found: Probe, recipe: Recipe) -> Iterator[Finding]:
     continues = ~(terminal | found.episode_over)
     returns = discounted_returns(rewards, terminal, continues, recipe.agent.core.gamma)
     for doubt in recipe.agent.kind.plugin.doubts(recipe.agent.options, *returns):
-        yield Finding("warning", "returns", doubt)
+        yield "returns", doubt
     network = recipe.network.core
     if not network.normalize_inputs and (fault := badly_scaled(found, network.scale_inputs)):
-        yield Finding(
-            "warning",
+        yield (
             "input_scale",
             f"{fault}, and a network learns best from inputs that vary by about 1. "
             "Give the space bounds that fit, or set network.normalize_inputs = true.",
@@ -146,7 +143,7 @@ def lacks_a_step_limit(found: Probe) -> bool:
 
 
 def fitting_scale(rewards: Iterable[float]) -> float:
-    """Return the power of ten that brings these rewards near 1. A rare ±100 is left as it is."""
+    """Return the power of ten that brings these rewards near 1. A rare ±100 needs no scaling."""
     sizes = np.array([abs(reward) for reward in rewards if reward])
     if not sizes.size or (0.02 <= sizes.max() < 500 and sizes.mean() <= 20):
         return 1
@@ -154,6 +151,7 @@ def fitting_scale(rewards: Iterable[float]) -> float:
 
 
 def badly_scaled(found: Probe, is_scaled_by_bounds: bool = True) -> str | None:
+    """Describe the first input that is far too large or varies far too little, if any."""
     for leaf in found.spaces.leaves:
         if leaf.categorical or leaf.picture_axis is not None:
             continue
@@ -170,17 +168,15 @@ def badly_scaled(found: Probe, is_scaled_by_bounds: bool = True) -> str | None:
     return None
 
 
-def _observations_outside_their_space(found: Probe) -> Iterator[Finding]:
+def _outside_their_space(found: Probe) -> Iterator[str]:
     for leaf in found.spaces.leaves:
         low, high = (bound.astype(np.float32) for bound in leaf.bounds)
         lowest, highest = found.extremes[leaf.name]
         for index in np.flatnonzero((lowest < low) | (highest > high))[:1]:
             value = lowest[index] if lowest[index] < low[index] else highest[index]
             place = list(map(int, np.unravel_index(index, leaf.shape))) or ""
-            yield Finding(
-                "error",
-                "observation",
+            yield (
                 f"An observation is outside its space: {leaf.name}{place} was {value:.7g}, and "
                 f"its bounds are {low[index]:g} to {high[index]:g}. Inputs are scaled by their "
-                "bounds, so widen the `observation_space`, or clip the observation.",
+                "bounds, so widen the `observation_space`, or clip the observation."
             )

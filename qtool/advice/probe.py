@@ -24,7 +24,7 @@ _STEPS_REPEATED = 30
 _ONE_ENVIRONMENT = np.zeros(1, int)
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Probe:
     spaces: Spaces
     max_episode_steps: int | None
@@ -54,12 +54,8 @@ def probe(choice: Choice[EnvTable]) -> Probe:
     """Play at random, and test that episodes repeat. It raises the errors that training would."""
     choice = choice.with_core(count=1, workers=0)
     with closing(make_environment(choice)) as env:
-        found = Probe(
-            spaces=env.spaces,
-            max_episode_steps=env.max_episode_steps,
-            solved_return=env.solved_return,
-        )
-        if env.is_real_time:  # no key is pressed
+        found = Probe(env.spaces, env.max_episode_steps, env.solved_return)
+        if env.is_real_time:  # playing would press keys in a live game
             return found
         _play(env, found)
         # A slow environment is asked for fewer steps, to answer in about the same time.
@@ -101,7 +97,7 @@ def _first_difference(env: Environment, steps: int) -> str | None:
 
 
 def _try_resuming(env: Environment, choice: Choice[EnvTable], steps: int) -> str | None:
-    """Copy the state in the second episode, which has no seed, and compare how both go on."""
+    """Copy the state to a new environment during an unseeded episode, and compare the two."""
     rollout = _random_rollout(env, 0)
     for _ in range(10 * steps):
         if rollout.step()[1]:
@@ -112,9 +108,8 @@ def _try_resuming(env: Environment, choice: Choice[EnvTable], steps: int) -> str
         other.reset([1])
         other.observe(_ONE_ENVIRONMENT)
         other.set_state(env.get_state())
-        return (
-            None if _trajectory(env, 0, 5 * steps) == _trajectory(other, 0, 5 * steps) else "resume"
-        )
+        is_same = _trajectory(env, 0, 5 * steps) == _trajectory(other, 0, 5 * steps)
+        return None if is_same else "resume"
 
 
 def _trajectory(env: Environment, seed: int, steps: int) -> list[Any]:

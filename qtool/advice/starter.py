@@ -30,11 +30,7 @@ def starter_recipe(env: dict[str, Any], found: Probe) -> str:
         "network": _network(found, is_table=is_table, has_images=has_images),
         "replay": [
             ("capacity", _capacity(found), "steps in the replay buffer"),
-            (
-                "n_step",
-                1 if is_table else 3,
-                "higher spreads rewards sooner, with more bias",
-            ),
+            ("n_step", 1 if is_table else 3, "higher spreads rewards sooner, with more bias"),
         ],
         "exploration": [
             ("kind", "linear", 'for a goal that is far away, try "ez_greedy"'),

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import entry_points, version
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -35,16 +34,7 @@ class CommandShell:
         env = read_recipe(recipe, [flags.assignments(list(sets))]).env
         return env.kind.plugin, env.options
 
-    def command_line(self, name: str, path: Path) -> str:
-        return command_line(name, path)
-
-
-def _add_commands(app: typer.Typer) -> None:
-    for entry_point in entry_points(group="qtool.commands"):
-        try:
-            app.add_typer(entry_point.load(), name=entry_point.name)
-        except Exception as error:
-            warn(f"The command `{entry_point.name}` failed to load and is left out ({error}).")
+    command_line = staticmethod(command_line)
 
 
 app = typer.Typer(
@@ -60,19 +50,15 @@ app = typer.Typer(
         "obj": CommandShell(),
     },
 )
-app.command("init")(init)
-app.command("check")(check)
-app.command("train")(train)
-app.command("resume")(resume)
-app.command("eval")(evaluate)
-app.command("export")(export)
-app.command("experiment")(experiment)
-app.command("report")(report)
-app.command("tune")(tune)
-app.command("recipes")(recipes)
-app.command("schema")(schema)
+_COMMANDS = init, check, train, resume, evaluate, export, experiment, report, tune, recipes, schema
+for function in _COMMANDS:
+    app.command("eval" if function is evaluate else function.__name__)(function)
 app.add_typer(plugins.app, name="plugins")
-_add_commands(app)
+for entry_point in entry_points(group="qtool.commands"):
+    try:
+        app.add_typer(entry_point.load(), name=entry_point.name)
+    except Exception as error:
+        warn(f"The command `{entry_point.name}` failed to load and is left out ({error}).")
 
 
 def _show_version(is_asked: bool) -> None:

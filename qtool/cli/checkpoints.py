@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from os.path import expanduser
 from pathlib import Path
 from statistics import fmean
 from typing import Annotated
@@ -33,7 +32,8 @@ _SCREENS = {"DISPLAY", "WAYLAND_DISPLAY"}
 def evaluate(
     checkpoint: flags.Checkpoint,
     episodes: Annotated[
-        int | None, flags.count("Episodes to play. Default: 100; 20 in real time; 3 to watch.")
+        int | None,
+        flags.count("Episodes to play. Default: 100; 20 in real time; 3 if rendered."),
     ] = None,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="The seed of the episodes.")] = 0,
     epsilon: Annotated[
@@ -67,7 +67,7 @@ def evaluate(
                 backend=backend,
                 consent=_ask_for_consent("Evaluating", path, trust=trust),
                 render=render,
-                video=video and Path(expanduser(video)),
+                video=flags.expand_home(video),
                 show_progress=show_progress,
             )
         _print_score(output, path, score)
@@ -113,7 +113,7 @@ def _print_score(output: Output, path: Path, score: Score) -> None:
 
 def export(
     checkpoint: flags.Checkpoint,
-    out: Annotated[Path, typer.Option("-o", "--out", metavar="FILE.onnx", help="Write this file.")],
+    out: Annotated[Path, flags.path("Write this file.", "FILE.onnx", "-o", "--out")],
     policy: Annotated[
         bool, typer.Option("--policy", help="Add an action mask input and a greedy action output.")
     ] = False,
@@ -135,16 +135,16 @@ def export(
             is_only_a_kind = isinstance(table, dict) and list(table) == ["kind"]
             if name not in ("network", "agent") or not is_only_a_kind:
                 raise InputError("--set takes only network.kind and agent.kind here.")
-        path, out = locate(checkpoint), Path(expanduser(out))
+        path = locate(checkpoint)
         consent = _ask_for_consent("Exporting", path, trust=trust)
         exported = export_checkpoint(path, out, policy=policy, consent=consent, moved=moved)
         output.say((f"Wrote {out}", "bold"))
-        for label, ports in (("Input", exported.inputs), ("Output", exported.outputs)):
+        for label, ports in (("Input", exported["inputs"]), ("Output", exported["outputs"])):
             for port in ports:
                 shape = ", ".join(map(str, port["shape"]))
                 output.row(label, f"{port['name']}: {port['dtype']} [{shape}]", 9)
-        output.row("Checked", f"onnxruntime is within {exported.difference:.1g} of Keras", 9)
-        output.json({"out": str(out), **asdict(exported)})
+        output.row("Checked", f"onnxruntime is within {exported['difference']:.1g} of Keras", 9)
+        output.json({"out": str(out), **exported})
 
 
 def _ask_for_consent(doing: str, path: Path, *, trust: bool) -> Consent:

@@ -39,7 +39,7 @@ _TRIAL_KEYS_IN_JSON = {"number", "settings", "state", "value", "solved", "error"
 
 Overview = Callable[[], RenderableType]
 Out = Annotated[
-    Path, typer.Option(metavar="DIR", help="The output folder. Repeat the command to resume.")
+    Path, flags.path("The output folder. Repeat the command to resume.", "DIR", "--out")
 ]
 Jobs = Annotated[
     int | None, flags.count("Parallel runs. Default: one per core, as memory allows.", 1024)
@@ -51,14 +51,15 @@ Send = Annotated[
     list[Path] | None, typer.Option(metavar="PATH", help="Also send this path to the workers.")
 ]
 Episodes = Annotated[
-    int | None, flags.count("Episodes that score each run. Default: 100; 20 in real time.")
+    int | None,
+    flags.count("Episodes that score each run. Default: 100; 20 in a real-time game."),
 ]
 
 
 def experiment(
     recipes: Annotated[list[str], flags.recipe("TOML files, or shipped recipes.", "RECIPE...")],
     seeds: Annotated[int, typer.Option(metavar="N", help="Train each recipe on N seeds.")],
-    out: Out,
+    folder: Out,
     set_: flags.Set = None,
     vary: Annotated[
         flags.Texts, flags.setting("Compare these values of a key.", "KEY=A,B", "--vary")
@@ -72,7 +73,6 @@ def experiment(
 ) -> None:
     """Train recipes on many seeds, and compare their scores."""
     with command(as_json=as_json) as output:
-        folder = Path(expanduser(out))
         variants = read_variants(recipes, flags.overrides(set_, {"backend": backend}), vary or [])
         if (runs := len(variants) * seeds) > planning.MAX_RUNS:
             raise InputError(f"That makes {runs:,} runs, and the limit is {planning.MAX_RUNS:,}.")
@@ -116,7 +116,7 @@ def _experiment_overview(plan: Experiment) -> RenderableType:
 def tune(
     recipe: flags.Recipe,
     trials: Annotated[int, flags.count("The number of trials, earlier ones included.", MAX_TRIALS)],
-    out: Out,
+    folder: Out,
     set_: flags.Set = None,
     objective: Annotated[
         str | None,
@@ -143,7 +143,6 @@ def tune(
 ) -> None:
     """Search a recipe's `[tune]` table, and write `best.toml`."""
     with command(as_json=as_json) as output:
-        folder = Path(expanduser(out))
         require_packages("`qtool tune`", {"optuna": "optuna"})
         space = SearchSpace(recipe, flags.overrides(set_, {"backend": backend}))
         check_objective(objective, space.recipe.to_tables())

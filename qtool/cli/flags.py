@@ -3,6 +3,7 @@
 import warnings
 from glob import escape, glob
 from os.path import expanduser
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -43,19 +44,19 @@ def _values_by_key() -> dict[str, list[str]]:
             values[f"{prefix}kind"] = list(kinds)
         for options in (core, *kinds.values()):
             for name, about in describe(options).items():
-                values.setdefault(prefix + name, _values(about["choices"], about["default"]))
+                values.setdefault(prefix + name, _values(about))
     for kind, options in kinds_of("callbacks").items():
         values[f"callbacks.{kind}"] = ["{}", "false"]
         for name, about in describe(options).items():
-            values[f"callbacks.{kind}.{name}"] = _values(about["choices"], about["default"])
+            values[f"callbacks.{kind}.{name}"] = _values(about)
     return {f"env.{alias}": values[f"env.{key}"] for alias, key in ENV_ALIASES.items()} | values
 
 
-def _values(choices: list[object] | None, default: object) -> list[str]:
-    if isinstance(default, bool):
+def _values(option: dict[str, Any]) -> list[str]:
+    if isinstance(default := option["default"], bool):
         return ["true", "false"]
     is_plain = isinstance(default, int | float)
-    return list(map(str, choices or [inline_toml(default) if is_plain else "VALUE"]))
+    return list(map(str, option["choices"] or [inline_toml(default) if is_plain else "VALUE"]))
 
 
 def count(text: str, most: int = 1_000_000) -> Any:
@@ -71,6 +72,15 @@ def setting(text: str, metavar: str = "KEY=VALUE", flag: str = "--set") -> Any:
 def recipe(text: str, metavar: str = "RECIPE") -> Any:
     """Declare an argument that names a recipe."""
     return typer.Argument(metavar=metavar, help=text, autocompletion=_complete_recipe)
+
+
+def path(text: str, metavar: str, *names: str) -> Any:
+    """Declare a flag that takes a path, which may begin with ~."""
+    return typer.Option(*names, metavar=metavar, help=text, callback=expand_home)
+
+
+def expand_home(given: Path | None) -> Path | None:
+    return given and Path(expanduser(given))
 
 
 Texts = list[str] | None
@@ -93,7 +103,6 @@ Backend = Annotated[
     typer.Option(
         metavar="tensorflow|jax",
         help="The Keras backend. Default: the recipe's, else `KERAS_BACKEND`, else TensorFlow.",
-        show_default=False,
         autocompletion=lambda: list(BACKENDS),
     ),
 ]

@@ -23,8 +23,7 @@ from qtool.extras import shell_line
 class Output:
     console: Console
     """Prints to stdout, or to stderr when stdout is reserved for JSON."""
-    as_json: bool
-    _stdout: TextIO
+    _json_stream: TextIO | None
 
     def say(self, *parts: str | tuple[str, str]) -> None:
         """Print one line, without reading markup. A part is a text, or a text and its style."""
@@ -36,15 +35,15 @@ class Output:
 
     def json(self, document: Any) -> None:
         """Print a JSON document if --json was given."""
-        if self.as_json:
-            print(json.dumps(document, allow_nan=False), file=self._stdout, flush=True)
+        if self._json_stream:
+            print(json.dumps(document, allow_nan=False), file=self._json_stream, flush=True)
 
 
 @contextmanager
 def command(*, as_json: bool) -> Iterator[Output]:
     """Run a command's body: show each warning as a line, and a failure as one message."""
-    stdout = _reserve_stdout() if as_json else sys.stdout
-    output = Output(Console(stderr=as_json, highlight=False), as_json, stdout)
+    stream = _reserve_stdout() if as_json else None
+    output = Output(Console(stderr=as_json, highlight=False), stream)
     with warnings.catch_warnings(), redirect_stdout(sys.stderr if as_json else sys.stdout):
         warnings.showwarning = lambda message, *_, **__: _report("warning", "yellow", str(message))
         try:

@@ -2,9 +2,10 @@
 
 import os
 from collections import Counter
+from collections.abc import Callable
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 from rich.console import Console
@@ -16,14 +17,11 @@ from qtool.cli import flags
 from qtool.cli.output import Output, command, command_line
 from qtool.extras import pip
 from qtool.plugin.options import describe
-from qtool.plugin.registry import CONTRACTS, Entry, installed
+from qtool.plugin.registry import CONTRACTS, installed
 from qtool.recipe.inline import brief_toml
 from qtool.recipe.kinds import TABLES
 from qtool.runs.formatting import waiting
-from qtool.scaffold.package import Package, read_categories
-
-if TYPE_CHECKING:
-    from qtool.conformance.check import Check
+from qtool.scaffold.package import read_categories, write_package
 
 app = typer.Typer()
 _STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
@@ -38,7 +36,13 @@ def plugins(context: typer.Context, as_json: flags.Json = False) -> None:
         return
     with command(as_json=as_json) as output:
         if as_json:
-            output.json([_to_json(entry) for entry in installed()])
+            keys = "category", "name", "provider", "summary"
+            output.json(
+                [
+                    {k: getattr(e, k) for k in keys} | {"options": describe(e.options)}
+                    for e in installed()
+                ]
+            )
         else:
             _print_plugins(output.console)
 
@@ -59,9 +63,8 @@ def new(
 ) -> None:
     """Write a small package in `./NAME` that installs and passes its tests."""
     with command(as_json=False) as output:
-        package, folder = Package(name, read_categories(categories or ["exploration"])), Path(name)
-        package.write(folder)
-        source = folder / "src" / package.module
+        folder = Path(name)
+        source = write_package(name, read_categories(categories or ["exploration"]))
         output.say((f"Wrote {folder}. Its code is in {source}. Next:", "bold"))
         for line in (
             pip("install", "-e", f"./{name}"),
@@ -69,16 +72,6 @@ def new(
             command_line("train", folder / "recipe.toml"),
         ):
             output.say((f"  {line}", "cyan"))
-
-
-def _to_json(entry: Entry) -> dict[str, Any]:
-    return {
-        "category": entry.category,
-        "name": entry.name,
-        "provider": entry.provider,
-        "summary": entry.summary,
-        "options": describe(entry.options),
-    }
 
 
 def _print_plugins(console: Console) -> None:
@@ -118,14 +111,12 @@ def run_checks(
 
         results: list[dict[str, str]] = []
         for subject, own in groupby(checks(name, backend=backend), key=lambda c: c.subject):
-            outcomes, skip_reason = {}, None
+            outcomes, skipped = {}, None
             for check in own:
                 with waiting(output.console, str(check)):
-                    outcomes[check.name] = (
-                        ("skipped", skip_reason) if skip_reason else _run_check(check)
-                    )
+                    outcomes[check.name] = skipped or _outcome_of(check.run)
                 if outcomes[check.name][0] == "failed" and check.name in _FUNDAMENTAL:
-                    skip_reason = f"Fix `{check.name}` first."
+                    skipped = "skipped", f"Fix `{check.name}` first."
             _print_checks(output, subject, outcomes)
             results += [
                 {"subject": subject, "check": check, "outcome": outcome, "message": message}
@@ -139,11 +130,11 @@ def run_checks(
             raise typer.Exit(1)
 
 
-def _run_check(check: "Check") -> tuple[str, str]:
+def _outcome_of(check: Callable[[], None]) -> tuple[str, str]:
     from unittest import SkipTest
 
     try:
-        check.run()
+        check()
     except SkipTest as reason:
         return "skipped", str(reason)
     except AssertionError as failure:

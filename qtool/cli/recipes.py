@@ -6,7 +6,6 @@ import re
 from contextlib import suppress
 from dataclasses import asdict
 from itertools import takewhile
-from os.path import expanduser
 from pathlib import Path
 from typing import Annotated
 
@@ -40,8 +39,7 @@ def init(
         typer.Argument(metavar="ENV", help="An id such as `CartPole-v1`, or `my_env.py:MyEnv`."),
     ],
     out: Annotated[
-        Path | None,
-        typer.Option("-o", "--out", metavar="FILE", help="Write this file. Default: ENV.toml."),
+        Path | None, flags.path("Write this file. Default: ENV.toml.", "FILE", "-o", "--out")
     ] = None,
     set_: Annotated[
         flags.Texts, flags.setting("Set a key, as in `--set env.kwargs.size=8`.", "env.KEY=VALUE")
@@ -55,7 +53,7 @@ def init(
         prepare_for_keras(choose_backend(None))
         choice, _ = read_for_evaluation(from_overrides({"env.id": env}, "qtool init"), [given])
         name = re.sub(r"-v\d+$", "", re.split("[:/]", env)[-1]).lower()
-        path = Path(expanduser(out or f"{name}.toml"))
+        path = out or Path(f"{name}.toml")
         if os.path.lexists(path):
             raise InputError(f"{path} exists, and is never overwritten. Name another with -o.")
         resolved = choice.to_table()
@@ -187,17 +185,14 @@ def _summary(path: Path) -> str:
 
 
 def schema(
-    out: Annotated[
-        Path | None, typer.Option("-o", "--out", metavar="FILE.json", help="Write this file.")
-    ] = None,
+    out: Annotated[Path | None, flags.path("Write this file.", "FILE.json", "-o", "--out")] = None,
 ) -> None:
     """Print or write the JSON Schema of recipes, for your editor."""
     with command(as_json=out is None) as output:
         if out is None:
             return output.json(recipe_schema())
-        path = Path(expanduser(out))
-        check_can_write("-o", path, ".json")
-        with replacing(path) as partial:
+        check_can_write("-o", out, ".json")
+        with replacing(out) as partial:
             partial.write_text(json.dumps(recipe_schema(), indent=1), encoding="utf-8")
-        output.say((f"Wrote {path}. Start a recipe in the same folder with this line:", "bold"))
-        return output.say((f"  #:schema ./{path.name}", "cyan"))
+        output.say((f"Wrote {out}. Start a recipe in the same folder with this line:", "bold"))
+        return output.say((f"  #:schema ./{out.name}", "cyan"))

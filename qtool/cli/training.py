@@ -33,8 +33,7 @@ def train(
     set_: flags.Set = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Use this seed.")] = None,
     out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="The run folder. Default: a new one under `runs/`."),
+        Path | None, flags.path("The run folder. Default: a new one under `runs/`.", "DIR")
     ] = None,
     init_from: Annotated[
         str | None, typer.Option(metavar="CHECKPOINT", help="Start from this checkpoint's weights.")
@@ -50,8 +49,7 @@ def train(
         by_flag = {"seed": seed, "backend": backend, "train.init_from": init_from}
         by_flag["train.tensorboard"] = tensorboard or None
         settings = read_recipe(recipe, flags.overrides(set_, by_flag))
-        run = launch.train(settings, out and Path(expanduser(out)), output.console)
-        _finish(output, settings, run)
+        _finish(output, settings, launch.train(settings, out, output.console))
 
 
 def resume(

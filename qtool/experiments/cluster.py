@@ -18,12 +18,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from distributed import Client, Event, KilledWorker, Security, get_worker, rpc
+
 from qtool.errors import InputError, RunError, warn
 from qtool.experiments import upload
-from qtool.experiments.executor import Executor
+from qtool.experiments.executor import Executor, run_in_subprocess, usable_cores
 from qtool.experiments.jobs import OUTCOME, Job, JobProgress, OnProgress, Outcome
-from qtool.experiments.process import run_in_subprocess, usable_cores
-from qtool.extras import require_packages
 from qtool.plugin.references import ROOT_VARIABLE, below
 from qtool.runs.atomic import WriteError, writing
 from qtool.runs.folder import RunFolder
@@ -72,8 +72,6 @@ class ClusterExecutor(Executor):
 
     def _result_of(self, job: Job) -> bytes | Outcome | None:
         """Return the zipped run folder, a failure, or nothing if the job stopped with no result."""
-        from distributed import KilledWorker
-
         inputs = job, _zip(job.folder), upload.pack(job.tables, self._send)
         settings = {"home": str(Path.cwd()), "channel": self._channel, "release": version("qtool")}
         try:
@@ -97,8 +95,6 @@ class ClusterExecutor(Executor):
             ) from error
 
     def _wait_for(self, future: Any) -> bytes | None:
-        from distributed import Event
-
         # Poll, because a timeout on `result` would also abort a long download.
         for polls in count(1):
             if future.done():
@@ -125,9 +121,6 @@ class ClusterExecutor(Executor):
 
 
 def _connect(address: str) -> Any:
-    require_packages("--scheduler", {"distributed": "dask[distributed]"})
-    from distributed import Client
-
     for name in ("distributed", "distributed.client"):  # we report their errors ourselves
         logging.getLogger(name).setLevel(logging.CRITICAL)
     warnings.filterwarnings("ignore", "Sending large graph")
@@ -142,8 +135,6 @@ def _connect(address: str) -> Any:
 
 
 async def _role_at(address: str) -> str:
-    from distributed import Security, rpc
-
     async with rpc(address, connection_args=Security().get_connection_args("client")) as server:
         return (await server.identity())["type"]
 
@@ -179,8 +170,6 @@ def run_remote_job(
     `saved` is the zipped folder to resume from. `files` are the user's, by their absolute paths on
     the user's machine, where `home` is the working directory.
     """
-    from distributed import Event, get_worker
-
     if (own := version("qtool")) != release:
         raise InputError(f"A worker has qtool {own}, and this is {release}. Install the same.")
     worker, stopping, name = get_worker(), Event(channel), str(job.folder)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import count, product
+from itertools import chain, count, product
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -110,8 +110,7 @@ class Experiment:
 
     def in_order(self) -> Iterator[Job]:
         """Yield the jobs seed by seed, so that a stopped experiment has runs of every recipe."""
-        for jobs in zip(*self.jobs.values(), strict=True):
-            yield from jobs
+        return chain.from_iterable(zip(*self.jobs.values(), strict=True))
 
     def outcomes_of(self, name: str) -> dict[int, Outcome]:
         return {

@@ -138,6 +138,10 @@ class Job:
         early = (row.get(column) for row in evaluations if int(row["step"]) <= min(ends))
         return max((sign * float(cell) for cell in early if cell), default=None)
 
+    def should_be_pruned(self) -> bool:
+        least = self.prune_below
+        return least is not None and (best := self.best_by_halfway()) is not None and best < least
+
     def logged_info_names(self) -> set[str]:
         """Return the names of the `info` numbers that a run's training episodes have given."""
         columns = next(csv.reader(whole_lines(self.folder / "episodes.csv")), [])

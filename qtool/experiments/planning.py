@@ -1,16 +1,16 @@
 """The checks and choices made before any job starts."""
 
 import hashlib
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from qtool.errors import InputError, warn
 from qtool.experiments import upload
-from qtool.experiments.cluster import ClusterExecutor
-from qtool.experiments.executor import Executor, LocalExecutor
-from qtool.experiments.process import usable_cores
-from qtool.recipe.recipe import Recipe, by_file_and_name, changes_since
+from qtool.experiments.executor import Executor, LocalExecutor, usable_cores
+from qtool.extras import require_packages
+from qtool.recipe.recipe import Recipe, changes_since
 from qtool.recipe.tables import MAX_SEED
 from qtool.runs.scoring import EPISODES, EPISODES_IN_REAL_TIME
 from qtool.training.launch import make_callbacks
@@ -26,6 +26,9 @@ def make_executor(
     if address is not None:  # this machine may be unable to build the environment
         for recipe in recipes:
             upload.pack(recipe.to_tables(), send)
+        require_packages("--scheduler", {"distributed": "dask[distributed]"})
+        from qtool.experiments.cluster import ClusterExecutor
+
         return ClusterExecutor(address, jobs, send)
     largest = max(map(_bytes_of_a_run, recipes))
     is_real_time = any(recipe.env.kind.plugin.is_real_time for recipe in recipes)
@@ -59,7 +62,7 @@ def fingerprint(tables: dict[str, Any]) -> str:
 
 
 def check_is_unchanged(recipe: Recipe, stored: dict[str, Any], folder: Path) -> None:
-    if changes := changes_since(stored, recipe, by_file_and_name):
+    if changes := changes_since(stored, recipe, os.path.basename):  # a user's file may move
         raise InputError(
             f"{folder} has runs of `{recipe.name}` with another {', '.join(changes)}, and they "
             "must not be mixed with new ones. Undo the change, or choose another --out."

@@ -9,13 +9,14 @@ from statistics import fmean, median
 from typing import Any
 
 import numpy as np
+import scipy  # it imports scipy.stats, which is slow, only on first use
 
 from qtool.experiments.jobs import Outcome, has_a_goal
 from qtool.runs.formatting import number
 
 CONFIDENCE = 0.95
 FEWEST_SEEDS = 5
-"""With fewer seeds, even the range of all scores covers the median under 90% of the time."""
+"""With fewer seeds, even the range of all scores misses the true median over 10% of the time."""
 ENOUGH_SEEDS = 10
 """With this many seeds, the interval's coverage is close to the stated 95%."""
 _RESAMPLES = 10_000
@@ -23,23 +24,14 @@ _MOST_PERMUTED = 200
 _MOST_COMPARED_IN_ALL_PAIRS = 6
 
 
-def interquartile_mean(scores: Sequence[float]) -> float:
-    """Average the scores without the lowest and highest quarter, rounded down to whole scores."""
-    from scipy import stats
-
-    return float(stats.trim_mean(scores, 0.25))
-
-
 def interval(scores: Sequence[float], resamples: int = _RESAMPLES) -> tuple[float, float] | None:
     """Return the percentile bootstrap interval of the IQM, or None for a single score."""
-    from scipy import stats
-
     if len(scores) < 2:
         return None
     with warnings.catch_warnings(action="ignore"):  # SciPy warns if all scores are equal
-        found = stats.bootstrap(
+        found = scipy.stats.bootstrap(
             (np.sort(scores),),
-            lambda drawn, axis: stats.trim_mean(drawn, 0.25, axis=axis),
+            lambda drawn, axis: scipy.stats.trim_mean(drawn, 0.25, axis=axis),
             confidence_level=CONFIDENCE,
             n_resamples=resamples,
             batch=max(10**6 // len(scores), 1),
@@ -59,6 +51,7 @@ class Summary:
     scores: list[float]
     mean: float | None
     iqm: float | None
+    """The interquartile mean, without the lowest and the highest quarter of the scores."""
     interval: tuple[float, float] | None
     solved: float | None
     """The share of the ended runs, failed ones included, that met the recipe's goal, if any."""
@@ -82,7 +75,7 @@ def summarise(
         seeds=list(scores),
         scores=values,
         mean=fmean(values) if values else None,
-        iqm=interquartile_mean(values) if values else None,
+        iqm=float(scipy.stats.trim_mean(values, 0.25)) if values else None,
         interval=interval(values),
         solved=fmean(o.solved_at_step is not None for o in runs) if has_goal and runs else None,
         steps_to_solve=_median_to_solve([o.solved_at_step for o in runs]),
@@ -118,8 +111,6 @@ class Comparison:
 
 def compare(groups: Sequence[Sequence[Summary]]) -> list[Comparison]:
     """Compare all pairs within each group or, in a large group, the best with each other one."""
-    from scipy import stats
-
     pairs: list[tuple[Summary, Summary]] = []
     possible = 0
     for group in groups:
@@ -130,7 +121,7 @@ def compare(groups: Sequence[Sequence[Summary]]) -> list[Comparison]:
     tests = [_rank_test(first.scores, second.scores) for first, second in pairs]
     # The best recipe was picked after seeing the scores, so correct for the untested pairs too.
     p_values = [p for _, p in tests] + [1.0] * (possible - len(tests))
-    corrected = stats.false_discovery_control(p_values)[: len(tests)] if tests else []
+    corrected = scipy.stats.false_discovery_control(p_values)[: len(tests)] if tests else []
     return [
         Comparison(first.name, second.name, *test, is_clear=bool(level < 1 - CONFIDENCE))
         for (first, second), test, level in zip(pairs, tests, corrected, strict=True)
@@ -138,16 +129,16 @@ def compare(groups: Sequence[Sequence[Summary]]) -> list[Comparison]:
 
 
 def _rank_test(first: list[float], second: list[float]) -> tuple[float, float]:
-    from scipy import stats
-
     both = np.array(first + second)
-    wins, p_value = stats.mannwhitneyu(first, second)
+    wins, p_value = scipy.stats.mannwhitneyu(first, second)
     # With ties, SciPy's normal approximation gives false positives on few seeds.
     if min(len(first), len(second)) == 1:
         (alone,) = min(first, second, key=len)
         p_value = min(2 * np.mean(both <= alone), 2 * np.mean(both >= alone), 1)
     elif len(set(both)) < len(both) <= _MOST_PERMUTED:
-        p_value = stats.mannwhitneyu(first, second, method=stats.PermutationMethod(rng=0)).pvalue
+        p_value = scipy.stats.mannwhitneyu(
+            first, second, method=scipy.stats.PermutationMethod(rng=0)
+        ).pvalue
     return float(wins) / (len(first) * len(second)), float(np.nan_to_num(p_value, nan=1))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from qtool.errors import InputError
 from qtool.plugin.references import names_a_file, packages_and_root
+from qtool.recipe.sources import strings_in
 from qtool.runs import checkpoint
 
 MAX_BYTES = 256 * 2**20
@@ -18,7 +19,7 @@ MAX_FILES = 10_000
 def code_of(tables: dict[str, Any]) -> list[Path]:
     """Return the Python files that a recipe names, and the local modules that they import."""
     files = set()
-    for reference in filter(names_a_file, _strings(tables)):
+    for reference in filter(names_a_file, strings_in(tables)):
         path = Path(reference.rpartition(":")[0])
         if path.is_absolute() and path.is_file():
             files |= _with_imports(path)
@@ -77,11 +78,3 @@ def _modules_named_in(file: Path) -> Iterator[tuple[int, str]]:
                 yield from ((level, f"{module or ''}.{alias.name}") for alias in names)
             case ast.Constant(value=str(text)) if re.fullmatch(r"[\w.]{1,200}:\w+", text):
                 yield 0, text.partition(":")[0]
-
-
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
-    elif isinstance(value, str):
-        yield value

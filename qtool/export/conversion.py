@@ -98,13 +98,13 @@ def wrap(network: Any, description: Description, *, policy: bool) -> Any:
         ]
     model.graph.CopyFrom(helper.make_graph(nodes, "q", inputs, outputs, graph.initializer))
     model.producer_name, model.producer_version = "qtool", version("qtool")
-    described, given = ports(model)
+    described = list(map(describe, inputs))
     for port, leaf in zip(described, leaves, strict=False):
         port["path"] = leaf.path
     metadata = {
         "format": formats.ONNX,
         "inputs": described,
-        "outputs": given,
+        "outputs": list(map(describe, outputs)),
         "history": description.history,
         "actions": table.tolist(),
         "preprocessing": description.preprocessing,
@@ -119,18 +119,14 @@ def _port(name: str, dtype: str, *shape: int) -> Any:
     return helper.make_tensor_value_info(name, kind, ["batch", *shape])
 
 
-def ports(model: Any) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """Describe the model's inputs and outputs: their names, dtypes and shapes."""
-
-    def describe(port: Any) -> dict[str, Any]:
-        tensor = port.type.tensor_type
-        return {
-            "name": port.name,
-            "dtype": helper.tensor_dtype_to_np_dtype(tensor.elem_type).name,
-            "shape": [size.dim_param or size.dim_value for size in tensor.shape.dim],
-        }
-
-    return list(map(describe, model.graph.input)), list(map(describe, model.graph.output))
+def describe(port: Any) -> dict[str, Any]:
+    """Return the name, dtype and shape of one of a model's inputs or outputs."""
+    tensor = port.type.tensor_type
+    return {
+        "name": port.name,
+        "dtype": helper.tensor_dtype_to_np_dtype(tensor.elem_type).name,
+        "shape": [size.dim_param or size.dim_value for size in tensor.shape.dim],
+    }
 
 
 def q_values(model: Any, frames: Mapping[str, Array], actions: int) -> Array:

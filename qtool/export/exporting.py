@@ -1,6 +1,5 @@
 """Export a checkpoint as ONNX, and verify that the file gives the same Q-values."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,17 +18,10 @@ _TOLERANCE = 1e-3
 """Relative to the largest Q-value. Rounding errors are far smaller, conversion bugs far larger."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Exported:
-    inputs: list[dict[str, Any]]
-    outputs: list[dict[str, Any]]
-    difference: float
-    """The largest difference between onnxruntime's and Keras's Q-values on random observations."""
-
-
 def export_checkpoint(
     path: Path, out: Path, *, policy: bool, consent: Consent, moved: dict[str, Any]
-) -> Exported:
+) -> dict[str, Any]:
+    """Write the file. Return its inputs, its outputs, and its largest difference from Keras."""
     description = checkpoint.read_description(path)
     check_can_write("-o", out, ".onnx")
     require_packages("`qtool export`", {name: name for name in ("tf2onnx", "onnx", "onnxruntime")})
@@ -44,35 +36,33 @@ def export_checkpoint(
     frames = {leaf.name: _samples(leaf, description.history, rng) for leaf in leaves}
     expected = np.array(q_function(*frames.values()))
     try:
-        graph = conversion.wrap(conversion.to_onnx(q_function, frames), description, policy=policy)
-        values = conversion.q_values(graph, frames, description.spaces.actions.count)
+        onnx = conversion.wrap(conversion.to_onnx(q_function, frames), description, policy=policy)
+        values = conversion.q_values(onnx, frames, description.spaces.actions.count)
+        difference = float(np.abs(values - expected).max())
+        if not difference <= _TOLERANCE * max(np.abs(expected).max(), 1e-3):
+            raise ValueError(f"its Q-values would be off by up to {difference:.3g}")
     except Exception as error:  # neither library has a base class for its errors
         reason = " ".join(str(error).split())[:300].rstrip(".")
-        raise InputError(_cannot_convert(path, reason)) from error
-    difference = float(np.abs(values - expected).max())
-    if not difference <= _TOLERANCE * max(np.abs(expected).max(), 1e-3):
         raise InputError(
-            _cannot_convert(path, f"its Q-values would be off by up to {difference:.3g}")
-        )
+            f"{path} cannot be converted to ONNX: {reason}. "
+            "Build the network from operations that tf2onnx and onnxruntime support."
+        ) from error
     with replacing(out) as partial:
-        partial.write_bytes(graph.SerializeToString())
+        partial.write_bytes(onnx.SerializeToString())
     if description.preprocessing:
         warn(
             f"{out} has only the network. A program that uses it must repeat the recipe's "
             f"preprocessing: {'; '.join(description.preprocessing)}."
         )
-    inputs, outputs = conversion.ports(graph)
-    return Exported(inputs=inputs, outputs=outputs, difference=difference)
-
-
-def _cannot_convert(path: Path, reason: str) -> str:
-    return (
-        f"{path} cannot be converted to ONNX: {reason}. "
-        "Build the network from operations that tf2onnx and onnxruntime support."
-    )
+    return {
+        "inputs": list(map(conversion.describe, onnx.graph.input)),
+        "outputs": list(map(conversion.describe, onnx.graph.output)),
+        "difference": difference,
+    }
 
 
 def _samples(leaf: Leaf, history: int, rng: np.random.Generator) -> Array:
+    """Draw a batch of random observations within a leaf's bounds."""
     low, high = leaf.bounds
     low = np.where(np.isfinite(low), low, np.minimum(high, 1) - 2)
     high = np.where(np.isfinite(high), high, np.maximum(low, -1) + 2)

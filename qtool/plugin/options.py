@@ -8,7 +8,6 @@ from types import NoneType
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
-from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 DEFAULT_RUN_STEPS = 100_000
@@ -77,27 +76,22 @@ def to_table(options: Options) -> dict[str, Any]:
 def describe(options: type[Options]) -> dict[str, dict[str, Any]]:
     """Return each option's help, default and choices, as JSON values."""
     options.model_rebuild()
-    return {
-        name: {
+    described = {}
+    for name, field in options.model_fields.items():
+        default = None if field.is_required() else field.get_default(call_default_factory=True)
+        is_a_choice = get_origin(field.annotation) is Literal
+        described[name] = {
             "help": " ".join((field.description or "").split()),
             "required": field.is_required(),
-            "default": None if field.is_required() else _default(field),
-            "choices": list(get_args(field.annotation))
-            if get_origin(field.annotation) is Literal
-            else None,
+            "default": None if default is None else _to_toml(default),
+            "choices": list(get_args(field.annotation)) if is_a_choice else None,
         }
-        for name, field in options.model_fields.items()
-    }
+    return described
 
 
 def as_written(default: Any) -> Any:
     """Declare a default in the form that a recipe would write, such as "20%"."""
     return Field(default=default)
-
-
-def _default(field: FieldInfo) -> Any:
-    default = field.get_default(call_default_factory=True)
-    return None if default is None else _to_toml(default)
 
 
 def _to_toml(value: Any) -> Any:

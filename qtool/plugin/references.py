@@ -19,7 +19,7 @@ from qtool.errors import InputError, suggest
 from qtool.plugin.options import ValidationContext
 
 ROOT_VARIABLE = "QTOOL_FILES_ROOT"
-"""On a cluster's worker, the folder that stands for the root of the user's disk."""
+"""The environment variable that names the folder where a cluster's worker has the user's files."""
 
 imported: dict[Path, ModuleType] = {}
 """The user's files that have been imported, oldest first."""
@@ -27,6 +27,7 @@ _roots: set[Path] = set()
 
 
 def below(root: Path, path: Path) -> Path:
+    """Move an absolute path under `root`: /a/b becomes root/a/b."""
     return root.joinpath(*path.parts[1:])
 
 
@@ -151,7 +152,7 @@ FilePath = Annotated[str, AfterValidator(_absolute)]
 def import_reference(reference: str) -> Any:
     """Import and return the object that a "file.py:Name" or a "module:name" refers to."""
     place, _, name = reference.rpartition(":")
-    module = import_file(Path(place)) if place.endswith(".py") else _import_module(place)
+    module = import_file(Path(place)) if names_a_file(reference) else _import_module(place)
     if place == "__main__" and not hasattr(module, name):
         raise InputError(
             f"`{name}` was defined in the script or notebook that began the run. "

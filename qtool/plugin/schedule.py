@@ -134,7 +134,7 @@ class FractionSchedule(Schedule):
 
 
 def _without_a_step_limit(table: dict[str, Any], percent: float, run: ValidationContext) -> Any:
-    """In a run that is limited by episodes, take a percentage as one of the episodes."""
+    """Read a percentage as a share of `train.episodes`, in a run that has no `train.steps`."""
     if run.run_episodes and not table.get("delay_steps"):
         episodes = max(round(run.run_episodes * percent / 100), 1)
         return {**table, "decay_steps": 0, "decay_episodes": episodes}

@@ -9,7 +9,7 @@ from typing import Any
 from qtool.errors import InputError
 from qtool.plugin.references import names_a_file
 from qtool.recipe.kinds import SLOTS, Kind, slot_at, without_our_name
-from qtool.recipe.sources import Key, Source, dotted, merge, value_at
+from qtool.recipe.sources import Key, Source, dotted, merge, strings_in, value_at
 from qtool.recipe.tables import ENV_ALIASES
 
 _ALIASED_KEY = re.compile(rf"(?:tune\.)?(?:eval\.)?env\.({'|'.join(ENV_ALIASES)})")
@@ -89,12 +89,12 @@ class MergedConfig:
 
     def overrides(self, key: Key, other: Key) -> bool:
         """Return whether `key` was written by a later source than `other` was."""
-        writers = [s for s in self._sources if _has(s, key) or _has(s, other)]
-        return bool(writers) and not _has(writers[-1], other)
+        writers = [s for s in self._sources if s.has(key) or s.has(other)]
+        return bool(writers) and not writers[-1].has(other)
 
     def folder_of(self, table: Key, text: str) -> Path:
         """Return the folder of the last source that wrote this text anywhere in the table."""
-        writers = (s for s in self._sources[::-1] if _contains(value_at(s.tables, table), text))
+        writers = (s for s in self._sources[::-1] if text in strings_in(value_at(s.tables, table)))
         return next(writers, self._main).folder
 
     def error(self, key: Key, message: str) -> InputError:
@@ -102,7 +102,7 @@ class MergedConfig:
         return InputError(f"{self.source_of(key).label}: {message}")
 
     def _writers(self, *keys: Key) -> list[Source]:
-        return [source for source in self._sources if all(_has(source, key) for key in keys)]
+        return [source for source in self._sources if all(map(source.has, keys))]
 
     def _drop_old_options(self, key: Key, source: Source) -> None:
         """Discard the old plugin's options if the source gives the table another `kind`."""
@@ -131,13 +131,3 @@ class MergedConfig:
             del old[name]
             if name not in new:
                 self.dropped.append(dotted((*key, name)))
-
-
-def _contains(value: Any, text: str) -> bool:
-    if isinstance(value, dict):
-        value = list(value.values())
-    return any(_contains(v, text) for v in value) if isinstance(value, list) else value == text
-
-
-def _has(source: Source, key: Key) -> bool:
-    return value_at(source.tables, key) is not None

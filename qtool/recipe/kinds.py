@@ -66,14 +66,6 @@ OPTIMIZERS: dict[str, dict[str, Any]] = {
 _DECAY_RATES = {"beta_1", "beta_2", "adam_beta_1", "adam_beta_2", "rho", "momentum"}
 
 
-def find_optimizer(kind: str) -> str:
-    """Return the name of the Keras class for a `kind`, ignoring case and underscores."""
-    names = {name.lower(): name for name in OPTIMIZERS}
-    if (name := names.get(kind.lower().replace("_", ""))) is None:
-        raise InputError(f"Keras has no optimizer `{kind}`. {suggest(kind, names)}")
-    return name
-
-
 @cache
 def optimizer_options(name: str) -> type[Options]:
     fields: dict[str, Any] = {"weight_decay": (float, Field(default=0.0, ge=0))}
@@ -126,7 +118,9 @@ class Slot:
         if names_a_file(kind):
             return _import_kind(anchor(kind, folder), self.category)
         if self.category is None:
-            name = find_optimizer(kind)
+            names = {name.lower(): name for name in OPTIMIZERS}
+            if (name := names.get(kind.lower().replace("_", ""))) is None:
+                raise InputError(f"Keras has no optimizer `{kind}`. {suggest(kind, names)}")
             return Kind(name.lower(), optimizer_options(name), name)
         try:
             entry = registry.find(self.category, kind)

@@ -1,6 +1,6 @@
-"""Reads and validates a recipe, or the part of a stored one that an evaluation needs."""
+"""Reads and validates a recipe: each table alone, and then the tables against each other."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from qtool.backend import if_keras_is_imported
-from qtool.errors import InputError, warn
+from qtool.errors import InputError, suggest, warn
+from qtool.plugin import registry
 from qtool.plugin.options import DEFAULT_RUN_STEPS, Options, ValidationContext
 from qtool.plugin.references import names_a_file
-from qtool.recipe.combinations import reconcile
 from qtool.recipe.config import MergedConfig
-from qtool.recipe.kinds import SLOTS, slot_at
+from qtool.recipe.kinds import SLOTS, TABLES, slot_at, without_our_name
 from qtool.recipe.messages import chief_problem, explain, unknown_key
 from qtool.recipe.recipe import Choice, Recipe
 from qtool.recipe.sources import Key, Source, locate, read_files, value_at
@@ -76,11 +76,11 @@ def read_with_consent(
     if names_a_file(kind) and typed_kind is None:
         consent([f"import and run {kind}"])
     choice, settings = read_for_evaluation(stored, [changes])
-    risks = _risks(choice)  # those that come from `changes` need no consent
+    risks = choice.kind.plugin.risks(choice.options)  # those from `changes` need no consent
     with suppress(InputError):  # if the stored table is invalid alone, ask about every risk
         only_the_kind = replace(changes, tables={"env": {"kind": typed_kind}} if typed_kind else {})
-        as_stored = _risks(read_for_evaluation(stored, [only_the_kind])[0])
-        risks = [risk for risk in risks if risk in as_stored]
+        as_stored, _ = read_for_evaluation(stored, [only_the_kind])
+        risks = [risk for risk in risks if risk in as_stored.kind.plugin.risks(as_stored.options)]
     if risks:
         consent(risks)
     return choice, settings
@@ -116,7 +116,7 @@ class _Reader:
             tune=config.table(("tune",)),
             **choices,
         )
-        return reconcile(recipe, config)
+        return _reconcile(recipe, config)
 
     def choice(self, key: Key) -> Choice[Any]:
         """Validate a table that has a `kind`."""
@@ -128,13 +128,17 @@ class _Reader:
         core_keys = set(core.model_fields) - option_keys
         self._refuse_unknown(key, ["kind", *core_keys, *option_keys])
         writers = {config.source_of((*key, name)).label: None for name in config.table(key)}
-        choice = Choice(
+        choice: Choice[Any] = Choice(
             kind=kind,
             core=self.validate(key, core, core_keys),
             options=self.validate(key, kind.options, option_keys),
             origin=" and ".join(writers) or config.source_of(key).label,
         )
-        return _with_count_capped(choice) if key == ("env",) else choice
+        most = kind.plugin.most_copies(choice.options) if key == ("env",) else None
+        if most is None or choice.core.count <= most:
+            return choice
+        warn(f"env.count is lowered to {most}, the most that `{kind.name}` can run in parallel.")
+        return choice.with_core(count=most)
 
     def validate(self, table: Key, model: type[Model], only: set[str] | None = None) -> Model:
         """Validate the table at a key, or `only` some keys of it."""
@@ -174,13 +178,80 @@ class _Reader:
                 raise self._config.error((*table, name), unknown_key((*table, name), known))
 
 
-def _with_count_capped(env: Choice[Any]) -> Choice[Any]:
-    most = env.kind.plugin.most_copies(env.options)
-    if most is None or env.core.count <= most:
-        return env
-    warn(f"env.count is lowered to {most}, the most that `{env.kind.name}` can run in parallel.")
-    return env.with_core(count=most)
+def _reconcile(recipe: Recipe, config: MergedConfig) -> Recipe:
+    """Refuse tables that conflict, and apply the settings that one table implies for another."""
+    _check_core_keys(recipe, config)
+    if recipe.env.kind.plugin.is_real_time:
+        _check_for_real_time(recipe, config)
+    callbacks = {f"callbacks.{name}": choice for name, choice in recipe.callbacks.items()}
+    for table, choice in (recipe.plugins | callbacks).items():
+        label = f"{choice.origin}: {table}.kind = `{choice.kind.name}`"
+        check_features(recipe, label, choice.kind.plugin.required_features)
+        for reason in choice.kind.plugin.conflicts(choice.options, recipe.plan):
+            raise InputError(f"{choice.origin}: {reason}")
+    if recipe.plan.batches_hold == "targets":
+        return _without_a_target_network(recipe, config)
+    # An inherited interval was meant for hard syncs. With soft ones the target would hardly move.
+    is_new = config.overrides(("train", "target_tau"), ("train", "target_sync_updates"))
+    return _with_sync(recipe, 1) if recipe.train.target_tau < 1 and is_new else recipe
 
 
-def _risks(choice: Choice[EnvTable]) -> list[str]:
-    return choice.kind.plugin.risks(choice.options)
+def check_features(recipe: Recipe, label: str, required: Mapping[str, Collection[str]]) -> None:
+    """Refuse a recipe whose plugins lack the features, by table, that `label` requires."""
+    for table, features in required.items():
+        if table not in recipe.plugins:
+            fix = suggest(table, recipe.plugins)
+            raise InputError(f"{label} has the unknown table `{table}` in required_features. {fix}")
+        kind = recipe.plugins[table].kind
+        needed = {features} if isinstance(features, str) else set(features)
+        if missing := sorted(needed - set(kind.plugin.supported_features)):
+            entries = (e for e in registry.installed() if TABLES[e.category] == table)
+            able = [f'"{e.kind}"' for e in entries if needed <= set(e.plugin.supported_features)]
+            fix = f"Set {table}.kind to {' or '.join(able)}" if able else "Install one that does"
+            raise InputError(
+                f"{label} needs support for `{'` and `'.join(missing)}`, which {table}.kind = "
+                f"`{without_our_name(kind.name)}` does not list in its supported_features. {fix}."
+            )
+
+
+def _check_core_keys(recipe: Recipe, config: MergedConfig) -> None:
+    replay, agent, count = recipe.replay.kind, recipe.agent.kind, recipe.env.core.count
+    if replay.plugin.gives not in agent.plugin.accepts:
+        raise config.error(
+            ("replay", "kind"),
+            f"replay.kind = `{replay.name}` gives {replay.plugin.gives}, but agent.kind = "
+            f"`{agent.name}` learns from {' or '.join(agent.plugin.accepts)}. Change either.",
+        )
+    if recipe.replay.core.capacity < count:
+        message = f"replay.capacity must hold a step of each environment: at least {count}."
+        raise config.error(("replay", "capacity"), message)
+    if recipe.eval_env.core.history != recipe.env.core.history:
+        message = "eval.env.history cannot differ from env.history, which the network is built for."
+        raise config.error(("eval", "env", "history"), message)
+
+
+def _check_for_real_time(recipe: Recipe, config: MergedConfig) -> None:
+    reason = f"env.kind = `{recipe.env.kind.name}` plays in real time"
+    if recipe.env.core.workers or recipe.eval_env.core.workers:
+        message = f"{reason}, so its environments already run in parallel. Set env.workers = 0."
+        raise config.error(("env", "workers"), message)
+    if recipe.eval.stop_at is not None:
+        raise config.error(
+            ("eval", "stop_at"),
+            f"eval.stop_at cannot stop the run: {reason}, and is evaluated only after training. "
+            "Set it to false.",
+        )
+
+
+def _without_a_target_network(recipe: Recipe, config: MergedConfig) -> Recipe:
+    reason = f"replay.kind = `{recipe.replay.kind.name}` computes its targets itself"
+    if recipe.train.target_tau < 1:
+        message = f"train.target_tau has no target network to move, as {reason}. Set it to 1."
+        raise config.error(("train", "target_tau"), message)
+    if recipe.train.target_sync_updates and "target_sync_updates" in config.table(("train",)):
+        warn(f"There is no target network, as {reason}. Set train.target_sync_updates = 0.")
+    return _with_sync(recipe, 0)
+
+
+def _with_sync(recipe: Recipe, updates: int) -> Recipe:
+    return replace(recipe, train=recipe.train.model_copy(update={"target_sync_updates": updates}))

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
-from pathlib import PurePath
 from typing import Any, Generic, Self, TypeVar
 
 import tomli_w
@@ -115,13 +114,9 @@ Identity = Callable[[str], str]
 """Reduces a "file.py:Name" to the part that is compared."""
 
 
-def by_name(reference: str) -> str:
+def _name_only(reference: str) -> str:
     """Compare only the name, so that the file may move or be renamed."""
     return reference.rpartition(":")[2]
-
-
-def by_file_and_name(reference: str) -> str:
-    return PurePath(reference).name
 
 
 def differences(old: dict[str, Any], new: dict[str, Any], identity: Identity = str) -> list[str]:
@@ -137,7 +132,7 @@ def differences(old: dict[str, Any], new: dict[str, Any], identity: Identity = s
 
 
 def changes_since(
-    stored: dict[str, Any], recipe: Recipe, identity: Identity = by_name
+    stored: dict[str, Any], recipe: Recipe, identity: Identity = _name_only
 ) -> list[str]:
     """List the keys that differ from a stored recipe, except new keys at their defaults."""
     choices: dict[Key, Choice[Any]] = {(name,): getattr(recipe, name) for name in SLOTS}

@@ -61,6 +61,7 @@ def recipe_schema() -> Schema:
     }
     env = keys[CORE["env"]]
     keys[CORE["env"]] = env | {alias: env[name] for alias, name in ENV_ALIASES.items()}
+    by_default = {t: _with_options(keys[s.core], keys[s.pick().options]) for t, s in SLOTS.items()}
     extends = {"type": "string", "examples": list(shipped_recipes())}
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
@@ -75,7 +76,7 @@ def recipe_schema() -> Schema:
             "tune": {"description": "What `qtool tune` searches.", "type": "object"},
         },
         "if": {"required": ["extends"]},
-        "else": {"properties": {table: _by_default(table, keys) for table in SLOTS}},
+        "else": {"properties": {t: {"if": _WITHOUT_A_KIND, "then": by_default[t]} for t in SLOTS}},
         "$defs": definitions,
     }
 
@@ -128,11 +129,6 @@ def _other_kinds(table: str) -> str:
     names = kinds_of(table) if table == "optimizer" else ()
     spellings = ("_?".join(f"[{c}{c.upper()}]" for c in name) for name in names)
     return "|".join([":", *(f"^{spelling}$" for spelling in spellings)])
-
-
-def _by_default(table: str, keys: dict[type[Options], Schema]) -> Schema:
-    options = keys[SLOTS[table].pick().options]
-    return {"if": _WITHOUT_A_KIND, "then": _with_options(keys[CORE[table]], options)}
 
 
 def _with_options(core: Schema, options: Schema) -> Schema:

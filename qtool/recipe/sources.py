@@ -3,7 +3,7 @@
 import re
 import sys
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
 from os.path import expanduser
@@ -38,6 +38,9 @@ class Source:
     """The folder that paths in the tables are relative to."""
     tables: dict[str, Any]
 
+    def has(self, key: Key) -> bool:
+        return value_at(self.tables, key) is not None
+
 
 def dotted(key: Key) -> str:
     return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key)[1:]
@@ -50,6 +53,15 @@ def value_at(tables: Any, key: str | Key, default: Any = None) -> Any:
             return default
         tables = tables[part]
     return tables
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    """Yield every string in nested tables and lists."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from strings_in(item)
+    elif isinstance(value, str):
+        yield value
 
 
 def shipped_recipes() -> dict[str, Path]:

@@ -11,7 +11,7 @@ from qtool.reports.logs import RunLogs
 POINTS = 300
 BAND = (10, 90)
 """The percentiles at the edges of a shaded band."""
-_STAGES = 5
+_ENDED = ("solved", "finished")
 
 Metric = tuple[str, str]
 """A log, by its name in `RunLogs`, and one of its columns."""
@@ -57,7 +57,7 @@ def across_seeds(runs: Sequence[RunLogs], metric: Metric, axis: str, window: int
     if len(points) > POINTS:
         points = np.linspace(points[0], points[-1], POINTS)
     values = pd.DataFrame(
-        np.interp(points, found.index, found, np.nan, None if run.has_ended else np.nan)
+        np.interp(points, found.index, found, np.nan, None if run.ending in _ENDED else np.nan)
         for found, run in curves
     )
     low, high = (values.quantile(percent / 100) for percent in BAND)
@@ -69,15 +69,3 @@ def across_seeds(runs: Sequence[RunLogs], metric: Metric, axis: str, window: int
 def thinned(table: pd.DataFrame, most: int = POINTS) -> pd.DataFrame:
     """Pick at most `most` evenly spaced rows, including the first and the last."""
     return table.iloc[np.linspace(0, len(table) - 1, min(len(table), most)).round().astype(int)]
-
-
-def median_run(runs: Sequence[RunLogs], window: int) -> RunLogs:
-    """Return the run with the median final training return."""
-    played = [run for run in runs if len(run.episodes)] or runs
-    ranked = sorted(played, key=lambda run: run.last_return(window))
-    return ranked[len(ranked) // 2]
-
-
-def values_at_stages(run: RunLogs) -> pd.DataFrame:
-    chosen = thinned(run.values.drop_duplicates("step"), _STAGES)["step"]
-    return run.values[run.values["step"].isin(chosen)]

@@ -2,7 +2,7 @@
 
 import json
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -12,13 +12,7 @@ import pandas as pd
 
 from qtool.errors import InputError, warn
 from qtool.experiments.experiment import Manifest
-from qtool.experiments.jobs import (
-    EXPERIMENT,
-    OUTCOME,
-    STUDY,
-    Outcome,
-    whole_lines,
-)
+from qtool.experiments.jobs import EXPERIMENT, OUTCOME, STUDY, Outcome, whole_lines
 from qtool.experiments.planning import MAX_RUNS
 from qtool.recipe.recipe import differences
 from qtool.runs.folder import RunFolder
@@ -28,7 +22,7 @@ Ending = Literal["solved", "finished", "failed", "unfinished"]
 MAX_DEPTH = 4
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class RunLogs:
     """The logs of one run, which may still be training."""
 
@@ -50,10 +44,6 @@ class RunLogs:
 
     def last_return(self, window: int) -> float:
         return self.episodes["return"].tail(window).mean()
-
-    @property
-    def has_ended(self) -> bool:
-        return self.ending in ("solved", "finished")
 
 
 def read_logs(path: Path) -> RunLogs:
@@ -82,16 +72,7 @@ def read_logs(path: Path) -> RunLogs:
         ending = "failed"
     elif is_over:
         ending = "finished" if result.get("solved_at_step") is None else "solved"
-    return RunLogs(
-        tables=tables,
-        outcome=outcome,
-        ending=ending,
-        episodes=episodes,
-        progress=progress,
-        evaluations=evaluations,
-        values=values,
-        map=cells,
-    )
+    return RunLogs(tables, outcome, ending, episodes, progress, evaluations, values, cells)
 
 
 def _table(path: Path, *needed: str) -> pd.DataFrame:
@@ -138,18 +119,16 @@ def find_groups(folders: Sequence[Path]) -> list[Group]:
 def _search(folder: Path, groups: list[Group], seen: set[Path], depth: int) -> bool:
     """Add the runs in a folder to `groups`, and return whether it has any."""
     if (folder / "run.json").is_file():
-        is_seed = folder.name.startswith("seed-")
-        return _add(folder, None, (folder.parent if is_seed else folder).name, groups, seen)
+        return _add(folder, None, groups, seen)
     found = []
     if manifest := Manifest.read(folder / EXPERIMENT):
         for variant in manifest.arms:
             groups.append(group := Group(variant.name, _without_seed(variant.recipe)))
-            runs = _subfolders(folder / variant.folder)
-            found += [_add(run, group, variant.name, groups, seen) for run in runs]
+            found += [_add(r, group, groups, seen) for r in _subfolders(folder / variant.folder)]
     elif (folder / STUDY).is_file():  # a trial and its confirmation must not be pooled
         for trial in _subfolders(folder):
             groups.append(group := Group(trial.name, {}, is_of_a_study=True))
-            found += [_add(run, group, trial.name, groups, seen) for run in _subfolders(trial)]
+            found += [_add(run, group, groups, seen) for run in _subfolders(trial)]
             if group.runs:
                 group.tables = _without_seed(group.runs[0].tables)
             else:
@@ -159,12 +138,12 @@ def _search(folder: Path, groups: list[Group], seen: set[Path], depth: int) -> b
     return any(found)
 
 
-def _subfolders(folder: Path) -> Iterator[Path]:
+def _subfolders(folder: Path) -> list[Path]:
     inner = (p for p in folder.glob("*") if p.name[0] != "." and p.is_dir() and not p.is_symlink())
-    return iter(sorted(inner, key=lambda path: (len(path.name), path.name)))  # seed-2, then seed-10
+    return sorted(inner, key=lambda path: (len(path.name), path.name))  # seed-2, then seed-10
 
 
-def _add(path: Path, group: Group | None, name: str, groups: list[Group], seen: set[Path]) -> bool:
+def _add(path: Path, group: Group | None, groups: list[Group], seen: set[Path]) -> bool:
     if path in seen:
         return True
     seen.add(path)
@@ -180,21 +159,21 @@ def _add(path: Path, group: Group | None, name: str, groups: list[Group], seen: 
     except InputError as error:
         warn(f"{error} It is left out.")
         return False
-    group = group or _group_for(run, name, groups)
+    group = group or _group_for(run, path, groups)
     group.runs.append(run)
     if run.outcome and (run.outcome.error or run.outcome.score is not None):
         group.outcomes[run.seed] = run.outcome
     return True
 
 
-def _group_for(run: RunLogs, name: str, groups: list[Group]) -> Group:
+def _group_for(run: RunLogs, path: Path, groups: list[Group]) -> Group:
     """Find or add the group of a run's recipe. A repeated seed starts a new group."""
     tables = _without_seed(run.tables)
     for group in groups:
         is_open = not (group.is_of_a_study or run.seed in group.seeds)
         if is_open and not differences(group.tables, tables):
             return group
-    groups.append(Group(name, tables))
+    groups.append(Group((path.parent if path.name.startswith("seed-") else path).name, tables))
     return groups[-1]
 
 

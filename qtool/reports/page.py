@@ -41,6 +41,7 @@ def write_report(
     window = window or curves.default_window(runs)
     drawn, sections = _best_groups(groups, results, window), dict[str, list[dict[str, Any]]]()
     differing = _differing(groups)
+    is_wide = len(differing[0]) > len(differing)  # then it is transposed, to fit the page
     try:
         with writing(figures := folder / "figures"):
             figures.mkdir(exist_ok=True)
@@ -66,7 +67,7 @@ def write_report(
             scores=statistics.table_of(results) if any(g.outcomes for g in groups) else None,
             legend=statistics.legend_of(results),
             verdicts=list(statistics.verdicts(results)),
-            differing=_tall(differing),
+            differing=list(zip(*differing, strict=True)) if is_wide else differing,
             sections=sections,
             window=window,
             band=curves.BAND,
@@ -111,11 +112,6 @@ def _write_csv(table: pd.DataFrame, path: Path) -> None:
     table = table.assign(**{k: names[k].str.replace(_FORMULA, "'", regex=True) for k in names})
     with replacing(path) as file:
         table.to_csv(file, index=False, float_format="%.8g", lineterminator="\n", errors="replace")
-
-
-def _tall(table: list[list[str]]) -> list[list[str]]:
-    """Transpose a table that is wider than it is tall, to fit the page."""
-    return table if len(table) >= len(table[0]) else [list(row) for row in zip(*table, strict=True)]
 
 
 def _differing(groups: Sequence[Group]) -> list[list[str]]:

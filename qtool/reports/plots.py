@@ -40,7 +40,7 @@ STYLE: Any = {
 }
 AXES = {"step": "environment steps", "episode": "episodes", "seconds": "seconds"}
 _WIDTH, _HEIGHT = 4.2, 2.9
-_METRICS = {  # by the name of its files: the metric, and the label of its axis
+_METRICS = {  # each figure's file name, with its metric and its axis label
     "return": (curves.RETURN, "training return"),
     "evaluation": (("evaluations", "mean"), "evaluation return"),
     "loss": (("progress", "loss"), "loss"),
@@ -49,11 +49,12 @@ _METRICS = {  # by the name of its files: the metric, and the label of its axis
 }
 _STANDARD_COLUMNS = {*CORE, *Replay.glossary, "episode", "epsilon", "mean_q"}
 _OWN_METRICS = {"info": "episodes", "evaluation-info": "evaluations", "metrics": "progress"}
-"""By the name of its files, the log that each figure of the user's own metrics reads."""
+"""The file name of each figure of the user's own metrics, with the log that it reads."""
 MAX_PANELS = 64
 _MARKERS = {"solved": "o", "finished": "s", "failed": "X", "unfinished": ">"}
 _INCHES_PER_LINE = 0.17
 _MOST_LABELLED_CELLS = 100
+_STAGES = 5
 
 Panels = tuple[Figure, list[Any]]
 
@@ -202,7 +203,7 @@ def median_runs(groups: Sequence[Group], window: int) -> Iterator[Plot]:
         ("map", "map", 2, _draw_map),
     ):
         having = ((g, [run for run in g.runs if len(getattr(run, log))]) for g in groups)
-        if not (chosen := [(g, curves.median_run(runs, window)) for g, runs in having if runs]):
+        if not (chosen := [(g, _median_run(runs, window)) for g, runs in having if runs]):
             continue
         (figure, grid), tables = _panels(width * len(chosen), columns=3 if width == 1 else 2), []
         for index, (group, run) in enumerate(chosen):
@@ -210,6 +211,12 @@ def median_runs(groups: Sequence[Group], window: int) -> Iterator[Plot]:
                 axes.set_title(_wrapped(f"{group.name}, seed {run.seed}"))
             tables.append(draw(run, group.colour, *own).assign(recipe=group.name, seed=run.seed))
         yield Plot(name, figure, pd.concat(tables))
+
+
+def _median_run(runs: Sequence[RunLogs], window: int) -> RunLogs:
+    """Return the run with the median final training return."""
+    played = [run for run in runs if len(run.episodes)] or runs
+    return sorted(played, key=lambda run: run.last_return(window))[len(played) // 2]
 
 
 def _draw_returns(window: int, run: RunLogs, colour: str, axes: Any) -> pd.DataFrame:
@@ -221,7 +228,8 @@ def _draw_returns(window: int, run: RunLogs, colour: str, axes: Any) -> pd.DataF
 
 
 def _draw_values(run: RunLogs, _: str, axes: Any) -> pd.DataFrame:
-    table = curves.values_at_stages(run)
+    stages = curves.thinned(run.values.drop_duplicates("step"), _STAGES)["step"]
+    table = run.values[run.values["step"].isin(stages)]
     shades = colormaps["viridis"](np.linspace(0.85, 0, table["step"].nunique()))
     for (step, stage), shade in zip(table.groupby("step"), shades, strict=True):
         marker = "o" * (len(stage) == 1)

@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, distribution
 from importlib.resources import files
 from pathlib import Path
@@ -64,80 +63,67 @@ def test_conforms(check):
 """
 
 
-@dataclass(frozen=True)
-class Package:
-    name: str
-    categories: Sequence[str]
+def write_package(name: str, categories: Sequence[str]) -> Path:
+    """Write a package with a plugin of each category into ./NAME. Return its code's folder."""
+    kind = registry.canonical(name).removeprefix("qtool-").replace("-", "_")
+    module = f"qtool_{kind}"  # with a prefix, so that it cannot shadow another module
+    _check_name(name, kind, categories)
+    templates = files("qtool.scaffold.templates")
+    texts = {
+        "pyproject.toml": _PYPROJECT.format(name=name, kind=kind, module=module),
+        "README.md": _README.format(name=name, kind=kind, module=module),
+        "recipe.toml": _recipe(kind, categories),
+        "tests/test_conformance.py": _TEST,
+        f"src/{module}/__init__.py": _hooks(kind, module, categories),
+        **{f"src/{module}/{c}.py": (templates / f"{c}.py").read_text("utf-8") for c in categories},
+    }
+    try:
+        for file, text in texts.items():
+            with writing(path := Path(name, file)):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(text, encoding="utf-8")
+    except BaseException:
+        shutil.rmtree(name, ignore_errors=True)
+        raise
+    return Path(name, "src", module)
 
-    @property
-    def kind(self) -> str:
-        return registry.canonical(self.name).removeprefix("qtool-").replace("-", "_")
 
-    @property
-    def module(self) -> str:
-        """The module's name, with a prefix so that it cannot shadow another module."""
-        return f"qtool_{self.kind}"
-
-    def write(self, folder: Path) -> None:
-        self._check(folder)
-        try:
-            for name, text in self._files().items():
-                with writing(path := folder / name):
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                    path.write_text(text, encoding="utf-8")
-        except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
-            raise
-
-    def _check(self, folder: Path) -> None:
-        if not re.fullmatch(r"[A-Za-z]([\w-]{0,62}[A-Za-z0-9])?", self.name, re.ASCII):
+def _check_name(name: str, kind: str, categories: Sequence[str]) -> None:
+    if not re.fullmatch(r"[A-Za-z]([\w-]{0,62}[A-Za-z0-9])?", name, re.ASCII):
+        raise InputError(
+            f"`{name}` cannot name a package. Use up to 64 letters, digits, - and _, "
+            "from a letter to a letter or a digit, as in `my-replay`."
+        )
+    if os.path.lexists(name):
+        raise InputError(f"{name} exists, and is never overwritten. Choose another name.")
+    if kind == "plugins" or _is_another_package(name):  # qtool_plugins holds the built-in ones
+        raise InputError(f"`{name}` is an installed package. Choose another name.")
+    for entry in registry.installed():
+        is_another = registry.canonical(entry.provider) != registry.canonical(name)
+        if is_another and entry.name == kind and entry.category in categories:
             raise InputError(
-                f"`{self.name}` cannot name a package. Use up to 64 letters, digits, - and _, "
-                "from a letter to a letter or a digit, as in `my-replay`."
+                f"{entry.provider} has a plugin `{kind}` already, and recipes that use it "
+                "would become ambiguous. Choose another name."
             )
-        if os.path.lexists(folder):
-            raise InputError(f"{folder} exists, and is never overwritten. Choose another name.")
-        if self.module == "qtool_plugins" or _is_another_package(self.name):
-            raise InputError(f"`{self.name}` is an installed package. Choose another name.")
-        for entry in registry.installed():
-            is_another = registry.canonical(entry.provider) != registry.canonical(self.name)
-            if is_another and entry.name == self.kind and entry.category in self.categories:
-                raise InputError(
-                    f"{entry.provider} has a plugin `{self.kind}` already, and recipes that use it "
-                    "would become ambiguous. Choose another name."
-                )
 
-    def _files(self) -> dict[str, str]:
-        names = {"name": self.name, "kind": self.kind, "module": self.module}
-        templates = files("qtool.scaffold.templates")
-        return {
-            "pyproject.toml": _PYPROJECT.format(**names),
-            "README.md": _README.format(**names),
-            "recipe.toml": self._recipe(),
-            "tests/test_conformance.py": _TEST,
-            f"src/{self.module}/__init__.py": self._hooks(),
-            **{
-                f"src/{self.module}/{name}.py": (templates / f"{name}.py").read_text("utf-8")
-                for name in self.categories
-            },
-        }
 
-    def _hooks(self) -> str:
-        classes = {name: registry.CONTRACTS[name].__name__ for name in self.categories}
-        lines = [f"from qtool.plugin import {', '.join(sorted(classes.values()))}, hookimpl"]
-        lines += [f"from {self.module}.{name} import My{classes[name]}" for name in sorted(classes)]
-        lines += ["", f"QTOOL_API = {API_VERSION}"]
-        for name, base in classes.items():
-            lines += ["", "", "@hookimpl", f"def qtool_{name}() -> dict[str, type[{base}]]:"]
-            lines.append(f'    return {{"{self.kind}": My{base}}}')
-        return "\n".join(lines) + "\n"
+def _hooks(kind: str, module: str, categories: Sequence[str]) -> str:
+    classes = {name: registry.CONTRACTS[name].__name__ for name in categories}
+    lines = [f"from qtool.plugin import {', '.join(sorted(classes.values()))}, hookimpl"]
+    lines += [f"from {module}.{name} import My{classes[name]}" for name in sorted(classes)]
+    lines += ["", f"QTOOL_API = {API_VERSION}"]
+    for name, base in classes.items():
+        lines += ["", "", "@hookimpl", f"def qtool_{name}() -> dict[str, type[{base}]]:"]
+        lines.append(f'    return {{"{kind}": My{base}}}')
+    return "\n".join(lines) + "\n"
 
-    def _recipe(self) -> str:
-        tables = {"env": 'id = "CartPole-v1"\nsuccess_return = 475'}
-        keys = TABLES | {"callbacks": f"callbacks.{self.kind}"}
-        tables |= {keys[name]: f'kind = "{self.kind}"' for name in self.categories}
-        tables["train"] = "steps = 20_000"
-        return "\n".join(f"[{name}]\n{keys}\n" for name, keys in tables.items())
+
+def _recipe(kind: str, categories: Sequence[str]) -> str:
+    tables = {"env": 'id = "CartPole-v1"\nsuccess_return = 475'}
+    keys = TABLES | {"callbacks": f"callbacks.{kind}"}
+    tables |= {keys[name]: f'kind = "{kind}"' for name in categories}
+    tables["train"] = "steps = 20_000"
+    return "\n".join(f"[{name}]\n{keys}\n" for name, keys in tables.items())
 
 
 def read_categories(words: Sequence[str]) -> list[str]:

@@ -14,8 +14,7 @@ from qtool.backend import choose_backend
 from qtool.errors import InputError, suggest, warn
 from qtool.experience.spaces import spaces_from_json
 from qtool.plugin.callback import Callback
-from qtool.recipe.combinations import check_features
-from qtool.recipe.reader import read_recipe
+from qtool.recipe.reader import check_features, read_recipe
 from qtool.recipe.recipe import Recipe, changes_since
 from qtool.recipe.sources import Source
 from qtool.runs import checkpoint

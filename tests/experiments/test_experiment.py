@@ -9,9 +9,8 @@ import psutil
 import pytest
 
 import qtool
-from qtool.experiments.executor import LocalExecutor
+from qtool.experiments.executor import LocalExecutor, usable_cores
 from qtool.experiments.experiment import read_variants
-from qtool.experiments.process import usable_cores
 from qtool.recipe.recipe import changes_since
 from qtool.runs.formatting import number
 from tests.experiments.kit import held, started, wait_for, write_project

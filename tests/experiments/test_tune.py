@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from qtool.experiments.executor import Executor
+from qtool.experiments.executor import Executor, run_in_subprocess
 from qtool.experiments.jobs import OUTCOME, Job, Outcome
-from qtool.experiments.process import run_in_subprocess
 from qtool.experiments.space import SearchSpace
 from qtool.recipe.reader import read_recipe
 from qtool.recipe.sources import from_overrides

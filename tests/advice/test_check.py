@@ -27,7 +27,7 @@ def check(cli):
         ("outside", "observation", "observation[1] was 1.4", None),
         ("seed", "seed", "`reset` ignores its seed", None),
         ("global", "seed", "same actions gave another episode", None),
-        ("hidden_generator", "seed", "played again in a new copy", None),
+        ("hidden_generator", "seed", "replayed in a new instance", None),
         ("endless", "step_limit", "No episode ended", "env.max_episode_steps=50"),
         ("large", "reward_scale", "env.reward_scale = 0.001", "env.reward_scale=0.001"),
         ("large", "reward_scale", "±2e+03", "env.reward_clip=true"),

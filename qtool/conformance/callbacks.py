@@ -1,13 +1,17 @@
 """The conformance checks of a callback, which runs in short, real runs on CartPole."""
 
 import csv
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from qtool.conformance.check import expect
+from qtool.conformance.check import Failure, are_equal, expect
 from qtool.conformance.harness import PluginUnderTest
+from qtool.errors import InputError
 from qtool.plugin.callback import Callback
+from qtool.runs.result import Run
 from qtool.training import launch
+from qtool.training.session import Session
 
 _CHANGES = {
     "network.hidden": [8],
@@ -25,26 +29,45 @@ class _KillAfterASave(Callback):
         raise _Killed
 
 
+class _Inspector(Callback):
+    """Notes the attributes that the tested callback has at the end of the run."""
+
+    run: Session
+
+    def on_end(self, result: Run) -> None:
+        tested = next(iter(self.run.user_callbacks.values()))
+        self.attributes = {name: v for name, v in vars(tested).items() if name != "run"}
+
+
 def events(subject: PluginUnderTest) -> None:
     for message in launch.unknown_events(subject.plugin):
         expect(False, message.rstrip("."), "Rename it")
 
 
 def resume(subject: PluginUnderTest) -> None:
-    recipe = subject.recipe(_CHANGES)
+    recipe, first, second, last = subject.recipe(_CHANGES), _Inspector(), _Inspector(), _Inspector()
     with TemporaryDirectory() as scratch:
-        whole, resumed = Path(scratch, "whole"), Path(scratch, "resumed")
-        launch.train(recipe, whole, None)
+        whole, again, resumed = (Path(scratch, name) for name in ("whole", "again", "resumed"))
         try:
+            launch.train(recipe, whole, None, [first])
+        except InputError as error:
+            fix = 'The kit uses CartPole, unless you set `examples = ({"env.id": "file.py:Env"},)`'
+            raise Failure(f"{error}\nFix: {fix}.") from error
+        launch.train(recipe, again, None, [second])
+        with suppress(_Killed):
             launch.train(recipe, resumed, None, [_KillAfterASave()])
-        except _Killed:
-            launch.resume(launch.read_run(resumed, []), resumed, None)
-        expect(
-            _reports(whole) == _reports(resumed),
-            "After a resume, progress.csv differs from that of an uninterrupted run",
-            "Give all that changes in `get_state`, put it back in `set_state`, and do not reset "
-            "it in `on_start`, which is called afterwards",
-        )
+        launch.resume(launch.read_run(resumed, []), resumed, None, [last])
+        differing = ["progress.csv"] * (_reports(whole) != _reports(resumed))
+    for name, value in first.attributes.items():
+        repeats = are_equal(value, second.attributes.get(name))  # unlike a time or an open file
+        if repeats and not are_equal(value, last.attributes.get(name)):
+            differing.append(f"`self.{name}`")
+    expect(
+        not differing,
+        f"A resumed run differs from an uninterrupted one in {', '.join(differing)}",
+        "Give all that changes in `get_state`, put it back in `set_state`, and do not reset it "
+        "in `on_start`, which is called afterwards",
+    )
 
 
 def _reports(folder: Path) -> list[dict[str, str]]:

@@ -1,5 +1,6 @@
 """Plugins with one fault each."""
 
+import time
 from dataclasses import replace
 
 import keras
@@ -7,7 +8,15 @@ import numpy as np
 from keras import ops
 from pydantic import field_validator
 
-from qtool.plugin import Batch, Observations, Options, Replay, greedy_actions, random_actions
+from qtool.plugin import (
+    Batch,
+    Callback,
+    Observations,
+    Options,
+    Replay,
+    greedy_actions,
+    random_actions,
+)
 from qtool.scaffold.templates.agents import MyAgent
 from qtool.scaffold.templates.environments import MyEnvironment
 from qtool.scaffold.templates.exploration import MyExploration
@@ -267,3 +276,41 @@ class HeadStartsUnseeded(MyAgent):
 class HeadLosesAnArgument(MyAgent):
     def head(self, features, output):
         return super().head(Scaling(3.0)(features), output)
+
+
+class MisspellsAnEvent(Callback):
+    def on_episodes(self, episode):
+        pass
+
+
+class ForgetsItsEpisodes(Callback):
+    episodes = 0
+
+    def on_episode(self, episode):
+        self.episodes += 1
+
+
+class ResetsAtEachStart(ForgetsItsEpisodes):
+    def on_start(self):
+        self.episodes = 0
+
+    def metrics(self, progress):
+        return {"counted": self.episodes}
+
+    def get_state(self):
+        return {"episodes": self.episodes}
+
+    def set_state(self, state):
+        self.episodes = state["episodes"]
+
+
+class NeedsAnotherEnvironment(Callback):
+    def on_start(self):
+        self.run.set_env_attributes(level=2)
+
+
+class KeepsATime(Callback):
+    """It has no fault."""
+
+    def on_start(self):
+        self.started, self.log = time.time(), self.run.run_dir / "own.log"

@@ -52,6 +52,10 @@ FAULTS = [
     ("AgentWithUnsavedState", "agent resume", "`get_state`"),
     ("HeadLosesAnArgument", "agent checkpoint", "`get_config`"),
     ("DiscountsByItself", "agent known_value", "`batch.discounts`, which is 0"),
+    ("MisspellsAnEvent", "callbacks events", "Did you mean `on_episode`"),
+    ("ForgetsItsEpisodes", "callbacks resume", "in `self.episodes`"),
+    ("ResetsAtEachStart", "callbacks resume", "progress.csv"),
+    ("NeedsAnotherEnvironment", "callbacks resume", "uses CartPole, unless you set `examples"),
 ]
 SOUND = """
     from qtool.plugin import hookimpl
@@ -93,10 +97,18 @@ def test_a_packages_fault_fails_its_check_with_the_fix(install, source, requires
 
 
 def test_every_check_has_a_broken_plugin_that_fails_it():
-    every = {f"{table} {test.__name__}" for table, own in kit._CHECKS.items() for test in own}
+    every = {
+        f"{table} {test.__name__.removeprefix(f'{table}_')}"
+        for table, own in kit._CHECKS.items()
+        for test in own
+    }
     assert "replay shapes" in every
     assert every <= {label for _, label, _ in FAULTS}
     assert {test.__name__ for test in packages.CHECKS} == {fault[2] for fault in PACKAGE_FAULTS}
+
+
+def test_a_callback_may_keep_times_and_paths_outside_its_state():
+    next(c for c in checks(f"{BROKEN}:KeepsATime") if c.name == "resume").run()
 
 
 def test_an_installed_plugin_must_have_help(install):

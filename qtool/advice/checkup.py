@@ -11,9 +11,11 @@ import numpy as np
 from qtool import seeds
 from qtool.advice.probe import Probe, probe
 from qtool.backend import choose_backend, prepare_for_keras
+from qtool.errors import suggest
 from qtool.plugin.references import names_a_file
 from qtool.recipe.kinds import SLOTS
 from qtool.recipe.recipe import Recipe
+from qtool.recipe.tables import info_objective
 from qtool.training.callbacks.limits import NO_UPDATES
 from qtool.training.launch import build_loop, make_callbacks
 from qtool.training.preflight import ReplayTooLarge, memory_limit, preflight
@@ -114,6 +116,13 @@ def _warnings(found: Probe, recipe: Recipe) -> Iterator[tuple[str, str]]:
             else f"No episode ended in {len(found.rewards):,} random steps."
         )
         yield "step_limit", f"There is no step limit. {seen} Set env.max_episode_steps."
+    objective = info_objective(recipe.eval.best_by or "")
+    if objective and found.returns and objective[0] not in found.info_keys:
+        yield (
+            "best_by",
+            f"eval.best_by needs the number `{objective[0]}` in the last `info` of an episode, and "
+            f"no random episode had it. {suggest(objective[0], found.info_keys)}",
+        )
     env = recipe.env.core
     rewards = np.array(found.rewards) * env.reward_scale
     if limit := float(env.reward_clip):

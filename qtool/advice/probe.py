@@ -11,6 +11,7 @@ import numpy as np
 
 from qtool.acting.actor import Actor
 from qtool.acting.environments import make_environment
+from qtool.acting.evaluation import info_by_key
 from qtool.acting.rollout import Rollout
 from qtool.errors import QtoolWarning
 from qtool.plugin import Array, Environment, Observations, Spaces
@@ -35,6 +36,8 @@ class Probe:
     terminal: list[bool] = field(default_factory=list)
     episode_over: list[bool] = field(default_factory=list)
     returns: list[float] = field(default_factory=list)
+    info_keys: set[str] = field(default_factory=set)
+    """The names of the numbers in the episodes' last `info`."""
     truncates: bool = False
     seconds_per_step: float = 0.0
     extremes: dict[str, tuple[Array, Array]] = field(default_factory=dict)
@@ -82,6 +85,7 @@ def _play(env: Environment, found: Probe) -> None:
         found.terminal += steps.terminal.tolist()
         found.episode_over += steps.episode_over.tolist()
         found.returns += [episode.total_reward for episode in episodes]
+        found.info_keys.update(info_by_key(episodes))
     found.seconds_per_step = (perf_counter() - started) / len(found.rewards)
 
 

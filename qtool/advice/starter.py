@@ -35,7 +35,7 @@ def starter_recipe(env: dict[str, Any], found: Probe) -> str:
         "exploration": [
             ("kind", "linear", 'for a goal that is far away, try "ez_greedy"'),
             ("start", 1.0, "ε, the chance of a random action"),
-            ("end", 0.2 if is_table else 0.03, ""),
+            ("end", 0.2 if is_table else 0.03, "the final ε"),
             ("decay_steps", "20%", "the share of the run over which ε falls"),
         ],
         "agent": [
@@ -46,10 +46,10 @@ def starter_recipe(env: dict[str, Any], found: Probe) -> str:
         "optimizer": [("learning_rate", {"start": rate, "end": rate / 50}, "")],
         "train": [
             ("steps", 100_000, "summed over the parallel environments"),
-            ("batch_size", 32 if has_images else 64, ""),
+            ("batch_size", 32 if has_images else 64, "samples in one gradient update"),
             ("every_steps", 32, "steps between two rounds of updates"),
             ("updates", 4 if has_images else 16, "gradient updates in each round"),
-            ("target_sync_updates", 20 if is_table else 100, ""),
+            ("target_sync_updates", 20 if is_table else 100, "updates between two target syncs"),
         ],
         "eval": _eval(found),
     }

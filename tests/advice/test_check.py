@@ -57,6 +57,14 @@ def test_episodes_that_end_by_themselves_still_want_a_limit(check):
     assert finding["name"] == "step_limit"
 
 
+def test_a_measure_for_the_best_checkpoint_must_be_in_the_info(check):
+    lake = "env.id=FrozenLake-v1"
+    assert check(lake, "eval.best_by=info.prob")["findings"] == []
+    (finding,) = check(lake, "eval.best_by=min:info.porb")["findings"]
+    assert finding["name"] == "best_by"
+    assert "Did you mean `prob`" in finding["message"]
+
+
 def test_a_replay_that_cannot_fit(check):
     (finding,) = check("replay.capacity=1e12")["findings"]
     assert (finding["level"], finding["name"]) == ("error", "memory")

@@ -38,7 +38,7 @@ def reference() -> Iterator[str]:
     yield "One table for each [callback](callbacks.md), with a name of your choice. Its other keys"
     yield "are the callback's `Options`, or else the named parameters of its constructor."
     yield "`callbacks.NAME = false` turns an inherited callback off.\n"
-    about = 'An installed callback, or your own "file.py:Name". Left out: NAME.'
+    about = 'An installed callback, or your own "file.py:Name". Left out: the table\'s own name.'
     kind = {"default": None, "help": about, "required": False, "choices": None}
     yield from _keys({"kind": kind}, "callbacks.NAME.")
     yield from _plugins("callbacks")

@@ -54,7 +54,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     names = sorted(choices)
     if match := nearest(word, names):
         return f"Did you mean `{match}`?"
-    return f"Choose from: {', '.join(names)}."
+    return f"Choose from: {', '.join(names)}." if names else ""
 
 
 def describe_error(error: BaseException) -> str:

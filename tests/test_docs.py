@@ -18,6 +18,7 @@ from qtool.plugin import registry
 from qtool.recipe.declarations import CORE, kinds_of
 from qtool.recipe.reader import read_recipe
 from qtool.recipe.sources import shipped_recipes
+from qtool.recipe.tables import ENV_ALIASES
 from qtool.testing import checks
 from tests.helpers import QUICK, REPOSITORY, python, rows
 
@@ -164,7 +165,7 @@ def test_every_key_that_is_named_exists(name):
     for table, key in re.findall(rf"(?:`|--set \"?)({'|'.join(CORE)})\.(\w+)", text(name)):
         known = {k for own in (CORE[table], *kinds_of(table).values()) for k in own.model_fields}
         users_own = {"chance", "width", "step", "retries", "KEY"}
-        assert key in {"kind", *known, *users_own}, f"{table}.{key}"
+        assert key in {"kind", *known, *ENV_ALIASES, *users_own}, f"{table}.{key}"
 
 
 def test_the_generated_pages_are_current():

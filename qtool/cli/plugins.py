@@ -105,7 +105,7 @@ def run_checks(
     backend: flags.Backend = None,
     as_json: flags.Json = False,
 ) -> None:
-    """Check that a package's plugins keep to their contracts."""
+    """Test plugins for common mistakes: wrong shapes, ignored masks, lost state."""
     with command(as_json=as_json) as output:
         from qtool.conformance.kit import checks
 

@@ -129,13 +129,13 @@ def _plan(recipe: Recipe, checkup: Checkup) -> dict[str, str]:
     when = when and ("after training" if recipe.env.kind.plugin.is_real_time else when)
     return {
         "Spaces": checkup.spaces + (", masked" if checkup.masked else ""),
-        "Episodes": f"{env.count:,} at a time"
-        + (f", of at most {longest:,} steps" if longest else ""),
+        "Environments": f"{env.count:,} in parallel"
+        + (f", with a time limit of {longest:,} steps" if longest else ""),
         "Random play": _random_play(checkup),
         "Plugins": ", ".join(plugins),
-        "Length": " or ".join(f"{limit:,} {unit}" for unit, limit in limits.items() if limit)
+        "Training": " or ".join(f"{limit:,} {unit}" for unit, limit in limits.items() if limit)
         + f", the first {train.warmup_steps:,} steps at random",
-        "Updates": f"{train.updates:,} × {train.batch_size} samples "
+        "Updates": f"{train.updates:,} with batches of {train.batch_size}, "
         f"every {train.every_steps:,} steps"
         + (f", {checkup.updates:,} in all" if checkup.updates else ""),
         "Evaluation": f"{evaluation.episodes:,} episodes {when}" if when else "none",

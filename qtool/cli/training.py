@@ -57,7 +57,8 @@ def resume(
         Path, typer.Argument(metavar="RUN_DIR", help="The folder that `qtool train` wrote to.")
     ],
     set_: Annotated[
-        flags.Texts, flags.setting("Change a limit, as in `--set train.steps=200000`.")
+        flags.Texts,
+        flags.setting("Change a limit, logging, evaluation or callbacks: `train.steps=200000`."),
     ] = None,
     backend: flags.Backend = None,
     as_json: flags.Json = False,

@@ -54,7 +54,7 @@ class Callback(Plugin):
     every_episodes: int | None = None
     """Call `on_interval` whenever the run's episodes pass a multiple of this."""
     every_seconds: float | None = None
-    """Call `on_interval` whenever the run's time passes a multiple of this."""
+    """Call `on_interval` once this many seconds have passed since its previous call."""
 
     def __init__(self, options: Any = None) -> None:
         self.options = self.Options() if options is None and self.Options else options
@@ -66,7 +66,7 @@ class Callback(Plugin):
         """Called for each finished training episode."""
 
     def on_interval(self) -> None:
-        """Called as often as `every_steps`, `every_episodes` and `every_seconds` say."""
+        """Called whenever `every_steps`, `every_episodes` or `every_seconds` makes it due."""
 
     def on_report(self, metrics: dict[str, float]) -> None:
         """Called with each new row of progress.csv."""

@@ -47,6 +47,7 @@ class Replay(Part, ABC):
         """The number of samples so far: ordinary, FAILURE and SUCCESS."""
 
     def add(self, steps: Steps) -> None:
+        """Store one step of each environment. An override must call `super().add(steps)`."""
         self.ring.add(steps)
 
     @abstractmethod
@@ -63,7 +64,7 @@ class Replay(Part, ABC):
         """Receive the [K, B] errors of a batch, usually signed TD errors, e.g. for priorities."""
 
     def count_sampled(self, slots: Array) -> None:
-        """Call this with a batch's slots, to have its successes and failures reported."""
+        """Add a batch's slots to the metrics `sampled_steps`, `sampled_successes` and so on."""
         outcomes = self.ring._outcomes.take(slots).tobytes()
         for outcome in (0, FAILURE, SUCCESS):
             self._sampled[outcome] += outcomes.count(outcome)

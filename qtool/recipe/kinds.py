@@ -165,7 +165,8 @@ def _import_kind(reference: str, category: str | None) -> Kind:
     """Import the user's own plugin or optimizer, and check that it has the right base class."""
     found = import_reference(reference)
     if category is None:
-        if "BaseOptimizer" not in [base.__name__ for base in getattr(found, "__mro__", ())]:
+        keras = sys.modules.get("keras")  # an optimizer's file has imported it
+        if not (keras and inspect.isclass(found) and issubclass(found, keras.optimizers.Optimizer)):
             raise InputError("It must name a subclass of `keras.optimizers.Optimizer`.")
         options = registry.options_from_signature(found, without=("learning_rate", "name"))
         return Kind(reference, options, found)

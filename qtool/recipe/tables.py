@@ -152,8 +152,8 @@ class TrainTable(Limits):
     target_sync_updates: int | None = Field(default=100, ge=0, lt=2**31)
     """The number of updates between two syncs of the target network. 0: no target network."""
     target_tau: float = Field(default=1.0, gt=0, le=1)
-    """The fraction by which a sync moves the target network (Polyak averaging). Below 1, it syncs
-    after every update, unless `target_sync_updates` is set in the same file or a later override."""
+    """Each sync moves the target network by this fraction of the way to the online one (Polyak
+    averaging). A value below 1 replaces a default or inherited `target_sync_updates` with 1."""
     average_tau: float = Field(default=1.0, gt=0, le=1)
     """If below 1, act with and save a moving average of the weights. Each update moves the average
     by this fraction."""
@@ -221,8 +221,8 @@ class TrainTable(Limits):
 
 class EvalTable(Options):
     every_steps: StepCount | None = as_written("5%")
-    """The number of steps between two evaluations of the greedy policy. One also follows training.
-    0: never evaluate, and best.keras is then the same as last.keras."""
+    """The number of steps between two evaluations of the greedy policy, from the first update
+    on. One also follows training. 0: never evaluate; best.keras is then the same as last.keras."""
     episodes: Count = Field(default=20, le=1_000_000)
     """The number of episodes in one evaluation."""
     epsilon: Fraction = 0.0
@@ -230,9 +230,8 @@ class EvalTable(Options):
     stop_at: float | None = None
     """Stop once an evaluation reaches this mean return and a second one confirms it."""
     best_by: str | None = None
-    """What best.keras is chosen by. "return": the highest mean return. "info.NAME": the highest
-    mean of that number in each episode's last `info`. "min:info.NAME": the lowest such mean.
-    Left out: the mean return."""
+    """The measure that chooses best.keras. Left out, or "return": the mean return. "info.NAME": the
+    mean of `info["NAME"]` at the ends of the episodes. "min:info.NAME": the same, lowest first."""
     baseline: bool = True
     """Evaluate a random policy before training, for comparison."""
     final_episodes: Count | None = Field(default=None, le=1_000_000)

@@ -37,7 +37,7 @@ CORE = {
         beside="success_rate",
     ),
     "failures": Metric(
-        help="Terminal steps so far that ended no successful episode. A time limit is no failure.",
+        help="Episodes so far that terminated without success. Truncated ones do not count.",
         label="{} failures",
         beside="success_rate",
     ),

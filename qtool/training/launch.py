@@ -163,4 +163,5 @@ def _apply_changes(session: Session, changes: list[str]) -> None:
     elif reason:
         fixes = {"stop_at": "eval.stop_at=false", "callback": "train.steps=N, with a new N"}
         fix = fixes.get(reason, f"train.{reason}=N")
-        warn(f"{path} had already finished its training. To train on, add --set {fix}.")
+        ended = "been stopped by a callback" if reason == "callback" else "finished its training"
+        warn(f"{path} had already {ended}. To train on, add --set {fix}.")

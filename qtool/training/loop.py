@@ -42,7 +42,7 @@ class Loop:
         while True:
             self._stage = "acting"
             actions = rollout.choose_actions()
-            steps, episodes = runner.overlap(rollout.take_actions, actions)
+            steps, episodes = runner.step_environment(rollout.take_actions, actions)
             self._stage = "learning"
             steps = count_steps(self.progress, steps, episodes)
             self.stopwatch.lap("environment")

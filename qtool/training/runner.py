@@ -38,9 +38,9 @@ class Runner:
         self._trainer, self._lap = trainer, stopwatch.lap
         self._thread = ThreadPoolExecutor(1, "trainer")  # started by its first job
 
-    def overlap(self, step: Callable[[Array], Result], actions: Array) -> Result:
+    def step_environment(self, step: Callable[[Array], Result], actions: Array) -> Result:
         """Step the environment. When overlapped, make the updates that are due meanwhile."""
-        if self.mode != "overlapped" or (due := self._trainer.missing(self._wanted())) <= 0:
+        if self.mode != "overlapped" or (due := self._updates_due(self._scheduled())) <= 0:
             return step(actions)
         phase = "learning" if self._trainer.learner.is_compiled else "compiling"
         updating = self._on_the_thread(self._trainer.learn, due)
@@ -54,11 +54,11 @@ class Runner:
     def store_and_learn(self, steps: Steps) -> None:
         """Add the steps to the replay buffer and, unless overlapped, make the updates due."""
         if self.mode == "background":
-            self.submit(self._catch_up, steps, self._wanted(), perf_counter())
+            self.submit(self._catch_up, steps, self._scheduled(), perf_counter())
             return
         self._trainer.replay.add(steps)
         self._lap("replay")
-        if self.mode == "inline" and (due := self._trainer.missing(self._wanted())) > 0:
+        if self.mode == "inline" and (due := self._updates_due(self._scheduled())) > 0:
             self._trainer.learn(due, self._lap)
 
     def submit(self, job: Callable[..., None], *arguments: Any) -> None:
@@ -87,15 +87,19 @@ class Runner:
                 gc.unfreeze()
                 sys.setswitchinterval(interval)
 
-    def _wanted(self) -> int:
+    def _scheduled(self) -> int:
         """Count the updates that should have been made by now."""
         trainer = self._trainer
         return updates_by(trainer.plan, trainer.progress.steps) if self.is_learning else 0
 
-    def _catch_up(self, steps: Steps, wanted: int, submitted_at: float) -> None:
+    def _updates_due(self, scheduled: int) -> int:
+        """Count how many of the scheduled updates are neither made nor skipped yet."""
+        return scheduled - self._trainer.progress.updates - self._trainer.skipped_updates
+
+    def _catch_up(self, steps: Steps, scheduled: int, submitted_at: float) -> None:
         is_late = perf_counter() - submitted_at > MAX_DELAY_SECONDS
         self._trainer.replay.add(steps)
-        due = self._trainer.missing(wanted)
+        due = self._updates_due(scheduled)
         if due > 0 and is_late:
             self._trainer.skipped_updates += due
         elif due > 0:

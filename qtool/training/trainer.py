@@ -35,10 +35,6 @@ class Trainer:
     skipped_updates: int = 0
     _next_check_step: float = 0
 
-    def missing(self, updates: int) -> int:
-        """Count how many of this many updates are neither made nor skipped yet."""
-        return updates - self.progress.updates - self.skipped_updates
-
     def learn(self, updates: int, lap: Callable[[str], None] = lambda phase: None) -> None:
         """Make this many gradient updates, up to K of them in each compiled call."""
         learner, progress = self.learner, self.progress

@@ -121,7 +121,8 @@ def test_every_kind_of_observation(cli, observations, history):
     )
     export(cli, "--policy")
     about = check_against_the_agent(observations)
-    assert [port["name"] for port in about["outputs"]] == ["action", "q_values"]
+    action = "action_" if observations == "dict" else "action"  # that Dict has a key "action"
+    assert [port["name"] for port in about["outputs"]] == [action, "q_values"]
     assert about["actions"] == [[-1, 1], [-1, 2], [-1, 3], [0, 1], [0, 2], [0, 3]]
 
 

@@ -25,7 +25,7 @@ from qtool.plugin.options import Options, describe
 from qtool.recipe.declarations import CORE, kinds_of
 from qtool.recipe.inline import inline_toml
 from qtool.recipe.sources import shipped_recipes
-from qtool.recipe.tables import TopLevel
+from qtool.recipe.tables import ENV_ALIASES, TopLevel
 from qtool.runs import glossary
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
@@ -150,6 +150,7 @@ def keys(place, options):
 
 def recipe_keys():
     yield from keys("", TopLevel)
+    yield from (f"env.{alias} means env.{key}" for alias, key in ENV_ALIASES.items())
     for table, core in CORE.items():
         yield from keys(f"{table}.", core)
         for kind, options in kinds_of(table).items():

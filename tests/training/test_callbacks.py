@@ -166,7 +166,7 @@ def test_a_stopped_run_is_evaluated_and_saved_and_goes_on_only_when_asked():
         150,
         5,
     )
-    with pytest.warns(qtool.QtoolWarning, match="already finished"):
+    with pytest.warns(qtool.QtoolWarning, match="stopped by a callback"):
         assert resume([StopAfter()]).steps == 150
     assert resume([StopAfter()], {"train.steps": 300}).stop_reason == "steps"
 

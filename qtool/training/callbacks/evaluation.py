@@ -139,7 +139,7 @@ class EvalCallback(Callback):
             self._has_warned = True
             warn(
                 f"eval.best_by needs the number `{key}` in the last `info` of an episode, and no "
-                f"episode of this evaluation had it. {suggest(key, found) if found else ''} "
+                f"episode of this evaluation had it. {suggest(key, found)} "
                 "Until one has, best.keras is the same as last.keras."
             )
         return [sign * value for value in found.get(key, ())]

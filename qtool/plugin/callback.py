@@ -39,7 +39,7 @@ class Callback(Plugin):
     after each step:
         on_episode(episode) for each episode that the step finished
         on_interval(), on_report(metrics), on_save(), on_evaluation(evaluation), if due
-    on_training_end(), followed by the final evaluation, save and report
+    on_training_end(), then the last save, and an evaluation and a report if this step had none
     on_end(result)
     close()
 

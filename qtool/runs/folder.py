@@ -95,6 +95,11 @@ class RunFolder:
             text = json.dumps({"format": formats.RUN_FOLDER, **content}, indent=2, allow_nan=False)
             partial.write_text(f"{text}\n", encoding="utf-8")
 
+    def stop_reason(self) -> str | None:
+        """Return why the run last ended, or None if it was killed or failed."""
+        stored = json.loads(self.manifest.read_bytes()) if self.manifest.exists() else {}
+        return stored.get("result", {}).get("stop_reason")
+
     def keep_last(self, step: int, *, keep: int) -> None:
         """Give last.keras a numbered copy, and delete all but the newest `keep` of those."""
         with writing(self.numbered):

@@ -160,7 +160,7 @@ def _apply_changes(session: Session, changes: list[str]) -> None:
                 f"{path} is at step {session.progress.steps:,}, and has already reached "
                 f"train.{limit} = {getattr(recipe.train, limit):,}. Set that higher."
             )
-    elif reason:
+    elif reason and reason == session.folder.stop_reason():  # else its last evaluation is to come
         fixes = {"stop_at": "eval.stop_at=false", "callback": "train.steps=N, with a new N"}
         fix = fixes.get(reason, f"train.{reason}=N")
         ended = "been stopped by a callback" if reason == "callback" else "finished its training"

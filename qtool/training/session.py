@@ -1,9 +1,10 @@
 """The session, which advances the training loop, and calls the callbacks between two steps."""
 
 import math
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, suppress
-from copy import copy
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from copy import deepcopy
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from rich.console import Console
 from qtool import seeds
 from qtool.acting.evaluation import Evaluator
 from qtool.errors import InputError, warn
-from qtool.plugin import Callback, State
+from qtool.plugin import Callback, Episode, State
 from qtool.recipe.recipe import Recipe
 from qtool.runs import checkpoint
 from qtool.runs.folder import RunFolder
@@ -59,7 +60,7 @@ class Session:
         self.recipe, self.loop, self.folder = recipe, loop, folder
         self.progress, self.run_dir = loop.progress, folder.path
         self.user_callbacks = dict(user_callbacks)
-        self.reporter, self.logger = Reporter(recipe.train), RunLogger(folder)
+        self.reporter, self.logger = Reporter(recipe), RunLogger(folder)
         self.saver, self.evaluation = Saver(recipe.train), EvalCallback(recipe.eval, evaluator)
         # They are called in this order. So a report has a user's metrics of the same step, and
         # a save comes before an evaluation, which may take long.
@@ -77,15 +78,16 @@ class Session:
         self.ending: dict[str, Any] = {}
         """The `stop_reason` and the `seconds` of training, once it has ended."""
         self._due: dict[str, _Due] = {}
-        self._absent_states: State = {}
+        self._user_states: State = {}
+        """The last good state of each user's callback, also of one that this resume lacks."""
         self._signal = StopRequest()
         self._user_error: BaseException | None = None
 
     def run(self) -> Run:
         """Train until a callback or a signal ends it, then save and return the result."""
         with self._signal, ExitStack() as closing:
-            for callback in self._callbacks.values():
-                closing.callback(callback.close)
+            for name in self._callbacks:
+                closing.callback(self._call, name, "close")
             try:
                 with suppress(_Interrupted):
                     self._start()
@@ -95,13 +97,16 @@ class Session:
             except (Exception, SystemExit) as error:  # games call sys.exit when they are closed
                 self.saver.save_after(error)
                 raise
-            return self._finish()
+            result = self._finish()
+        self._raise_a_users_error()
+        return result
 
     def _start(self) -> None:
         self.emit("on_start")
         self._leave_if_interrupted()
-        for name, callback in self.user_callbacks.items():  # now, and not minutes into the run
-            check_can_store(callback.get_state(), owner=f"The callback {name}")
+        self._take_user_states()  # so that a fault shows now, and not minutes into the run
+        self._leave_if_interrupted()
+        for name, callback in self.user_callbacks.items():
             _check_intervals(name, callback)
         self._due = {name: self._next_due(name) for name in self._callbacks} | self._due
         self._call_due(self._callbacks)  # those that an interruption had cut short
@@ -153,8 +158,8 @@ class Session:
         stored = run_to_json(result)
         del stored["run_dir"]  # the folder may be moved
         self.folder.write_manifest({"versions": checkpoint.versions(), "result": stored})
-        self.emit("on_end", result)
         self._raise_a_users_error()
+        self.emit("on_end", result)
         return result
 
     # Calling the callbacks
@@ -162,27 +167,32 @@ class Session:
     def emit(self, event: str, *arguments: Any) -> None:
         """Call this method of every callback."""
         for name in self._callbacks:
-            self.call(name, event, *arguments)
+            self._call(name, event, *arguments)
 
-    def call(self, name: str, method: str, *arguments: Any) -> Any:
-        """Call a callback's method. A user's exception is held until the others are called too.
+    def _call(self, name: str, method: str, *arguments: Any) -> None:
+        function = getattr(self._callbacks[name], method)
+        if name in self.user_callbacks:
+            with self.holding_errors():
+                function(*map(_own_copy, arguments))
+        else:
+            function(*arguments)
+
+    @contextmanager
+    def holding_errors(self) -> Iterator[None]:
+        """Hold an exception from a user's callback until the other callbacks have been called.
 
         The logs and the state then agree, so the run can be saved where it is.
         """
-        function = getattr(self._callbacks[name], method)
-        if name not in self.user_callbacks:
-            return function(*arguments)
         try:
-            return function(*map(copy, arguments))  # so that changing one cannot spoil the logs
+            yield
         except (Exception, SystemExit) as error:
             self._user_error = self._user_error or error
-            return None
 
     def _call_due(self, names: Iterable[str]) -> None:
         for name in names:
             if name in self._due and self._has_reached(self._due[name]):
                 error = self._user_error
-                self.call(name, "on_interval")
+                self._call(name, "on_interval")
                 if self._user_error is error or name not in self.user_callbacks:
                     self._due[name] = self._next_due(name)
 
@@ -234,23 +244,33 @@ class Session:
             )
         self.loop.environment.set_attributes(attributes)
 
-    def stop(self, reason: str = "callback") -> None:
+    def stop(self) -> None:
+        self.end_training("callback")
+
+    def end_training(self, reason: str) -> None:
         self.ending = self.ending or {"stop_reason": reason, "seconds": self.loop.stopwatch.elapsed}
 
     # Saving and resuming
 
     def get_state(self) -> State:
         """Return all state but the trainer's, which the saver adds on the trainer's thread."""
-        own = {name: callback.get_state() for name, callback in self._callbacks.items()}
+        self._take_user_states()
+        own = {n: c.get_state() for n, c in self._callbacks.items() if n not in self.user_callbacks}
         steps, episodes = self.progress.steps, self.progress.episodes
         return {
             "loop": self.loop.get_state(),
-            "callbacks": self._absent_states | own,
+            "callbacks": self._user_states | own,
             "due": [n for n, d in self._due.items() if steps >= d.steps or episodes >= d.episodes],
             "timings": self.loop.stopwatch.get_state(),
             "globals": seeds.get_globals(),
             "ending": dict(self.ending),
         }
+
+    def _take_user_states(self) -> None:
+        for name, callback in self.user_callbacks.items():
+            with self.holding_errors():
+                check_can_store(state := callback.get_state(), owner=f"The callback {name}")
+                self._user_states[name] = deepcopy(state)
 
     def set_state(self, state: State) -> None:
         self.loop.set_state(state["loop"])
@@ -259,15 +279,24 @@ class Session:
         self.ending = dict(state["ending"])
         self._due = {name: _Due(0, 0, 0) for name in state["due"] if name in self._callbacks}
         for name, saved in state["callbacks"].items():
+            if name in self.user_callbacks:
+                self._user_states[name] = deepcopy(saved)
             if name in self._callbacks:
                 self._callbacks[name].set_state(saved)
             elif ":" not in name:  # it came from Python, so the recipe cannot bring it back
-                self._absent_states[name] = saved
+                self._user_states[name] = saved
                 warn(
                     f"The run was given the callback {name} from Python, and now goes on without "
                     "it. To keep it, pass it again: qtool.resume(..., callbacks=[...])."
                 )
         seeds.set_globals(state["globals"])  # last, as an environment may draw while it is restored
+
+
+def _own_copy(argument: Any) -> Any:
+    """Copy an event's argument, so that changing it cannot spoil the logs."""
+    if isinstance(argument, Episode):  # its `info` may hold objects that cannot be copied
+        return replace(argument, info=dict(argument.info))
+    return deepcopy(argument)
 
 
 def _check_intervals(name: str, callback: Callback) -> None:

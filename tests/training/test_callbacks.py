@@ -10,10 +10,12 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
+from gymnasium.envs.toy_text import FrozenLakeEnv
 
 import qtool
 from qtool.plugin import Callback
 from qtool.runs.checkpoint import read_description
+from qtool.runs.state_store import StateStore
 from tests.envs import Scripted
 from tests.helpers import QUICK, env, outcome, rows
 
@@ -56,6 +58,7 @@ class Recorder(Callback):
 
     def on_episode(self, episode):
         self.note("episode", episode)
+        episode.info.clear()  # which must not reach the log
 
     def on_interval(self):
         self.note("interval")
@@ -259,6 +262,78 @@ def test_an_exception_in_a_callback_loses_nothing(fail, error):
     assert outcome("run") == outcome("whole")
 
 
+class FailsLate(StopAfter):
+    """From step 200 on, one of its methods raises, or gives what qtool cannot store."""
+
+    def __init__(self, method=None, how=None):
+        super().__init__(999)
+        if method:
+            sound = getattr(self, method)
+            setattr(self, method, lambda *a: how() if self.run.progress.steps >= 200 else sound(*a))
+
+
+@pytest.mark.parametrize(
+    ("method", "how", "message", "steps"),
+    [
+        ("get_state", lambda: 1 / 0, "division", 400),
+        ("get_state", lambda: {"seen": deque()}, "FailsLate gave deque", 400),
+        ("metrics", lambda: {"mood": "good"}, "FailsLate gave 'good'", 400),
+        ("get_state", lambda: 1 / 0, "division", 230),
+        ("on_save", lambda: 1 / 0, "division", 230),
+    ],
+)
+def test_a_late_fault_in_a_state_or_a_metric_loses_nothing(method, how, message, steps):
+    changes = FIVE_STEPS | {"train.steps": steps, "train.report_every_steps": 100}
+    changes |= {"train.checkpoint_every_steps": 100 if steps == 400 else 150}
+    train([FailsLate()], changes, out="whole")
+    with pytest.raises(Exception, match=message):
+        train([FailsLate(method, how), recorder := Recorder(every_steps=999)], changes)
+    assert recorder.named("save")[-1][1] == (200 if steps == 400 else 230)
+    assert not recorder.named("end")
+    with warnings.catch_warnings(action="ignore"):  # that the shorter run has finished
+        resume([FailsLate()])
+    resumed, whole = outcome("run"), outcome("whole")
+    for row in resumed["progress"] + whole["progress"]:
+        del row["episodes_left"]
+    assert resumed == whole
+
+
+def test_an_exception_in_close_is_raised_but_hides_no_earlier_one():
+    with pytest.raises(ZeroDivisionError):
+        train([callback(on_start=lambda self: 1 / 0, close=lambda self: self.connection)])
+    with pytest.raises(AttributeError, match="connection"):
+        train([callback(close=lambda self: self.connection)], out="other")
+
+
+def test_a_callback_changes_neither_the_logged_info_nor_a_column_that_is_still_empty():
+    named_alike = callback(metrics=lambda self, progress: {"mean_q": -7})
+    changes = {"env.id": f"{__file__}:Levels", "train.warmup_steps": 120}
+    train([Recorder(every_steps=999), named_alike], changes)
+    assert {row["info.level"] for row in rows("run/episodes.csv")} == {"1"}
+    progress = rows("run/progress.csv")
+    assert ({row["plugin_mean_q"] for row in progress}, progress[0]["mean_q"]) == ({"-7"}, "")
+
+
+def test_a_signal_before_the_last_evaluation_leaves_the_run_unfinished():
+    with pytest.raises(KeyboardInterrupt):
+        train([BreakOff(400, interrupt)], FIVE_STEPS)
+    assert resume([BreakOff()]).final_return == 5  # and no warning that it had finished
+
+
+def test_the_time_limit_counts_the_baseline(monkeypatch):
+    clock = [0.0]
+
+    def step(self, action):
+        clock[0] += 1
+        return real_step(self, action)
+
+    real_step = FrozenLakeEnv.step
+    monkeypatch.setattr(FrozenLakeEnv, "step", step)
+    monkeypatch.setattr("qtool.training.timing.perf_counter", lambda: clock[0])
+    run = train([], {"env.id": "FrozenLake-v1", "train.max_minutes": 1.5, "train.warmup_steps": 10})
+    assert (run.stop_reason, run.seconds) == ("max_minutes", 90)
+
+
 def test_a_callback_that_is_not_passed_again_is_named_and_keeps_its_state():
     train([StopAfter(100)], FIVE_STEPS)
     with pytest.warns(qtool.QtoolWarning, match="callback StopAfter from Python"):
@@ -345,3 +420,13 @@ def test_in_real_time_every_event_comes_on_the_main_thread(install):
         train([recorder], {"env": {"kind": "clock", "id": env("Truncated")}})
     assert len(recorder.named("save")) == 6
     assert [evaluation.step for _, evaluation in recorder.named("evaluation")] == [400]
+
+    # A state of format 1 has an evaluation due if it was saved at a multiple of eval.every_steps.
+    store = StateStore(Path("run/state"))
+    saved = store.fill(store.outline(), None)
+    saved["session"]["due"] = ["qtool/evaluation"]
+    saved["session"]["callbacks"]["qtool/evaluation"]["latest"] = None
+    store.save(saved)
+    with warnings.catch_warnings(action="ignore"):
+        resume([recorder := OnMain(every_steps=999)], {"train.steps": 450})
+    assert [evaluation.step for _, evaluation in recorder.named("evaluation")] == [450]

@@ -85,7 +85,7 @@ class EvalCallback(Callback):
                 self._score_the_baseline()
 
     def on_interval(self) -> None:
-        if self.run.progress.updates:
+        if self.every_steps and self.run.progress.updates:  # a saved state may have it due anyway
             self._evaluate()
 
     def on_training_end(self) -> None:

@@ -14,6 +14,7 @@ NO_UPDATES = (
     "The run ends before its first update, so nothing is learned. "
     "Make it longer, or lower train.warmup_steps or train.every_steps."
 )
+_AT_ONCE = 1e-9  # seconds; 0 would mean never
 
 
 class Limits(Callback):
@@ -25,13 +26,15 @@ class Limits(Callback):
         train = self.run.recipe.train
         self.every_steps, self.every_episodes = train.steps, train.episodes
         self.on_interval()
+        if train.max_minutes:  # look again after the baseline, which uses up some of the time
+            self.every_seconds = _AT_ONCE
 
     def on_interval(self) -> None:
         train, loop = self.run.recipe.train, self.run.loop
         if limit := limit_reached(train, loop):
-            self.run.stop(limit)
-        if train.max_minutes:  # not 0, which would mean never
-            self.every_seconds = max(60 * train.max_minutes - loop.stopwatch.elapsed, 1e-9)
+            self.run.end_training(limit)
+        if train.max_minutes:
+            self.every_seconds = max(60 * train.max_minutes - loop.stopwatch.elapsed, _AT_ONCE)
 
     def on_training_end(self) -> None:
         if not self.run.progress.updates and self.run.ending["stop_reason"] != "callback":

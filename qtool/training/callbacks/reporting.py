@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from copy import copy
 from numbers import Real
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ import numpy as np
 from qtool.acting.rollout import info_numbers
 from qtool.errors import RunError, warn
 from qtool.plugin import Callback, Episode, Evaluation, State
-from qtool.recipe.tables import TrainTable
+from qtool.recipe.recipe import Recipe
 from qtool.runs import glossary
 from qtool.runs.folder import RunFolder
 from qtool.runs.logs import CsvLog, TensorBoardWriter
@@ -28,8 +29,9 @@ class Reporter(Callback):
 
     run: "Session"
 
-    def __init__(self, train: TrainTable) -> None:
-        self._train = train
+    def __init__(self, recipe: Recipe) -> None:
+        self._train = train = recipe.train
+        self._own_names = set(glossary.glossary_for(recipe))
         self.every_steps = train.report_every_steps
         self.every_episodes = train.report_every_episodes
         self.recent = RecentEpisodes(train.window_episodes)
@@ -69,9 +71,10 @@ class Reporter(Callback):
         learned = means.read(run.loop.learner.metric_totals, progress.updates)
         metrics |= _renamed(run.loop.metrics() | learned, taken=glossary.RESERVED)
         metrics |= run.evaluation.metrics(progress) | self.milestones
-        for name in run.user_callbacks:
-            own = _numbers(run.call(name, "metrics", progress) or {}, name)
-            metrics |= _renamed(own, taken={*glossary.CORE, *metrics})
+        for name, callback in run.user_callbacks.items():
+            with run.holding_errors():
+                own = _numbers(callback.metrics(copy(progress)) or {}, name)
+                metrics |= _renamed(own, taken={*self._own_names, *metrics})
         return metrics
 
     def get_state(self) -> State:

@@ -65,11 +65,16 @@ class Dimension:
         return span if isinstance(span, list) else [*map(self.value_at, (span.low, span.high))]
 
 
+def _is_a_range(table: dict[str, Any]) -> bool:
+    """Tell a range from a table of options, one of which may be named `step` or `low` too."""
+    return any(k in Range.model_fields and not isinstance(v, list | dict) for k, v in table.items())
+
+
 def _flatten(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     """Yield the searched keys, dotted. Of a quoted and a nested spelling, the later one wins."""
     found: dict[str, Any] = {}
     for key, value in table.items():
-        if isinstance(value, dict) and value and not value.keys() & Range.model_fields:
+        if isinstance(value, dict) and value and not _is_a_range(value):
             found |= dict(_flatten(value, f"{prefix}{key}."))
         else:
             found[prefix + key] = value

@@ -38,6 +38,9 @@ class MergedConfig:
         """Return a copy in which [eval.env] overrides [env]."""
         table, origin = self.table(("eval", "env")), self.source_of(("eval", "env"))
         changes = {self.as_written(("eval", "env", name))[-1]: table[name] for name in table}
+        for key, alias in self._aliases.items():  # repeated, as another `kind` may drop them
+            if key[:-1] == ("env",) and key[-1] not in table:
+                changes.setdefault(str(alias[-1]), value_at(self.tables, key))
         label = f"{origin.label}, [eval.env]"
         return self.with_sources([Source(label, origin.folder, {"env": changes})])
 
@@ -101,6 +104,11 @@ class MergedConfig:
         """Make an error whose message begins with the source that wrote the key."""
         return InputError(f"{self.source_of(key).label}: {message}")
 
+    def tables_written_in(self, key: Key) -> set[str]:
+        """Return the names of the tables that any source wrote inside this one."""
+        written = (value_at(source.tables, key) for source in self._sources)
+        return {n for t in written if isinstance(t, dict) for n in t if isinstance(t[n], dict)}
+
     def _writers(self, *keys: Key) -> list[Source]:
         return [source for source in self._sources if all(map(source.has, keys))]
 
@@ -118,8 +126,9 @@ class MergedConfig:
         if without_our_name(kinds[0]) == without_our_name(kinds[1]):
             return
         kept = set(slot.core.model_fields)
-        if key == ("env",):  # an alias beside its canonical key was an option of the old plugin
-            kept |= {a for a, c in ENV_ALIASES.items() if not self._writers((*key, a), (*key, c))}
+        if key == ("env",) and not was_own:  # an alias may have been an option of the old plugin
+            with suppress(InputError):
+                kept |= ENV_ALIASES.keys() - slot.pick(kinds[0]).options.model_fields.keys()
         if not any(map(names_a_file, kinds)):
             # The old plugin need not be installed, and the new one is checked later.
             with suppress(InputError):

@@ -170,6 +170,9 @@ class _Reader:
                 'that has its options and kind = "file.py:Name". With --set, write '
                 "callbacks.NAME.kind=file.py:Name, or callbacks.NAME=false to turn one off.",
             )
+        known = self._config.tables_written_in(("callbacks",))
+        for name in sorted(tables.keys() - known):
+            warn(f"callbacks.{name} = false turns off no callback. {suggest(name, known)}")
         return {n: self.choice(("callbacks", n)) for n in tables if tables[n] is not False}
 
     def _refuse_unknown(self, table: Key, known: list[str]) -> None:

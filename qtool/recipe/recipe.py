@@ -1,5 +1,6 @@
 """A validated recipe, and the keys in which it differs from another."""
 
+import inspect
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
@@ -86,8 +87,10 @@ class Recipe:
         callbacks = {}
         for name, choice in self.callbacks.items():
             cls, keywords = choice.kind.plugin, choice.options.model_dump(exclude_unset=True)
+            arguments, keywords = ((choice.options,), {}) if cls.Options else ((), keywords)
             try:
-                callbacks[name] = cls(choice.options) if cls.Options else cls(**keywords)
+                _check_the_constructor(cls, arguments, keywords)
+                callbacks[name] = cls(*arguments, **keywords)
             except InputError as error:
                 raise type(error)(f"{choice.origin}: callbacks.{name}: {error}") from error
         return callbacks
@@ -117,6 +120,16 @@ Identity = Callable[[str], str]
 def _name_only(reference: str) -> str:
     """Compare only the name, so that the file may move or be renamed."""
     return reference.rpartition(":")[2]
+
+
+def _check_the_constructor(cls: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+    try:
+        inspect.signature(cls).bind(*arguments, **keywords)
+    except TypeError as error:
+        raise InputError(
+            f"qtool cannot construct {cls.__name__}: {error}. With an `Options` class, write "
+            "`__init__(self, options)`. Without one, name no argument `kind`."
+        ) from error
 
 
 def differences(old: dict[str, Any], new: dict[str, Any], identity: Identity = str) -> list[str]:

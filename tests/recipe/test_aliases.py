@@ -105,6 +105,13 @@ def test_a_plugin_keeps_its_own_option_of_that_name(kind, install, write_recipe)
     recipe = read_tables("stored", read(path, "eval.env.num_envs=8").to_tables())
     assert (recipe.env.options.num_envs, recipe.env.core.count, recipe.plan.history) == (7, 2, 3)
     assert (recipe.eval_env.options.num_envs, recipe.eval_env.core.count) == (8, 2)
-    with pytest.warns(QtoolWarning, match=r"options: env\.num_envs\. "):
+    # The old kind's file is not imported, so `frame_stack` may have been an option of its own too.
+    dropped, history = (
+        ("env.num_envs", 3) if kind == "own" else ("env.num_envs, env.frame_stack", 1)
+    )
+    with pytest.warns(QtoolWarning, match=f"options: {dropped}. "):
         other = read(path, "env.kind=gymnasium", "env.id=A")
-    assert (other.plan.count, other.plan.history) == (2, 3)
+    assert (other.plan.count, other.plan.history) == (2, history)
+    path = write_recipe({"env": {"kind": kind, "num_envs": 7, "frame_stack": 3}})
+    scored_on = read(path, "eval.env.kind=gymnasium", "eval.env.id=A").eval_env.core
+    assert (scored_on.count, scored_on.history) == (1, 3)

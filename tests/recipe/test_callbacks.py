@@ -10,7 +10,7 @@ from jsonschema import Draft7Validator
 from qtool import InputError, QtoolWarning
 from qtool.cli.flags import assignments, complete_assignment
 from qtool.experiments.space import SearchSpace
-from qtool.plugin import Callback, references
+from qtool.plugin import Callback, Options, references
 from qtool.recipe.reader import read_for_evaluation, read_recipe, read_sources, read_tables
 from qtool.recipe.recipe import changes_since
 from qtool.recipe.schema import recipe_schema
@@ -104,6 +104,35 @@ def test_an_inherited_one_can_be_changed_replaced_or_turned_off(base, write_reci
         assert not dict(read(child, "callbacks.z.kind=project/mine.py:Bare").callbacks["z"].options)
     for off in ("callbacks.z=false", "callbacks=false"):
         assert "callbacks" not in read(child, off).to_tables()
+
+
+def test_turning_off_a_misspelt_one_warns(base):
+    with pytest.warns(QtoolWarning, match="callbacks.zz = false turns off no callback"):
+        assert list(read(base, "callbacks.zz=false").callbacks) == ["z", "a"]
+
+
+class Stepped(Callback):
+    def __init__(self, kind, step=1):
+        pass
+
+
+class Mixed(Callback):
+    class Options(Options):
+        level: int = 1
+
+    def __init__(self):
+        pass
+
+
+@pytest.mark.parametrize("name", ["Stepped", "Mixed"])
+def test_a_constructor_that_qtool_cannot_call_is_explained(base, name):
+    with pytest.raises(InputError, match=f"callbacks.b: qtool cannot construct {name}"):
+        read(base, f"callbacks.b.kind={__file__}:{name}").make_callbacks()
+
+
+def test_an_option_named_like_a_key_of_a_range_can_be_tuned(base):
+    changes = assignments([f"callbacks.b.kind={__file__}:Stepped", "tune.callbacks.b.step=[1, 2]"])
+    assert [own.key for own in SearchSpace(str(base), [changes]).dimensions] == ["callbacks.b.step"]
 
 
 def test_their_options_can_be_tuned(base):

@@ -236,7 +236,7 @@ def _train_and_score(job: Job) -> Outcome | None:
     folder, recipe, console = RunFolder(job.folder), read_tables(job.name, job.tables), Console()
     with folder.locked(wait_seconds=_SECONDS_TO_WAIT_FOR_THE_LOCK):
         has_begun = folder.recipe.exists()
-    warnings.filterwarnings("ignore", ".*had already finished")
+    warnings.filterwarnings("ignore", ".* had already (finished|been stopped)")
     run = (launch.resume if has_begun else launch.train)(recipe, job.folder, console)
     console.out(f"Saved at step {run.steps:,}: {run.stop_reason}", highlight=False)
     if run.stop_reason in SIGNALS:

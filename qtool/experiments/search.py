@@ -167,8 +167,11 @@ class Search:
             episodes=episodes or planning.default_episodes([recipe]),
         )
         planning.check_is_unchanged(recipe, self.study.recipe, folder)
-        if info_objective(self.study.objective) and not self.study.has_a_value():
-            self.study.objective = objective or self.study.objective  # it may have been misspelt
+        is_unmet = info_objective(self.study.objective) and not self.study.has_a_value()
+        if is_unmet and objective and objective != self.study.objective:  # as after a misspelling
+            self.study.objective = objective
+            for trial in self.study.trials:
+                trial.may_be_retried = trial.state == "failed"
         for flag, given in {"objective": objective, "seeds": seeds, "episodes": episodes}.items():
             if given not in (None, stored := getattr(self.study, flag)):
                 raise InputError(

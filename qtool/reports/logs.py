@@ -14,6 +14,7 @@ from qtool.errors import InputError, warn
 from qtool.experiments.experiment import Manifest
 from qtool.experiments.jobs import EXPERIMENT, OUTCOME, STUDY, Outcome, whole_lines
 from qtool.experiments.planning import MAX_RUNS
+from qtool.experiments.search import Study
 from qtool.recipe.recipe import differences
 from qtool.runs.folder import RunFolder
 from qtool.runs.signals import SIGNALS
@@ -91,6 +92,8 @@ class Group:
     outcomes: dict[int, Outcome] = field(default_factory=dict)
     """Keyed by seed. A run that failed before its first step has an outcome but no logs."""
     is_of_a_study: bool = False
+    merit: float = -np.inf
+    """A complete trial's merit, in a study whose objective is not the score."""
     colour: str = ""
 
     @property
@@ -126,8 +129,12 @@ def _search(folder: Path, groups: list[Group], seen: set[Path], depth: int) -> b
             groups.append(group := Group(variant.name, _without_seed(variant.recipe)))
             found += [_add(r, group, groups, seen) for r in _subfolders(folder / variant.folder)]
     elif (folder / STUDY).is_file():  # a trial and its confirmation must not be pooled
+        study = Study.read(folder / STUDY)
+        ranked = study.ranked() if study and study.objective != "score" else []
+        merits = {str(trial.number): trial.merit for trial in ranked}
         for trial in _subfolders(folder):
-            groups.append(group := Group(trial.name, {}, is_of_a_study=True))
+            merit = merits.get(trial.name.rpartition("-")[2], -np.inf)
+            groups.append(group := Group(trial.name, {}, is_of_a_study=True, merit=merit))
             found += [_add(run, group, groups, seen) for run in _subfolders(trial)]
             if group.runs:
                 group.tables = _without_seed(group.runs[0].tables)

@@ -81,12 +81,13 @@ def write_report(
 
 
 def _best_groups(groups: Sequence[Group], results: Results, window: int) -> list[Group]:
-    """Give each colour to one of the best recipes, ranked by score or else by training return."""
+    """Give each colour to one of the best recipes, by objective, score or training return."""
 
-    def merit(index: int) -> tuple[bool, float]:
+    def merit(index: int) -> tuple[float, bool, float]:
         iqm, runs = results.recipes[index].iqm, groups[index].runs
         last = pd.Series([run.last_return(window) for run in runs], dtype=float)
-        return iqm is not None, iqm if iqm is not None else max(-1e308, last.mean())
+        score = iqm if iqm is not None else max(-1e308, last.mean())
+        return groups[index].merit, iqm is not None, score
 
     best = sorted(range(len(groups)), key=merit)[-len(plots.COLOURS) :]
     return [replace(groups[i], colour=c) for i, c in zip(sorted(best), plots.COLOURS, strict=False)]

@@ -10,9 +10,11 @@ import pytest
 from qtool.experiments.executor import Executor, run_in_subprocess
 from qtool.experiments.jobs import OUTCOME, Job, Outcome
 from qtool.experiments.space import SearchSpace
+from qtool.experiments.statistics import results_of
 from qtool.recipe.reader import read_recipe
 from qtool.recipe.sources import from_overrides
 from qtool.reports.logs import find_groups
+from qtool.reports.page import _best_groups
 from tests.experiments.kit import write_project
 from tests.helpers import QUICK
 
@@ -137,6 +139,14 @@ def test_a_number_that_only_some_runs_give_fails_only_the_other_trials(cli, form
     assert 0 < found["best"]["value"] < 1.5
 
 
+def test_trials_that_all_lack_the_number_are_rated_by_another_objective(cli, formula):
+    space = "tune.optimizer.learning_rate={low=0.1, high=0.15}"
+    words = "tune", QUICK, "--set", space, "--trials", 2, "--out", "out", "--json", "--objective"
+    assert cli(*words, "info.rare").exit_code == 1
+    found = json.loads(cli(*words, "info.miss").stdout)
+    assert [trial["state"] for trial in found["trials"]] == ["complete"] * 2
+
+
 SHOP = '''
 import gymnasium
 
@@ -156,7 +166,9 @@ class Shop(gymnasium.Env):
 '''
 
 
-def test_a_real_search_by_an_info_number_writes_its_best_trial_and_resumes(cli, write_recipe):
+def test_a_real_search_by_an_info_number_writes_its_best_trial_and_resumes(
+    cli, write_recipe, monkeypatch
+):
     Path("shop.py").write_text(SHOP)
     tables = {"env": {"id": "shop.py:Shop"}, "train": {"steps": 100}}
     space = {"env.kwargs.size": {"low": 1.5, "high": 9.5}, "network.hidden": [[8], [4, 4]]}
@@ -185,6 +197,12 @@ def test_a_real_search_by_an_info_number_writes_its_best_trial_and_resumes(cli, 
     assert not (trial / "state").exists()
     seeds = {group.name: group.seeds for group in find_groups([Path("out")])}
     assert seeds == {"trial-0": {0}, "trial-1": {0}, f"confirmation-{best}": {1}}
+
+    groups = find_groups([Path("out")])
+    monkeypatch.setattr("qtool.reports.plots.COLOURS", ["red", "blue"])  # too few for all
+    results = results_of({g.name: (g.tables, g.outcomes, len(g.seeds)) for g in groups})
+    drawn = {group.name for group in _best_groups(groups, results, window=5)}
+    assert drawn == {f"trial-{best}", f"confirmation-{best}"}  # though their score is the lowest
 
     assert cli(*words).stdout == result.stdout
     changed = cli(*words, "--objective", "info.cost")

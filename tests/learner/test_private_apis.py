@@ -23,6 +23,8 @@ from tests.learner.test_update import SETUP, make_learner
 
 on_tensorflow = pytest.mark.skipif(keras.backend.backend() == "jax", reason="JAX needs neither")
 TRIALS = (private_apis._unchecked_calls_work, private_apis.stateless_optimizer_mixin)
+# On TensorFlow's variables, Keras's ScheduleFreeAdamW overwrites the old momentum before using it.
+COMPARABLE = [name for name in OPTIMIZERS if name != "ScheduleFreeAdamW"]
 
 
 @pytest.fixture
@@ -45,8 +47,7 @@ def replace_module(monkeypatch, name, **members):
 
 @on_tensorflow
 @pytest.mark.parametrize(
-    "kind",
-    [n if n == "AdamW" else pytest.param(n, marks=pytest.mark.slow) for n in OPTIMIZERS],
+    "kind", [n if n == "AdamW" else pytest.param(n, marks=pytest.mark.slow) for n in COMPARABLE]
 )
 def test_without_them_the_same_is_learned(kind, monkeypatch, try_again):
     def learned():

@@ -1,4 +1,5 @@
 import json
+from hashlib import sha1
 
 import numpy as np
 import pytest
@@ -31,7 +32,7 @@ def returns(episodes):
 
 
 def as_text(state):
-    return json.dumps(state, default=lambda array: array.tolist())
+    return json.dumps(state, default=lambda array: [array.shape, sha1(array.tobytes()).hexdigest()])
 
 
 @pytest.mark.parametrize(

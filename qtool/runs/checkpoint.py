@@ -36,6 +36,8 @@ class Description:
     """By table, the `name` and the `version` of the package that its plugin came from."""
     preprocessing: list[str]
     """What the environment does to observations and actions, outside the network."""
+    masked: bool = False
+    """Whether it was trained with action masks. Older checkpoints do not say."""
 
 
 def versions() -> dict[str, str]:
@@ -59,6 +61,7 @@ def save(model: Any, description: Description, path: Path) -> None:
         "history": description.history,
         "spaces": spaces_to_json(description.spaces),
         "preprocessing": description.preprocessing,
+        "masked": description.masked,
         "recipe": description.recipe,
     }
     with replacing(path) as partial, without_importing_tensorflow():
@@ -96,6 +99,7 @@ def read_description(path: Path) -> Description:
                 for table, provider in dict(stored["providers"]).items()
             },
             preprocessing=list(map(str, stored["preprocessing"])),
+            masked=bool(stored.get("masked")),
         )
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from error

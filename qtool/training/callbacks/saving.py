@@ -138,6 +138,7 @@ class Saver(Callback):
                 if name
             },
             preprocessing=list(env.kind.plugin.preprocessing(env.options)),
+            masked=self.run.loop.setup.masked,
         )
 
     def set_state(self, state: State) -> None:

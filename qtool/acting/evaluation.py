@@ -1,12 +1,14 @@
 """Playing whole episodes to score a policy."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from statistics import fmean
+from time import perf_counter
 
 import numpy as np
 
 from qtool.acting.actor import Actor, Policy
-from qtool.acting.rollout import Rollout, info_numbers
+from qtool.acting.rollout import Rollout, SuccessCriterion, info_numbers
 from qtool.errors import warn
 from qtool.experience.records import Score
 from qtool.plugin import Environment, Episode, QFunction, Steps
@@ -19,7 +21,7 @@ class Evaluator:
     """Plays one episode per seed, each to its end, so that short episodes are not favoured."""
 
     def __init__(self, environment: Environment, settings: EnvTable, *, cap_steps: int) -> None:
-        self._environment, self._settings = environment, settings
+        self.environment, self._settings = environment, settings
         self._cap = environment.max_episode_steps or cap_steps
         self._has_warned = False
 
@@ -29,18 +31,25 @@ class Evaluator:
         policy: Policy,
         seeds: Sequence[int],
         after_step: StepListener = lambda _: None,
+        seconds: float = math.inf,
     ) -> tuple[Score, list[Episode]]:
-        """Return the score, and the episodes that it is made of."""
+        """Return the score, and the episodes that it is made of.
+
+        After the first parallel episodes, no more are begun that would probably pass `seconds`.
+        """
         episodes: list[Episode] = []
-        capped, at_once = 0, self._settings.count
+        capped, cut_off, at_once, began = 0, 0, self._settings.count, perf_counter()
         # In real time seeds mean nothing, so an environment need not wait for the others to finish.
-        if self._environment.is_real_time and self._environment.max_episode_steps:
+        if self.environment.is_real_time and self.environment.max_episode_steps:
             at_once = len(seeds)
         for start in range(0, len(seeds), at_once):
+            if start and (perf_counter() - began) * (1 + at_once / start) > seconds:
+                break
             ended = self._play_together(q, policy, seeds[start : start + at_once], after_step)
-            for episode, is_capped in sorted(ended, key=lambda pair: pair[0].copy):
+            for episode, is_over, is_terminal in sorted(ended, key=lambda found: found[0].copy):
                 episodes.append(episode)
-                capped += is_capped
+                capped += not is_over
+                cut_off += not is_terminal and episode.length >= self._cap
         if capped and not self._has_warned:
             self._has_warned = True
             warn(
@@ -48,20 +57,25 @@ class Evaluator:
                 f"{self._cap:,} steps and were cut off there. Set env.max_episode_steps, "
                 "or raise eval.cap_steps."
             )
+        success = SuccessCriterion(self._settings.success_return)
+        for episode in episodes:
+            success.see(episode)
         score = Score(
             returns=[episode.total_reward for episode in episodes],
             lengths=[episode.length for episode in episodes],
-            success_rate=fmean(episode.success for episode in episodes),
+            success_rate=fmean(map(success.is_met_by, episodes)) if success.is_defined else None,
             info={key: fmean(values) for key, values in info_by_key(episodes).items()},
             capped=capped,
+            cut_off=cut_off,
+            step_limit=self._cap,
         )
         return score, episodes
 
     def _play_together(
         self, q: QFunction, policy: Policy, seeds: Sequence[int], after_step: StepListener
-    ) -> Iterator[tuple[Episode, bool]]:
-        """Yield an episode for each seed, and whether it was cut off."""
-        environment, settings, count = self._environment, self._settings, self._settings.count
+    ) -> Iterator[tuple[Episode, bool, bool]]:
+        """Yield an episode for each seed, whether it ended by itself, and whether it terminated."""
+        environment, settings, count = self.environment, self._settings, self._settings.count
         actor = Actor(environment.spaces, q, policy, count=count, history=settings.history)
         rollout = Rollout(environment, actor, settings.success_return)
         environment.reset([*seeds, *[0] * count][:count])
@@ -69,15 +83,16 @@ class Evaluator:
         not_begun = len(seeds) - len(playing)
         while playing.size:
             steps, finished = rollout.step(playing)
-            ended = [(episode, False) for episode in finished]
+            terminal = steps.terminal[steps.episode_over].tolist() if finished else []
+            ended = [(e, True, is_end) for e, is_end in zip(finished, terminal, strict=True)]
             if (rounds := rounds + 1) >= self._cap:
                 rows = zip(steps.copies.tolist(), steps.episode_over, steps.infos, strict=True)
                 ended += [
-                    (rollout.episode(copy, info), True)
+                    (rollout.episode(copy, info), False, False)
                     for copy, is_over, info in rows
                     if not is_over and rollout.lengths[copy] >= self._cap
                 ]
-            for episode, _ in ended:
+            for episode, *_ in ended:
                 if not_begun:
                     not_begun -= 1
                 else:

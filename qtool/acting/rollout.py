@@ -90,6 +90,35 @@ class Rollout:
         self._returns, self.lengths = state["returns"].tolist(), state["lengths"].tolist()
 
 
+def random_rollout(environment: Environment, seed: int, count: int = 1) -> Rollout:
+    rng = np.random.default_rng(seed)
+    return Rollout(environment, Actor.random(environment.spaces, rng, count=count))
+
+
+class SuccessCriterion:
+    """Tells whether "success" means something, from the episodes seen so far.
+
+    It does with `env.success_return`, with `info["is_success"]`, or if each is won, lost or drawn.
+    """
+
+    def __init__(self, success_return: float | None) -> None:
+        self._has_threshold = success_return is not None
+        self.is_in_info = self.has_other_returns = False
+
+    def see(self, episode: Episode) -> None:
+        self.is_in_info |= "is_success" in episode.info
+        self.has_other_returns |= episode.total_reward not in (-1, 0, 1)
+
+    @property
+    def is_defined(self) -> bool:
+        return self._has_threshold or self.is_in_info or not self.has_other_returns
+
+    def is_met_by(self, episode: Episode) -> bool:
+        """Judge an episode. An environment may mention `is_success` only when it is true."""
+        goes_by_info = self.is_in_info and not self._has_threshold
+        return episode.success and ("is_success" in episode.info or not goes_by_info)
+
+
 def count_steps(progress: Progress, steps: Steps, episodes: list[Episode]) -> Steps:
     """Advance the counters, and return the steps with their `successes` filled in."""
     failures = steps.terminal

@@ -1,8 +1,10 @@
 """`qtool check`: what can be found out about a run without training it."""
 
 import math
+import warnings
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Literal
 
@@ -11,20 +13,22 @@ import numpy as np
 from qtool import seeds
 from qtool.advice.probe import Probe, probe
 from qtool.backend import choose_backend, prepare_for_keras
-from qtool.errors import suggest
+from qtool.errors import QtoolWarning, suggest
+from qtool.experience.spaces import outside_the_bounds
 from qtool.plugin.references import names_a_file
 from qtool.recipe.kinds import SLOTS
 from qtool.recipe.recipe import Recipe
 from qtool.recipe.tables import info_objective
-from qtool.training.callbacks.limits import NO_UPDATES
+from qtool.training.callbacks.limits import NO_UPDATES, unfinished_schedules
 from qtool.training.launch import build_loop, make_callbacks
-from qtool.training.preflight import ReplayTooLarge, memory_limit, preflight
+from qtool.training.preflight import ReplayTooLarge, memory_limit, preflight, with_a_single_instance
 from qtool.training.timing import updates_by
 from qtool.training.trainer import discounted_returns
 
 SLOW_STEP_SECONDS = 1e-3
 _LARGE_INPUT = 100
 _LEAST_SHARE_OF_BOUNDS = 0.005
+_USUAL_CONTRAST = 0.05, 20
 _UNREPEATABLE = {
     "reset": "`reset` ignores its seed: the same seed gave another first observation.",
     "step": "The same seed and the same actions gave another episode.",
@@ -43,6 +47,8 @@ class Finding:
 class Checkup:
     spaces: str
     masked: bool
+    count: int
+    warmup_steps: int
     max_episode_steps: int | None
     probed_steps: int
     probed_episodes: int
@@ -66,28 +72,37 @@ def check_up(recipe: Recipe) -> Checkup:
     Keras is imported only to try the user's own plugins, or a checkpoint to start from.
     """
     prepare_for_keras(choose_backend(recipe.backend))
-    with seeds.globals_set_aside(recipe.seed):
-        found = probe(recipe.env)
-    findings = []
-    if found.rewards:
-        findings += [Finding("error", "observation", text) for text in _outside_their_space(found)]
-        findings += [Finding("warning", name, text) for name, text in _warnings(found, recipe)]
-    make_callbacks(recipe)
-    try:
-        with preflight(recipe) as checked:
-            replay_bytes = checked.replay_bytes
-            kinds = (getattr(recipe, table).kind.name for table in SLOTS if table != "env")
-            if recipe.train.init_from or any(map(names_a_file, kinds)):
-                build_loop(recipe, checked, None)
-    except ReplayTooLarge as error:
-        replay_bytes = error.needed_bytes
-        findings.insert(0, Finding("error", "memory", str(error)))
+    with warnings.catch_warnings(record=True) as caught, ExitStack() as stack:
+        warnings.simplefilter("always", QtoolWarning)
+        with seeds.globals_set_aside(recipe.seed):
+            found, single = stack.enter_context(probe(recipe.env))
+        named = list(_warnings(found, recipe)) if found.rewards else []
+        findings = [Finding("warning", name, text) for name, text in named]
+        make_callbacks(recipe)
+        tested = replace(recipe, env=recipe.env.with_core(single_instance=False))
+        recipe = with_a_single_instance(recipe) if single else tested
+        try:
+            with preflight(recipe, single=single) as checked:
+                recipe, replay_bytes = checked.recipe, checked.replay_bytes
+                kinds = (getattr(recipe, table).kind.name for table in SLOTS if table != "env")
+                if recipe.train.init_from or any(map(names_a_file, kinds)):
+                    build_loop(recipe, checked, None)
+        except ReplayTooLarge as error:
+            replay_bytes = error.needed_bytes
+            findings.insert(0, Finding("error", "memory", str(error)))
+    ours = {str(warning.message): None for warning in caught if warning.category is QtoolWarning}
+    findings += [Finding("warning", "setup", message) for message in ours]
+    for warning in caught:
+        if warning.category is not QtoolWarning:
+            warnings.warn(warning.message, stacklevel=1)
     updates = recipe.train.steps and updates_by(recipe.plan, recipe.train.steps)
     if updates == 0:
         findings.append(Finding("warning", "updates", NO_UPDATES))
     return Checkup(
         spaces=found.spaces.describe(),
         masked=found.is_masked,
+        count=recipe.env.core.count,
+        warmup_steps=recipe.train.warmup_steps,
         max_episode_steps=found.max_episode_steps,
         probed_steps=len(found.rewards),
         probed_episodes=len(found.returns),
@@ -102,6 +117,28 @@ def check_up(recipe: Recipe) -> Checkup:
 
 def _warnings(found: Probe, recipe: Recipe) -> Iterator[tuple[str, str]]:
     """Yield the name and the message of each warning that the random play calls for."""
+    for leaf in found.spaces.leaves:
+        if message := outside_the_bounds(leaf, *found.extremes[leaf.name]):
+            yield "observation", message
+    count = recipe.env.core.count
+    if (fault := found.instances.fault) and (count > 1 or recipe.eval.every_steps):
+        yield (
+            "instances",
+            f"One instance of the environment will be used for training and evaluation, as "
+            f"{fault}. Set env.single_instance = true.",
+        )
+    if not found.instances.is_known and count > 1:
+        yield (
+            "instances",
+            "The environment does not repeat itself, so qtool cannot tell whether its instances "
+            "are independent. If all of them play one and the same game, set "
+            "env.single_instance = true. If not, set it to false.",
+        )
+    if minutes := recipe.train.max_minutes:
+        at_once = min(recipe.env.core.workers, count) or 1
+        steps = int(60 * minutes * at_once / found.seconds_per_step)
+        episodes = steps  # a better policy's may be much shorter than a random one's
+        yield from (("schedule", text) for text in unfinished_schedules(recipe, steps, episodes))
     if found.unrepeatable:
         yield (
             "seed",
@@ -145,6 +182,16 @@ def _warnings(found: Probe, recipe: Recipe) -> Iterator[tuple[str, str]]:
             f"{fault}, and a network learns best from inputs that vary by about 1. "
             "Give the space bounds that fit, or set network.normalize_inputs = true.",
         )
+    is_flat = not network.convolve and network.normalize_inputs
+    for name, contrast in () if is_flat else contrasts(found, network.scale_inputs).items():
+        if gain := fitting_gain(contrast * network.picture_gain):
+            yield (
+                "input_scale",
+                f"The image `{name}` varies by {contrast * network.picture_gain:.2g} once it is "
+                "scaled by its bounds, and a network learns best from inputs that vary by about 1. "
+                "Give the space bounds that fit, or set network.center_pictures = true and "
+                f"network.picture_gain = {gain * network.picture_gain:g}.",
+            )
 
 
 def lacks_a_step_limit(found: Probe) -> bool:
@@ -177,15 +224,18 @@ def badly_scaled(found: Probe, is_scaled_by_bounds: bool = True) -> str | None:
     return None
 
 
-def _outside_their_space(found: Probe) -> Iterator[str]:
+def contrasts(found: Probe, is_scaled_by_bounds: bool = True) -> dict[str, float]:
+    """Return the range of the values that each image has shown, as a share of its bounds."""
+    shares = {}
     for leaf in found.spaces.leaves:
-        low, high = (bound.astype(np.float32) for bound in leaf.bounds)
-        lowest, highest = found.extremes[leaf.name]
-        for index in np.flatnonzero((lowest < low) | (highest > high))[:1]:
-            value = lowest[index] if lowest[index] < low[index] else highest[index]
-            place = list(map(int, np.unravel_index(index, leaf.shape))) or ""
-            yield (
-                f"An observation is outside its space: {leaf.name}{place} was {value:.7g}, and "
-                f"its bounds are {low[index]:g} to {high[index]:g}. Inputs are scaled by their "
-                "bounds, so widen the `observation_space`, or clip the observation."
-            )
+        if leaf.picture_axis is not None:
+            width = np.ptp(leaf.bounds)
+            seen = float(np.ptp(np.array(found.extremes[leaf.name], float)))
+            shares[leaf.name] = seen / (width if is_scaled_by_bounds and 0 < width < np.inf else 1)
+    return shares
+
+
+def fitting_gain(contrast: float) -> float | None:
+    """Return the gain that brings an image's contrast near 1, if it is far from that."""
+    is_usual = not contrast or _USUAL_CONTRAST[0] <= contrast <= _USUAL_CONTRAST[1]
+    return None if is_usual else min(float(f"{1 / contrast:.0e}"), 1e6)

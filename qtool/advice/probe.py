@@ -1,18 +1,25 @@
 """Probing an environment with a few seconds of random play."""
 
 import warnings
-import zlib
-from contextlib import closing
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 
-from qtool.acting.actor import Actor
 from qtool.acting.environments import make_environment
 from qtool.acting.evaluation import info_by_key
-from qtool.acting.rollout import Rollout
+from qtool.acting.independence import (
+    Verdict,
+    checksums,
+    fingerprint,
+    needs_the_test,
+    one_instance,
+    try_a_second_instance,
+)
+from qtool.acting.rollout import random_rollout
 from qtool.errors import QtoolWarning
 from qtool.plugin import Array, Environment, Observations, Spaces
 from qtool.recipe.recipe import Choice
@@ -20,8 +27,9 @@ from qtool.recipe.tables import EnvTable
 
 MOST_STEPS = 3000
 MOST_SECONDS = 4.0
+_MOST_STEPS_TO_AN_END = 25_000
 _SEEDS_REPEATED = (11, 12, 13)
-_STEPS_REPEATED = 30
+_STEPS_REPEATED, _STEPS_COMPARED = 30, 300
 _ONE_ENVIRONMENT = np.zeros(1, int)
 
 
@@ -44,6 +52,9 @@ class Probe:
     """The lowest and the highest value of each element of each leaf, flat."""
     unrepeatable: str | None = None
     """What differed when repeated from the same seed: "reset", "step", or "resume"."""
+    instances: Verdict = field(default_factory=Verdict)
+    suggested_options: dict[str, Any] = field(default_factory=dict)
+    """The environment plugin's options that were changed on its own advice."""
 
     def see(self, observations: Observations) -> None:
         self.is_masked = observations.masks is not None
@@ -53,28 +64,66 @@ class Probe:
             self.extremes[name] = np.minimum(low, values), np.maximum(high, values)
 
 
-def probe(choice: Choice[EnvTable]) -> Probe:
-    """Play at random, and test that episodes repeat. It raises the errors that training would."""
-    choice = choice.with_core(count=1, workers=0)
-    with closing(make_environment(choice)) as env:
-        found = Probe(env.spaces, env.max_episode_steps, env.solved_return)
-        if env.is_real_time:  # playing would press keys in a live game
-            return found
-        _play(env, found)
-        # A slow environment is asked for fewer steps, to answer in about the same time.
-        steps = min(_STEPS_REPEATED, len(found.rewards) // 20 + 1)
-        found.unrepeatable = _first_difference(env, steps) or _try_resuming(env, choice, steps)
-    return found
+@contextmanager
+def probe(
+    choice: Choice[EnvTable], *, takes_advice: bool = False
+) -> Iterator[tuple[Probe, Environment | None]]:
+    """Play at random, and test that episodes repeat. It raises the errors that training would.
+
+    If there can be only one instance, it is yielded too, as it may not open a second time.
+    """
+    choice = (
+        one_instance(choice) if needs_the_test(choice) else choice.with_core(count=1, workers=0)
+    )
+    with ExitStack() as stack:
+        env, advice = stack.enter_context(closing(make_environment(choice))), {}
+        if takes_advice and not env.is_real_time and (advice := _advice_of(env)):
+            stack.close()
+            choice = replace(choice, options=choice.options.model_copy(update=advice))
+            env = stack.enter_context(closing(make_environment(choice)))
+        found = Probe(
+            env.spaces, env.max_episode_steps, env.solved_return, suggested_options=advice
+        )
+        if not env.is_real_time:  # playing would press keys in a live game
+            _play(env, found)
+            _repeat(env, choice, found, stack)
+        if choice.core.single_instance or found.instances.fault:
+            yield found, env
+            return
+    yield found, None
 
 
-def _random_rollout(env: Environment, seed: int) -> Rollout:
-    return Rollout(env, Actor.random(env.spaces, np.random.default_rng(seed)))
+def _advice_of(env: Environment) -> dict[str, Any]:
+    with warnings.catch_warnings(record=True) as caught:
+        env.reset([0])
+        env.observe(_ONE_ENVIRONMENT)
+    advice = env.suggested_options()
+    for warning in () if advice else caught:  # with advice, a new instance gives those that remain
+        warnings.warn(warning.message, stacklevel=1)
+    return advice
+
+
+def _repeat(env: Environment, choice: Choice[EnvTable], found: Probe, stack: ExitStack) -> None:
+    # A slow environment is asked for fewer steps, to answer in about the same time.
+    steps = min(_STEPS_REPEATED, len(found.rewards) // 20 + 1)
+    found.unrepeatable = _first_difference(env, steps)
+    if needs_the_test(choice):
+        with ExitStack() as second:
+            found.instances = try_a_second_instance(
+                env, choice, second, steps=_STEPS_COMPARED, is_thorough=True
+            )
+            if found.instances.fault:
+                stack.enter_context(second.pop_all())
+    if not (found.unrepeatable or choice.core.single_instance or found.instances.fault):
+        found.unrepeatable = _try_resuming(env, choice, steps)
 
 
 def _play(env: Environment, found: Probe) -> None:
     env.reset([0])
-    rollout, started = _random_rollout(env, 0), perf_counter()
-    while len(found.rewards) < MOST_STEPS and perf_counter() - started < MOST_SECONDS:
+    rollout, started = random_rollout(env, 0), perf_counter()
+    while perf_counter() - started < MOST_SECONDS and len(found.rewards) < (
+        MOST_STEPS if len(found.returns) > 1 or env.max_episode_steps else _MOST_STEPS_TO_AN_END
+    ):
         steps, episodes = rollout.step()
         if steps.first.any():
             found.see(steps.observations)
@@ -102,7 +151,7 @@ def _first_difference(env: Environment, steps: int) -> str | None:
 
 def _try_resuming(env: Environment, choice: Choice[EnvTable], steps: int) -> str | None:
     """Copy the state to a new environment during an unseeded episode, and compare the two."""
-    rollout = _random_rollout(env, 0)
+    rollout = random_rollout(env, 0)
     for _ in range(10 * steps):
         if rollout.step()[1]:
             rollout.step()
@@ -117,11 +166,6 @@ def _try_resuming(env: Environment, choice: Choice[EnvTable], steps: int) -> str
 
 
 def _trajectory(env: Environment, seed: int, steps: int) -> list[Any]:
-    rollout = _random_rollout(env, seed)
-    start = _checksums(env.observe(_ONE_ENVIRONMENT).observations)
-    later = (rollout.step()[0] for _ in range(steps))
-    return [start, *((_checksums(s.next_observations), s.rewards.tolist()) for s in later)]
-
-
-def _checksums(observations: Observations) -> list[int]:
-    return [zlib.crc32(frames.tobytes()) for frames in observations.frames.values()]
+    rollout = random_rollout(env, seed)
+    start = checksums(env.observe(_ONE_ENVIRONMENT).observations)
+    return [start, *(fingerprint(rollout.step()[0]) for _ in range(steps))]

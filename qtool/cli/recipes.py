@@ -15,11 +15,11 @@ from rich.text import Text
 
 from qtool.advice.checkup import Checkup, check_up
 from qtool.advice.probe import probe
-from qtool.advice.starter import starter_recipe
+from qtool.advice.starter import starter_notes, starter_recipe
 from qtool.backend import choose_backend, prepare_for_keras
 from qtool.cli import flags
 from qtool.cli.output import Output, command, command_line
-from qtool.errors import InputError, suggest
+from qtool.errors import InputError, suggest, warn
 from qtool.plugin.references import names_a_file
 from qtool.recipe.kinds import SLOTS
 from qtool.recipe.reader import read_for_evaluation, read_recipe
@@ -59,7 +59,10 @@ def init(
         resolved = choice.to_table()
         keys = (k if k in resolved else ENV_ALIASES[k] for k in given.tables.get("env", ()))
         table = {key: resolved[key] for key in ("id", *keys)}
-        text = starter_recipe(table | {"id": _relative_to(path.parent, table["id"])}, probe(choice))
+        with probe(choice.with_core(workers=0), takes_advice=True) as (found, _):
+            text = starter_recipe(table | {"id": _relative_to(path.parent, table["id"])}, found)
+        for note in starter_notes(choice, found):
+            warn(note)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -121,7 +124,7 @@ def _random_play(checkup: Checkup) -> str:
 
 
 def _plan(recipe: Recipe, checkup: Checkup) -> dict[str, str]:
-    train, evaluation, env = recipe.train, recipe.eval, recipe.env.core
+    train, evaluation = recipe.train, recipe.eval
     limits = {"steps": train.steps, "episodes": train.episodes, "minutes": train.max_minutes}
     plugins = (f"{getattr(recipe, name).kind.name} {name}" for name in list(SLOTS)[1:])
     longest = checkup.max_episode_steps
@@ -129,12 +132,12 @@ def _plan(recipe: Recipe, checkup: Checkup) -> dict[str, str]:
     when = when and ("after training" if recipe.env.kind.plugin.is_real_time else when)
     return {
         "Spaces": checkup.spaces + (", masked" if checkup.masked else ""),
-        "Environments": f"{env.count:,} in parallel"
+        "Environments": (f"{checkup.count:,} in parallel" if checkup.count > 1 else "one")
         + (f", with a time limit of {longest:,} steps" if longest else ""),
         "Random play": _random_play(checkup),
         "Plugins": ", ".join(plugins),
         "Training": " or ".join(f"{limit:,} {unit}" for unit, limit in limits.items() if limit)
-        + f", the first {train.warmup_steps:,} steps at random",
+        + f", the first {checkup.warmup_steps:,} steps at random",
         "Updates": f"{train.updates:,} with batches of {train.batch_size}, "
         f"every {train.every_steps:,} steps"
         + (f", {checkup.updates:,} in all" if checkup.updates else ""),

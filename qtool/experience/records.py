@@ -109,6 +109,8 @@ class Progress:
     """Terminal steps other than those that end a successful episode."""
     updates: int = 0
     """Gradient updates."""
+    seconds: float = field(default=0.0, compare=False)
+    """The time that `train.max_minutes` counts."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -131,11 +133,16 @@ class Score:
 
     returns: list[float]
     lengths: list[int]
-    success_rate: float
+    success_rate: float | None
+    """None if no success is defined."""
     info: dict[str, float]
     """The mean of each number in the episodes' last `info`."""
     capped: int
     """How many of the episodes were cut off at `eval.cap_steps`."""
+    cut_off: int = 0
+    """How many of the episodes were cut off at `step_limit`, the `capped` ones included."""
+    step_limit: int | None = None
+    """The environment's time limit, or else `eval.cap_steps`."""
 
     @property
     def episodes(self) -> int:

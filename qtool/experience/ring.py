@@ -219,6 +219,7 @@ class Ring:
             for key, values in state.items()
             if key.startswith("extras.")
         }
+        state = {"masks": True} | state  # a run may be resumed with masks that it began without
         for name, array in self.get_state().items():
             array[...] = state[name]
 

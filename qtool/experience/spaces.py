@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from typing import Any, Self
@@ -15,6 +15,7 @@ from qtool.experience.records import Array
 LARGEST_FINITE_BOUND = 1e6
 SMALLEST_IMAGE_SIDE = 5
 MASK_KEY = "action_mask"
+_BESIDE_A_MASK = {"mask": "obs", MASK_KEY: "observation"}  # by Tianshou's and PettingZoo's keys
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,16 +83,58 @@ class Leaf:
             given = np.asarray(observation)
             array = given.astype(self.dtype)
         except (LookupError, TypeError, ValueError, OverflowError) as error:
-            raise self._mismatch(f"cannot be read as {self.dtype} ({error!r})") from error
-        if array.shape != self.shape:
-            raise self._mismatch(f"has shape {array.shape}, but its space has shape {self.shape}")
-        if self.dtype not in ("float32", given.dtype) and np.count_nonzero(array != given):
             raise self._mismatch(
-                f"has a value that is no whole number in the range of {self.dtype}"
+                f"cannot be read as {self.dtype} ({error!r}) from {_brief(observation)}",
+                f"Return {self._wanted}",
+            ) from error
+        if array.shape != self.shape:
+            array, given = self._reshaped(array, observation), given.reshape(self.shape)
+        if self.dtype not in ("float32", given.dtype) and np.count_nonzero(array != given):
+            value = given[array != given][0].item()
+            raise self._mismatch(
+                f"has the value {value!r}, which is no whole number in the range of {self.dtype}",
+                f"Return whole numbers, or declare {self._box(self.shape, 'float32')}",
             )
         if self.categorical and not self._contains(array):
-            raise self._mismatch(f"is {array}, but its space runs from {self.low} to {self.high}")
+            raise self._mismatch(
+                f"is {array}, but its space runs from {self.low} to {self.high}",
+                f"Keep it in that range, or declare at least {self._wider_categories(array)}",
+            )
         return array
+
+    def _reshaped(self, array: Array, observation: Any) -> Array:
+        """Give the array the declared shape, if there is only one way in which it fits."""
+        sides = [side for side in self.shape if side != 1]
+        is_flat = len(sides) <= 1 and array.size == math.prod(self.shape)
+        if is_flat or list(array.squeeze().shape) == sides:
+            return array.reshape(self.shape)
+        if observation is None:
+            raise self._mismatch("is None", f"Return {self._wanted}")
+        fix = f"Return {self._wanted}"
+        if array.size == math.prod(self.shape) and array.ndim == 1:
+            fix = f"If it is in row-major order, return np.reshape(observation, {self.shape})"
+        if not self.categorical:
+            fix += f", or declare {self._box(array.shape, self.dtype)}"
+        raise self._mismatch(f"has shape {array.shape}, but its space has shape {self.shape}", fix)
+
+    @property
+    def _wanted(self) -> str:
+        numbers = "whole number" if self.dtype != "float32" else "number"
+        return f"an array of {numbers}s of shape {self.shape}" if self.shape else f"a {numbers}"
+
+    def _box(self, shape: tuple[int, ...], dtype: str) -> str:
+        low, high = (f"{bound:g}".replace("inf", "np.inf") for bound in self._widest_bounds)
+        return f"spaces.Box({low}, {high}, {shape}, np.{dtype})"
+
+    @property
+    def _widest_bounds(self) -> tuple[float, float]:
+        return self.bounds[0].min(), self.bounds[1].max()
+
+    def _wider_categories(self, array: Array) -> str:
+        low, high = (bound.astype(int).reshape(self.shape) for bound in self.bounds)
+        low, high = np.minimum(low, array), np.maximum(high, array)
+        start = f", start={low.tolist()}" if low.any() else ""
+        return f"spaces.{'Multi' * bool(self.shape)}Discrete({(high - low + 1).tolist()}{start})"
 
     @cached_property
     def _floats(self) -> tuple[tuple[int, ...], np.dtype] | None:
@@ -111,12 +154,27 @@ class Leaf:
         low, high = self.bounds
         return bool(np.all((low <= array.ravel()) & (array.ravel() <= high)))
 
-    def _mismatch(self, fault: str) -> RunError:
+    def _mismatch(self, fault: str, fix: str) -> RunError:
         part = f"'s `{self.name}`" if self.path else ""
-        return RunError(
-            f"The observation{part} {fault}. "
-            "Make the environment's observations and its `observation_space` agree."
+        return RunError(f"The observation{part} {fault}. {fix}.")
+
+
+def outside_the_bounds(leaf: Leaf, lowest: Array, highest: Array) -> str | None:
+    """Describe the first element whose lowest or highest value is outside its bounds, if any."""
+    low, high = (bound.astype(np.float32) for bound in leaf.bounds)
+    for index in np.flatnonzero((lowest < low) | (highest > high))[:1]:
+        value = lowest[index] if lowest[index] < low[index] else highest[index]
+        place = list(map(int, np.unravel_index(index, leaf.shape))) or ""
+        return (
+            f"An observation is outside its space: {leaf.name}{place} was {value:.7g}, and its "
+            f"bounds are {low[index]:g} to {high[index]:g}. It is used as it is. Inputs are scaled "
+            "by their bounds, so if it can be far outside them, widen the `observation_space`."
         )
+    return None
+
+
+def _brief(value: Any) -> str:
+    return f"the keys {list(value)}"[:200] if isinstance(value, Mapping) else repr(value)[:80]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,20 +237,23 @@ class Spaces:
     actions: Actions
     mask_in_observation: bool = False
     """The observation is a Dict whose `action_mask` is a mask, and so not a leaf."""
+    left_out: tuple[str, ...] = field(default=(), compare=False)
+    """The names of the observation's parts that are text, which no network can read."""
 
     @classmethod
     def from_gymnasium(cls, observation_space: Any, action_space: Any) -> Self:
         # Gymnasium takes a fifth of a second to import, which `qtool --help` should not pay.
-        from qtool.experience.gymnasium_spaces import actions_of, leaves_of
+        from qtool.experience.gymnasium_spaces import actions_of, read_observation_space
 
         has_mask = isinstance(observation_space, Mapping) and MASK_KEY in list(observation_space)
-        leaves = tuple(leaves_of(observation_space, without=MASK_KEY))
+        leaves, texts = read_observation_space(observation_space, without=MASK_KEY)
         if not leaves or len({leaf.name for leaf in leaves}) < len(leaves):
             raise InputError(
-                f"The observation space {observation_space} must have at least one part, "
-                "and no two parts with the same dotted name."
+                f"The observation space {observation_space} must have at least one part of "
+                "numbers, and no two parts with the same dotted name."
             )
-        return cls(leaves=leaves, actions=actions_of(action_space), mask_in_observation=has_mask)
+        actions = actions_of(action_space)
+        return cls(leaves=leaves, actions=actions, mask_in_observation=has_mask, left_out=texts)
 
     @property
     def frame_bytes(self) -> int:
@@ -201,6 +262,9 @@ class Spaces:
 
     def read(self, observation: Any) -> list[Array]:
         """Convert one raw observation to an array for each leaf."""
+        if type(observation) is dict and not self.leaves[0].path:  # the space is of one part only
+            keys = (own for mask, own in _BESIDE_A_MASK.items() if {mask, own} <= set(observation))
+            observation = observation.get(next(keys, None), observation)
         return [leaf.read(observation) for leaf in self.leaves]
 
     def read_mask(self, observation: Any, info: Mapping[str, Any]) -> Array | None:
@@ -240,4 +304,5 @@ def spaces_from_json(stored: Mapping[str, Any]) -> Spaces:
         leaves=tuple(Leaf(**with_tuples(leaf, "path", "shape")) for leaf in stored["leaves"]),
         actions=Actions(**with_tuples(stored["actions"], "sizes", "starts", "shape")),
         mask_in_observation=stored["mask_in_observation"],
+        left_out=tuple(stored.get("left_out", ())),
     )

@@ -51,6 +51,11 @@ class Environment(Plugin, ABC):
         return None
 
     @classmethod
+    def may_share_state(cls, options: Any) -> bool:
+        """Return whether qtool should test that two instances can exist and are independent."""
+        return False
+
+    @classmethod
     def risks(cls, options: Any) -> list[str]:
         """List what these options would import, start or press, so that `eval` can ask first."""
         return []
@@ -92,6 +97,10 @@ class Environment(Plugin, ABC):
         Called only if `supported_features` has "set_attributes". The values belong in `get_state`.
         """
         raise NotImplementedError
+
+    def suggested_options(self) -> dict[str, Any]:
+        """Return options for `qtool init` to write. It asks after the first `observe`."""
+        return {}
 
     def render(self) -> Array | None:
         """Return the first environment's image as [height, width, 3] uint8, if it has one."""

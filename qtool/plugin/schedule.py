@@ -5,7 +5,7 @@ from bisect import bisect_right
 from itertools import pairwise
 from typing import Any, Literal, Self
 
-from pydantic import ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from qtool.errors import warn
 from qtool.experience.records import Progress
@@ -19,9 +19,11 @@ from qtool.plugin.options import (
     read_percent,
 )
 
+_BY_STEPS = ("decay_steps", "delay_steps")
 _REPLACES = {
-    "points": ("start", "end", "decay_steps", "delay_steps", "decay_episodes", "shape"),
-    "decay_episodes": ("decay_steps", "delay_steps"),
+    "points": ("start", "end", *_BY_STEPS, "decay_episodes", "decay_minutes", "shape"),
+    "decay_minutes": (*_BY_STEPS, "decay_episodes"),
+    "decay_episodes": _BY_STEPS,
 }
 
 
@@ -41,6 +43,9 @@ class Schedule(Options):
     """The number of steps for which the value stays at `start` before it begins to move."""
     decay_episodes: Count | None = None
     """The number of episodes over which the value moves. It replaces `decay_steps`."""
+    decay_minutes: float | None = Field(default=None, gt=0)
+    """The number of minutes over which the value moves, by the clock of `train.max_minutes`. It
+    replaces `decay_steps`. A run with it cannot be repeated exactly."""
     shape: Literal["linear", "exponential", "cosine", "constant"] = "linear"
     """The shape of the curve from `start` to `end`."""
     points: list[tuple[StepCount, float]] | None = None
@@ -67,7 +72,8 @@ class Schedule(Options):
             return {"end": value["start"], **value}
         run = info.context or ValidationContext()
         percent = read_percent(value.get("decay_steps", cls.model_fields["decay_steps"].default))
-        if run.has_step_limit or not percent or value.get("decay_episodes"):
+        has_own_clock = value.get("decay_episodes") or value.get("decay_minutes")
+        if run.has_step_limit or not percent or has_own_clock:
             return value
         return _without_a_step_limit(value, percent, run)
 
@@ -98,9 +104,7 @@ class Schedule(Options):
         """Return the value at this point of the run."""
         if self.points:
             return _interpolate(self.points, progress.steps)
-        elapsed, length = progress.steps - self.delay_steps, self.decay_steps
-        if self.decay_episodes:
-            elapsed, length = progress.episodes, self.decay_episodes
+        elapsed, length = self._position(progress)
         if elapsed < 0 or self.shape == "constant":
             return self.start
         if elapsed >= length:
@@ -111,6 +115,21 @@ class Schedule(Options):
         if self.shape == "cosine":
             share = (1 - math.cos(math.pi * share)) / 2
         return self.start + (self.end - self.start) * share
+
+    def share_done(self, progress: Progress) -> float:
+        """Return how much of the way to its last value it has gone, from 0 to 1."""
+        elapsed, length = self._position(progress)
+        if self.points:
+            elapsed, length = progress.steps, self.points[-1][0]
+        is_over = elapsed >= length or len(set(self.extremes)) == 1 or self.shape == "constant"
+        return 1.0 if is_over else max(elapsed, 0) / max(length, 1e-9)
+
+    def _position(self, progress: Progress) -> tuple[float, float]:
+        if self.decay_minutes:
+            return progress.seconds / 60, self.decay_minutes
+        if self.decay_episodes:
+            return progress.episodes, self.decay_episodes
+        return progress.steps - self.delay_steps, self.decay_steps
 
     def _to_table(self) -> dict[str, Any]:
         table = super()._to_table()
@@ -141,7 +160,7 @@ def _without_a_step_limit(table: dict[str, Any], percent: float, run: Validation
     if percent >= 100:
         warn(
             f"A schedule should last the whole run, but there is no train.steps, so it assumes "
-            f"{run.run_steps:,} steps. Give the schedule its own `decay_steps`."
+            f"{run.run_steps:,} steps. Give the schedule its own `decay_steps` or `decay_minutes`."
         )
     return table
 
@@ -154,10 +173,11 @@ def _without_replaced(table: dict[str, Any]) -> dict[str, Any]:
     """Drop the keys that another replaces. Only warn, as a recipe may have inherited them."""
     for key, names in _REPLACES.items():
         if _is_on(table.get(key)) and (unused := [n for n in names if _is_on(table.get(n))]):
-            warn(
-                f"A schedule with `{key}` does not use {', '.join(unused)}. "
-                f"Leave those out, or set `{key}` to false."
-            )
+            if (key, unused) != ("decay_minutes", ["decay_steps"]):  # as qtool itself advises
+                warn(
+                    f"A schedule with `{key}` does not use {', '.join(unused)}. "
+                    f"Leave those out, or set `{key}` to false."
+                )
             table = {name: value for name, value in table.items() if name not in unused}
     return table
 

@@ -34,11 +34,15 @@ class EnvTable(Options):
     workers: int = Field(default=0, ge=0, le=256)
     """The number of worker processes that run the environments, which helps if a step takes
     milliseconds. 0: run them in the main process."""
+    single_instance: bool | None = None
+    """Use one instance of the environment for both training and evaluation, as for a game that
+    exists only once. Left out: do so if a second one fails to open, or disturbs the first."""
     history: Count = Field(default=1, le=256)
     """How many of the latest observations the network sees, also spelled `frame_stack`."""
     success_return: float | None = None
     """An episode counts as a success if its return is at least this, unless its `info` has
-    `is_success`. Left out: any return above 0."""
+    `is_success`. Left out: a return above 0, but a success rate is then shown only while all
+    returns are 1, 0 or −1."""
     reward_scale: float = Field(default=1.0, gt=0)
     """Multiply the rewards by this for learning. Reported returns are not affected."""
     reward_clip: bool | float = False
@@ -46,6 +50,11 @@ class EnvTable(Options):
     action_cost: float | list[float] = 0.0
     """Subtract this from the scaled and clipped reward, for learning only. A number is the cost of
     every action but the first. A list gives the cost of each action."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_a_single_instance(cls, table: dict[str, Any]) -> dict[str, Any]:
+        return table | {"count": 1} if table.get("single_instance") is True else table
 
     @field_validator("action_cost", mode="plain")
     @classmethod

@@ -21,7 +21,9 @@ CORE = {
     ),
     "mean_length": Metric(help=f"The mean number of steps of {_WINDOW}."),
     "success_rate": Metric(
-        help=f"The share of {_WINDOW} that succeeded.", format=".0%", is_headline=True
+        help=f"The share of {_WINDOW} that succeeded. Empty where no success is defined.",
+        format=".0%",
+        is_headline=True,
     ),
     "best_mean_return": Metric(
         help="The highest `mean_return` of a full window of episodes so far.", label="best mean"
@@ -54,6 +56,9 @@ CORE = {
         help="The step that met `train.stop_learning_at`.", label="learned until"
     ),
 }
+
+SUCCESS = ("success_rate", "successes", "failures")
+"""The metrics that have a value only where success is defined."""
 
 RESERVED = CORE.keys() - {"loss", "learning_rate", "skipped_updates"}
 """The metrics that come from neither the loop nor the learner, and that no plugin may replace."""

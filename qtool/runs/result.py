@@ -30,8 +30,14 @@ class Run:
     """The step at which best.keras was saved."""
     best_return: float | None
     """The mean return of best.keras, in the evaluation that chose it."""
+    best_episodes: int | None = None
+    """The number of episodes in that evaluation."""
+    best_cut_off: int | None = None
+    """How many of them were cut off by a time limit."""
     final_return: float | None
     """The mean return of the last weights, in the last evaluation."""
+    final_episodes: int | None = None
+    final_cut_off: int | None = None
     random_return: float | None
     """The mean return of a random policy."""
     backend: str

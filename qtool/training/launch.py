@@ -46,6 +46,7 @@ def train(
         RunFolder(out).check_is_free()
     named = make_callbacks(recipe, callbacks)
     with preflight(recipe) as checked:
+        recipe = checked.recipe
         loop = build_loop(recipe, checked, console)
         folder = make_next_free(recipe.name) if out is None else RunFolder(out)
         with folder.locked():
@@ -76,6 +77,7 @@ def resume(
         named = make_callbacks(recipe, callbacks)
         spaces = spaces_from_json(saved["spaces"]) if saved else None
         with preflight(recipe, resumed_spaces=spaces) as checked:
+            recipe = checked.recipe
             loop = build_loop(recipe, checked, console)
             session = Session(recipe, loop, checked.evaluator, folder, console, named)
             if saved:

@@ -40,7 +40,7 @@ class Loop:
         """Step all environments and learn, without end. Yield the episodes that each step ends."""
         rollout, runner = self.rollout, self.runner
         while True:
-            self._stage = "acting"
+            self._stage, self.progress.seconds = "acting", self.stopwatch.elapsed
             actions = rollout.choose_actions()
             steps, episodes = runner.step_environment(rollout.take_actions, actions)
             self._stage = "learning"
@@ -87,7 +87,7 @@ class Loop:
     def get_state(self) -> State:
         """Return the state of acting. The trainer has its own, as it may run on another thread."""
         return {
-            "progress": asdict(self.progress),
+            "progress": {k: v for k, v in asdict(self.progress).items() if k != "seconds"},
             "is_learning": self.runner.is_learning,
             "generators": get_generators(self._generators()),
             "exploration": self.exploration.get_state(),

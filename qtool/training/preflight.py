@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -15,17 +16,21 @@ import psutil
 from qtool import seeds
 from qtool.acting.environments import make_environment
 from qtool.acting.evaluation import Evaluator
+from qtool.acting.independence import needs_the_test, one_instance, try_a_second_instance
+from qtool.acting.rollout import random_rollout
 from qtool.backend import choose_backend, prepare_for_keras
-from qtool.errors import InputError
+from qtool.errors import InputError, QtoolError, warn
 from qtool.extras import require_packages
 from qtool.plugin import Environment, Setup, Spaces
-from qtool.recipe.recipe import Recipe
+from qtool.recipe.recipe import Choice, Recipe
+from qtool.recipe.tables import EnvTable
 from qtool.runs.formatting import gigabytes
 from qtool.runs.loading import weights_to_start_from
 from qtool.training.transforms import RandomShift, reward_transforms
 
 PROGRAM_BYTES = 10**9
 """The memory that Python, Keras and a small network take."""
+_STEPS_COMPARED = 20
 
 
 class ReplayTooLarge(InputError):
@@ -38,6 +43,8 @@ class ReplayTooLarge(InputError):
 class Checked:
     """The open environments of a recipe that has passed the checks."""
 
+    recipe: Recipe
+    """The recipe to train with, adapted to what the environment allows."""
     environment: Environment
     evaluator: Evaluator | None
     setup: Setup
@@ -47,18 +54,39 @@ class Checked:
 
 
 @contextmanager
-def preflight(recipe: Recipe, *, resumed_spaces: Spaces | None = None) -> Iterator[Checked]:
+def preflight(
+    recipe: Recipe,
+    *,
+    resumed_spaces: Spaces | None = None,
+    may_step: bool = True,
+    single: Environment | None = None,
+) -> Iterator[Checked]:
     """Open the recipe's environments, and raise `InputError` if its parts do not suit them.
 
-    Within the block, Python's and NumPy's global generators are seeded for the run.
+    Within the block, Python's and NumPy's global generators are seeded for the run. A resumed
+    recipe is not adapted. `single` is an open instance to use, if there can be only one.
     """
     prepare_for_keras(choose_backend(recipe.backend))  # the environment's file may import it
     if recipe.train.tensorboard:
         require_packages("train.tensorboard", {"tensorboardX": "tensorboardX"})
     with seeds.globals_set_aside(recipe.seed), ExitStack() as stack:
-        environment = stack.enter_context(closing(make_environment(recipe.env)))
+        # They stay open, as closing an instance may close what all use, such as pygame.
+        spares = stack.enter_context(ExitStack())
+        if resumed_spaces is None and single is None:
+            recipe, single = _settle_the_instances(recipe, spares, _STEPS_COMPARED * may_step)
+
+        def open_beside(others: int, choice: Choice[EnvTable]) -> Environment:
+            return stack.enter_context(closing(_open(choice, others, None if single else spares)))
+
+        environment = single or open_beside(0, recipe.env)
         spaces, set_weights = environment.spaces, None
-        evaluator = _open_evaluator(recipe, spaces, stack) if recipe.eval.every_steps else None
+        if spaces.left_out:
+            warn(text_left_out(spaces))
+        evaluator = (
+            _evaluator(recipe, environment, open_beside) if recipe.eval.every_steps else None
+        )
+        if resumed_spaces is None and may_step:
+            recipe = _fit_the_warmup(recipe, environment)
         if resumed_spaces is None:
             set_weights = weights_to_start_from(recipe, spaces)
         elif resumed_spaces != spaces:  # the bounds count too, as inputs are scaled by them
@@ -74,6 +102,7 @@ def preflight(recipe: Recipe, *, resumed_spaces: Spaces | None = None) -> Iterat
         reward_transforms(recipe.env, spaces.actions.count)  # making the transforms checks them
         RandomShift(spaces.leaves, recipe.train.random_shift, setup.rng)
         yield Checked(
+            recipe=recipe,
             environment=environment,
             evaluator=evaluator,
             setup=setup,
@@ -95,12 +124,99 @@ def reset_and_describe(recipe: Recipe, environment: Environment) -> Setup:
     )
 
 
-def _open_evaluator(recipe: Recipe, trained_on: Spaces, stack: ExitStack) -> Evaluator:
+def text_left_out(spaces: Spaces) -> str:
+    return (
+        f"The observation's `{'` and `'.join(spaces.left_out)}` is text, and is left out. If the "
+        "task depends on it, turn it into numbers with a wrapper in env.wrappers."
+    )
+
+
+def _settle_the_instances(
+    recipe: Recipe, spares: ExitStack, steps: int
+) -> tuple[Recipe, Environment | None]:
+    """If only one instance can be used, return the recipe for that, and the open instance."""
+    needs_several = recipe.env.core.count > 1 or recipe.eval.every_steps
+    if not (needs_several and needs_the_test(recipe.env)):
+        return recipe, None
+    # Spare instances, so that the test leaves no trace in those that are trained on.
+    one = one_instance(recipe.env)
+    with seeds.globals_set_aside(recipe.seed):
+        first = spares.enter_context(closing(make_environment(one)))
+        verdict = try_a_second_instance(first, one, spares, steps=steps)
+    if not verdict.fault:
+        if one.core.workers:
+            spares.close()
+        return recipe, None
+    warn(
+        f"One instance of the environment is used for training and evaluation, as {verdict.fault}. "
+        "Set env.single_instance = true to skip this test, or false to use several anyway."
+    )
+    return with_a_single_instance(recipe), first
+
+
+def with_a_single_instance(recipe: Recipe) -> Recipe:
+    env, eval_env = (
+        one_instance(choice).with_core(single_instance=True)
+        for choice in (recipe.env, recipe.eval_env)
+    )
+    return replace(recipe, env=env, eval_env=eval_env)
+
+
+def _open(choice: Choice[EnvTable], others: int, spares: ExitStack | None) -> Environment:
+    try:
+        return make_environment(choice)
+    except Exception as error:
+        if spares and needs_the_test(choice) and not isinstance(error, QtoolError):
+            spares.close()  # there may be a limit to the instances
+            return _open(choice, others, None)
+        if (count := choice.core.count + others) > 1 and not isinstance(error, QtoolError):
+            error.add_note(
+                f"qtool was opening {count:,} instances of the environment. If there cannot be "
+                "so many, lower env.count, or set env.single_instance = true without [eval.env]."
+            )
+        raise
+
+
+def _fit_the_warmup(recipe: Recipe, environment: Environment) -> Recipe:
+    """Shorten a warm-up that would take more than half of `train.max_minutes`."""
+    train, count = recipe.train, recipe.env.core.count
+    if not (train.max_minutes and train.warmup_steps) or environment.is_real_time:
+        return recipe
+    rollout, times = random_rollout(environment, 0, count), []
+    with seeds.globals_set_aside(recipe.seed):
+        environment.reset(range(count))
+        for _ in range(3):
+            actions, began = rollout.choose_actions(), perf_counter()
+            rollout.take_actions(actions)
+            times.append((perf_counter() - began) / count)
+    steps = int(60 * train.max_minutes / min(times))
+    shorter = replace(recipe, train=train.model_copy(update={"warmup_steps": steps // 10}))
+    parts = recipe.plugins.values()
+    if train.warmup_steps <= steps / 2 or any(
+        list(part.kind.plugin.conflicts(part.options, shorter.plan)) for part in parts
+    ):
+        return recipe
+    warn(
+        f"A step takes {1000 * min(times):.3g} ms, so train.max_minutes allows at most {steps:,} "
+        f"steps. train.warmup_steps is lowered from {train.warmup_steps:,} to {steps // 10:,}."
+    )
+    return shorter
+
+
+def _evaluator(
+    recipe: Recipe,
+    trained_on: Environment,
+    open_beside: Callable[[int, Choice[EnvTable]], Environment],
+) -> Evaluator:
     most = max(recipe.eval.episodes, recipe.eval.final_episodes or 0)
-    choice = recipe.eval_env.with_core(count=min(recipe.eval_env.core.count, most))
+    env, choice = recipe.env, recipe.eval_env.with_core(count=min(recipe.eval_env.core.count, most))
+    if env.core.single_instance and (choice.kind, choice.options) == (env.kind, env.options):
+        return Evaluator(
+            trained_on, choice.with_core(count=1).core, cap_steps=recipe.eval.cap_steps
+        )
     with seeds.globals_set_aside(recipe.seed):  # evaluating must not change what is learned
-        environment = stack.enter_context(closing(make_environment(choice)))
-    if (given := environment.spaces.describe()) != (expected := trained_on.describe()):
+        environment = open_beside(env.core.count, choice)
+    if (given := environment.spaces.describe()) != (expected := trained_on.spaces.describe()):
         raise InputError(
             f"{choice.origin}: eval.env has {given}, but the network is built for "
             f"{expected}. Change only settings that keep the spaces as they are."

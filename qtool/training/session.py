@@ -22,7 +22,7 @@ from qtool.runs.signals import StopRequest
 from qtool.runs.state_store import check_can_store
 from qtool.runs.trained import LiveAgent, TrainedAgent
 from qtool.training.callbacks.display import Display
-from qtool.training.callbacks.evaluation import EvalCallback
+from qtool.training.callbacks.evaluation import BestPolicy, EvalCallback
 from qtool.training.callbacks.limits import Limits
 from qtool.training.callbacks.reporting import Reporter, RunLogger
 from qtool.training.callbacks.saving import Saver
@@ -138,6 +138,8 @@ class Session:
         best, latest, steps = self.evaluation.best, self.evaluation.latest, self.progress.steps
         # After a kill, best.keras can be from a later step than the state that was resumed.
         best_step = checkpoint.read_description(self.folder.best).steps
+        best = best if best.step == best_step else BestPolicy()
+        latest = latest if latest and latest.step == steps else None
         result = Run(
             run_dir=self.run_dir,
             steps=steps,
@@ -148,8 +150,12 @@ class Session:
             timings=dict(self.loop.stopwatch.seconds),
             mean_return=self.reporter.recent.metrics().get("mean_return"),
             best_step=best_step,
-            best_return=best.mean if best.step == best_step else None,
-            final_return=latest.mean if latest and latest.step == steps else None,
+            best_return=best.mean,
+            best_episodes=best.episodes,
+            best_cut_off=best.cut_off,
+            final_return=latest and latest.mean,
+            final_episodes=latest and latest.episodes,
+            final_cut_off=latest and latest.cut_off,
             random_return=self.evaluation.random_return,
             backend=str(self.recipe.backend),
             device=self.loop.learner.gpu or "CPU",
@@ -234,7 +240,7 @@ class Session:
         return self.recipe.to_tables()
 
     def agent(self) -> TrainedAgent:
-        return LiveAgent(self.loop.setup.spaces, self.loop.learner.q, self.loop.setup.history)
+        return LiveAgent(self.loop.setup, self.loop.learner.q, self.settings()["env"])
 
     def set_env_attributes(self, **attributes: Any) -> None:
         if "set_attributes" not in (kind := self.recipe.env.kind).plugin.supported_features:

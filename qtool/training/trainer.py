@@ -1,6 +1,5 @@
 """Sampling batches from the replay buffer, and handing them to the learner."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from qtool.errors import warn
+from qtool.experience.spaces import outside_the_bounds
 from qtool.plugin import Agent, Array, Network, Plan, Progress, Replay, Schedule, State
 from qtool.plugin.base import Part
 from qtool.seeds import get_generators, set_generators
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from qtool.learner.learner import Learner
 
 _STEPS_CHECKED, _FEWEST_STEPS_PER_ENVIRONMENT = 8192, 256
+_BYTES_CHECKED = 2**22
 
 
 @dataclass(kw_only=True)
@@ -34,6 +35,8 @@ class Trainer:
     progress: Progress
     skipped_updates: int = 0
     _next_check_step: float = 0
+    _has_doubted: bool = False
+    _has_seen_an_outlier: bool = False
 
     def learn(self, updates: int, lap: Callable[[str], None] = lambda phase: None) -> None:
         """Make this many gradient updates, up to K of them in each compiled call."""
@@ -41,7 +44,7 @@ class Trainer:
         if not progress.updates:
             learner.center_images_on(self.replay.ring)
         if progress.steps >= self._next_check_step:
-            self._check_the_returns()
+            self._check_recent_steps()
         rate = self.learning_rate.at(progress)
         sizes = chunks(updates, learner.fused_updates)
         for ids, batch in self.replay.batches(sizes, learner.q, progress):
@@ -53,8 +56,8 @@ class Trainer:
             lap(phase)
             self.replay.feedback(ids, errors)
 
-    def _check_the_returns(self) -> None:
-        """Let the agent warn if recent returns do not suit its options, such as C51's range."""
+    def _check_recent_steps(self) -> None:
+        """Warn of observations outside their bounds, and of returns that do not suit the agent."""
         # Again each time that the run has doubled, since better play brings other returns.
         self._next_check_step, ring = 2 * self.progress.steps, self.replay.ring
         span = max(_STEPS_CHECKED // ring.count, _FEWEST_STEPS_PER_ENVIRONMENT) * ring.count
@@ -62,9 +65,16 @@ class Trainer:
         slots = slots[ring.is_step[slots]]
         steps = ring.rewards[slots], ring.terminal[slots], ring.continues(slots)
         returns = discounted_returns(*steps, self.plan.gamma)
-        for message in self.agent.doubts(self.agent.options, *returns):
-            self._next_check_step = math.inf
+        for message in () if self._has_doubted else self.agent.doubts(self.agent.options, *returns):
+            self._has_doubted = True
             warn(message)
+        spaces = self.replay.setup.spaces
+        some = slots[-max(_BYTES_CHECKED // spaces.frame_bytes, 1) :]
+        for leaf in spaces.leaves if len(some) and not self._has_seen_an_outlier else ():
+            frames = ring.frames[leaf.name][some].reshape(len(some), -1)
+            if outlier := outside_the_bounds(leaf, frames.min(axis=0), frames.max(axis=0)):
+                self._has_seen_an_outlier = True
+                warn(outlier)
 
     def metrics(self) -> dict[str, float]:
         metrics: dict[str, float] = {}

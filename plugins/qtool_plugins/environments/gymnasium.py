@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
 from itertools import starmap
 from typing import Any
 
@@ -23,6 +24,7 @@ from qtool.plugin import (
     View,
     warn,
 )
+from qtool_plugins.environments.gymnasium_masks import MaskReader
 from qtool_plugins.environments.gymnasium_resumable import (
     ResumableEnv,
     checked_copy,
@@ -66,6 +68,9 @@ class GymnasiumOptions(Options):
     wrappers: list[WrapperOptions] = Field(default=[], max_length=64)
     """Gymnasium wrappers, applied in order outside the time limit, such as
     [{ id = "gymnasium.wrappers:TimeAwareObservation", kwargs = {} }]."""
+    action_mask: bool | str = True
+    """The name of the method, or of the key in the observation or in `info`, that gives the legal
+    actions. true: find it by the usual names. false: use no mask."""
 
 
 class Gymnasium(Environment):
@@ -84,17 +89,29 @@ class Gymnasium(Environment):
         named = [options.id, *(w.id for w in options.wrappers if not _is_harmless(w.id))]
         return [f"import and run {reference}" for reference in named if ":" in reference]
 
+    @classmethod
+    def may_share_state(cls, options: GymnasiumOptions) -> bool:
+        from qtool_plugins.environments.gymnasium_ids import is_built_in
+
+        return not (is_built_in(options.id) and all(_is_harmless(w.id) for w in options.wrappers))
+
     def __init__(self, options: GymnasiumOptions, setup: EnvironmentSetup) -> None:
-        from qtool_plugins.environments.gymnasium_make import grid_shape, make, time_limit
+        from qtool_plugins.environments import gymnasium_make as making
 
         super().__init__(options, setup)
-        env = make(options, setup.render_mode)
-        self.spaces = Spaces.from_gymnasium(env.observation_space, env.action_space)
-        self.max_episode_steps, self.grid_shape = time_limit(env), grid_shape(env)
+        with ExitStack() as on_failure:  # an instance that stayed open could block the next attempt
+            env = on_failure.enter_context(closing(making.make(options, setup.render_mode)))
+            self.spaces = Spaces.from_gymnasium(env.observation_space, env.action_space)
+            others = (making.make(options, None) for _ in range(setup.count - 1))
+            envs = [env, *(on_failure.enter_context(closing(other)) for other in others)]
+            on_failure.pop_all()
+        self.max_episode_steps, self.grid_shape = making.time_limit(env), making.grid_shape(env)
         self.frames_per_second = env.metadata.get("render_fps") or self.frames_per_second
-        self.solved_return = getattr(env.spec, "reward_threshold", None)
-        envs = [env, *(make(options, None) for _ in range(setup.count - 1))]
-        self._envs = [ResumableEnv(env, self.spaces) for env in envs]
+        self.solved_return = making.solved_return(env)
+        self._envs = [
+            ResumableEnv(env, self.spaces, MaskReader(env, self.spaces, options.action_mask))
+            for env in envs
+        ]
         self._attributes: dict[str, Any] = {}
         """The latest values given to `set_attributes`."""
         self._masked: bool | None = None
@@ -154,6 +171,10 @@ class Gymnasium(Environment):
             )
         frames = self.spaces.stack([env.leaves for env in self._observed])
         return Observations(frames=frames, masks=np.array(masks) if masks else None)
+
+    def suggested_options(self) -> dict[str, Any]:
+        name = self._envs[0].masks.unused
+        return {"action_mask": name} if name else {}
 
     def set_attributes(self, attributes: Mapping[str, Any]) -> None:
         """Make every later episode begin with these values, and any episode without a step yet."""

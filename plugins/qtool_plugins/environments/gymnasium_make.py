@@ -1,10 +1,8 @@
 """Makes a Gymnasium environment from a recipe's options, adapting old-style ones and MinAtar."""
 
-import difflib
 import inspect
 import math
 import os
-import re
 import traceback
 from collections.abc import Callable, Mapping
 from copy import deepcopy
@@ -19,12 +17,15 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from qtool.plugin import InputError, RunError, import_reference, require_packages, suggest, warn
 from qtool_plugins.environments.gymnasium import GymnasiumOptions, WrapperOptions
+from qtool_plugins.environments.gymnasium_ids import find_spec
 
 _PACKAGES = {"Box2D": "gymnasium[box2d]", "mujoco": "gymnasium[mujoco]", "pygame": "pygame-ce"}
 _WITH_STATISTICS = {
     "gymnasium.wrappers:NormalizeObservation": "network.normalize_inputs",
     "gymnasium.wrappers:NormalizeReward": "env.reward_scale",
 }
+_KEEP_THE_RETURNS = {"_OldApiAdapter", "TimeLimit", "OrderEnforcing", "PassiveEnvChecker"}
+_KEEP_THE_RETURNS |= {"RecordEpisodeStatistics", "FrameStackObservation", "TimeAwareObservation"}
 _NO_LIMIT = -1  # what gymnasium.make takes for no time limit
 _MINATAR_PIXELS_PER_CELL = 32
 
@@ -44,7 +45,7 @@ def make(options: GymnasiumOptions, render_mode: str | None) -> Any:
         else:
             if place:
                 import_reference(f"{place}:__name__")  # importing it registers its environments
-            env = _from_registry(_spec(name), options.kwargs, limit, render_mode)
+            env = _from_registry(find_spec(name), options.kwargs, limit, render_mode)
             if name.startswith("MinAtar/"):
                 env = _MinAtarAdapter(env)
         for wrapper in options.wrappers:
@@ -75,11 +76,38 @@ def grid_shape(env: Any) -> tuple[int, int] | None:
     return None
 
 
-def _time_limits(env: Any) -> list[Any]:
+def solved_return(env: Any) -> float | None:
+    """Return the registry's threshold, unless a wrapper, argument or time limit may void it."""
+    *wrappers, base = _layers(env)
+    if not isinstance(spec := base.spec, EnvSpec):
+        return None
+    registered = gymnasium.registry.get(spec.id, spec)
+    is_as_registered = (
+        repr(_without_rendering(spec.kwargs)) == repr(_without_rendering(registered.kwargs))
+        and time_limit(env) == registered.max_episode_steps
+        and all(map(_keeps_the_returns, wrappers))
+    )
+    return spec.reward_threshold if is_as_registered else None
+
+
+def _without_rendering(kwargs: dict[str, Any]) -> list[tuple[str, Any]]:
+    return sorted((key, value) for key, value in kwargs.items() if key != "render_mode")
+
+
+def _keeps_the_returns(wrapper: Any) -> bool:
+    steps_as_is = type(wrapper).step in (gymnasium.Wrapper.step, gymnasium.ObservationWrapper.step)
+    return steps_as_is or type(wrapper).__name__ in _KEEP_THE_RETURNS
+
+
+def _layers(env: Any) -> list[Any]:
     layers = [env]
     while isinstance(layers[-1], gymnasium.Wrapper):
         layers.append(layers[-1].env)
-    return [layer for layer in layers if isinstance(layer, gymnasium.wrappers.TimeLimit)]
+    return layers
+
+
+def _time_limits(env: Any) -> list[Any]:
+    return [layer for layer in _layers(env) if isinstance(layer, gymnasium.wrappers.TimeLimit)]
 
 
 def _from_code(factory: Any, kwargs: dict[str, Any], limit: int | None, mode: str | None) -> Any:
@@ -151,29 +179,6 @@ def _wrap(env: Any, options: WrapperOptions) -> Any:
             f"the wrapper `{options.id}` does not fit this environment or its kwargs: {error!r}"
         ) from error
     return wrapped
-
-
-def _spec(env_id: str) -> EnvSpec:
-    if env_id.startswith("ALE/"):
-        require_packages(f"`{env_id}`", {"ale_py": "ale-py"})
-        import ale_py  # noqa: F401  (registers the games)
-    if env_id.lower().startswith("minatar"):
-        require_packages("MinAtar", {"minatar": "minatar"})
-        from minatar.gym import register_envs
-
-        if "MinAtar/Breakout-v1" not in gymnasium.registry:
-            register_envs()
-    registry = gymnasium.registry
-    if env_id in registry:
-        return registry[env_id]
-    stem = re.sub(r"-v\d+$", "", env_id).lower()
-    versions = [spec for spec in registry.values() if spec.name.lower() == stem]
-    newest = max(versions, key=lambda spec: (not spec.namespace, spec.version or 0), default=None)
-    near = [newest.id] if newest else difflib.get_close_matches(env_id[:100], registry, n=1)
-    raise InputError(
-        f"Gymnasium has no environment `{env_id}`. "
-        + (f"Did you mean `{near[0]}`?" if near else 'Name your own as "my_env.py:MyEnv".')
-    )
 
 
 def _check_kwargs(

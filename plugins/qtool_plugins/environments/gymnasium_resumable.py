@@ -4,15 +4,21 @@ import inspect
 import random
 from array import array
 from collections.abc import Mapping
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any
 
 import numpy as np
 
 from qtool.plugin import Array, InputError, RunError, Spaces, State, suggest
+from qtool_plugins.environments.gymnasium_masks import MaskReader
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _MISSING = object()
+_TRUNCATED = (
+    " This step was truncated, so the value of its observation is needed. If the task itself is "
+    "over there, return terminated=True instead, and the observation may be anything."
+)
 
 
 class ResumableEnv:
@@ -22,8 +28,8 @@ class ResumableEnv:
     the states of the random number generators at its reset, and the actions taken since.
     """
 
-    def __init__(self, env: Any, spaces: Spaces) -> None:
-        self.env = env
+    def __init__(self, env: Any, spaces: Spaces, masks: MaskReader) -> None:
+        self.env, self.masks = env, masks
         self.setter = AttributeSetter(env)
         self.is_over = True
         self.actions = array("h")
@@ -47,8 +53,11 @@ class ResumableEnv:
         generators = {name: _state_of(rng) for name, rng in _generators(self.env).items()}
         self._origin = {"seed": seed, "generators": generators}
         observation, info = self.env.reset(seed=seed)
-        self.leaves = self._spaces.read(observation)
-        self.mask = self._spaces.read_mask(observation, info)
+        try:
+            self.leaves = self._spaces.read(observation)
+            self.mask = self.masks.read(observation, info)
+        except RunError as error:
+            raise RunError(f"In `reset`: {error}") from error
         self.is_over, self._next_seed = False, None
         self.actions, self._total_reward = array("h"), 0.0
 
@@ -71,7 +80,6 @@ class ResumableEnv:
         result = self.env.step(self._spaces.actions.decode(action))
         observation, reward, terminated, truncated, info = result
         self.actions.append(action)
-        self.leaves = self._spaces.read(observation)
         try:
             reward = float(reward.item() if isinstance(reward, np.ndarray) else reward)
             self.is_over = bool(terminated or truncated)
@@ -80,10 +88,24 @@ class ResumableEnv:
                 "The environment's `step` must give one number as the reward and two booleans "
                 f"after it, but gave {repr(result[1:4])[:200]}."
             ) from error
-        if not terminated:  # a terminal state needs no mask, and often has none
-            self.mask = self._spaces.read_mask(observation, info)
         self._total_reward += reward
-        return reward, bool(terminated), self.is_over, info
+        if terminated:
+            self._keep_if_readable(observation)
+            return reward, True, True, info
+        try:
+            self.leaves = self._spaces.read(observation)
+            self.mask = self.masks.read(observation, info, is_last=self.is_over)
+        except RunError as error:
+            place = f"At step {len(self.actions):,} of an episode"
+            raise RunError(f"{place}: {error}{_TRUNCATED * self.is_over}") from error
+        return reward, False, self.is_over, info
+
+    def _keep_if_readable(self, observation: Any) -> None:
+        """Nothing is learned from a terminal observation, so a faulty one is replaced."""
+        with suppress(RunError):
+            leaves = self._spaces.read(observation)
+            if all(leaf.dtype.kind != "f" or np.isfinite(leaf).all() for leaf in leaves):
+                self.leaves = leaves
 
     def get_state(self) -> State:
         if self._next_seed is not None:

@@ -17,7 +17,7 @@ from rich.text import Text
 
 from qtool.plugin import Callback, Metric, Progress
 from qtool.runs.formatting import duration, number, sparkline
-from qtool.runs.glossary import glossary_for
+from qtool.runs.glossary import SUCCESS, glossary_for
 from qtool.runs.result import Run
 from qtool.training.callbacks.evaluation import Latest
 from qtool.training.callbacks.limits import shares_done
@@ -109,6 +109,8 @@ class Renderer(ABC):
         """Stop redrawing."""
 
     def show(self, status: Status, *, is_last: bool = False) -> None:
+        for name in SUCCESS:
+            self._metrics.pop(name, None)
         self._metrics |= status.metrics  # a loss stays until the next update gives another
         self._recent.append(status)
         self._draw(status, is_last)
@@ -224,11 +226,13 @@ class LiveTable(Renderer):
             ("episodes", f"{progress.episodes:,}", f"{progress.updates:,} updates"),
         ]
         for name in dict.fromkeys([*_FIRST_ROWS, *self._headlines(), *self._metrics]):
-            if not (about := self._about(name)).beside:
+            is_undefined = name in SUCCESS and name not in self._metrics
+            if not ((about := self._about(name)).beside or is_undefined):
                 label = about.label or name.replace("_", " ")
                 rows.append((label, self._value(name), self._note(name)))
         if latest := status.evaluation:
             note = f"± {number(latest.standard_error)} at step {latest.step:,}"
+            note += f", {latest.cut_off:,} cut off" * bool(latest.cut_off)
             return [*rows, ("evaluation", number(latest.mean), note)]
         return [*rows, ("evaluation", "-", "")]
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from statistics import fmean
+from time import perf_counter
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -22,12 +23,20 @@ if TYPE_CHECKING:
 
 NOISE_MARGIN = 2.0
 """How many standard errors of an evaluation's mean may be due to chance."""
+_SHARE_OF_THE_TIME, _LEAST_SECONDS = 0.1, 2.0
+"""How much of `train.max_minutes` one evaluation may take."""
 
 
 class Latest(NamedTuple):
     step: int
     mean: float
     standard_error: float
+    episodes: int | None = None
+    cut_off: int | None = None
+
+
+class _OutOfTime(Exception):
+    """Leaves the evaluation of random play."""
 
 
 class BestPolicy:
@@ -44,6 +53,8 @@ class BestPolicy:
     ) -> None:
         self.step, self.mean, self.threshold = step, mean, threshold
         """`mean` is the best policy's mean return, whatever it was chosen by."""
+        self.episodes: int | None = None
+        self.cut_off: int | None = None
 
     def consider(
         self, values: Sequence[float], step: int, mean_return: float, *, must_win: bool = False
@@ -62,6 +73,7 @@ class EvalCallback(Callback):
     """Scores a random policy first, then the agent periodically and at the end, on new episodes.
 
     A real-time game is evaluated only after training, as there is one keyboard and no spare time.
+    With a single instance, an evaluation waits for the training episode to end.
     """
 
     run: "Session"
@@ -73,7 +85,7 @@ class EvalCallback(Callback):
         self.random_return: float | None = None
         self._final_play_step: int | None = None
         self._objective = info_objective(settings.best_by or "")
-        self._has_warned = False
+        self._has_warned = self._has_shortened = self._is_waiting = False
 
     def on_start(self) -> None:
         if self.run.loop.environment.is_real_time:
@@ -86,7 +98,18 @@ class EvalCallback(Callback):
 
     def on_interval(self) -> None:
         if self.every_steps and self.run.progress.updates:  # a saved state may have it due anyway
+            self._is_waiting = self._shares_the_environment
+            if not self._is_waiting:
+                self._evaluate()
+
+    def on_episode(self, episode: Episode) -> None:
+        if self._is_waiting:
             self._evaluate()
+            self._is_waiting = False
+
+    @property
+    def _shares_the_environment(self) -> bool:
+        return bool(self._evaluator and self._evaluator.environment is self.run.loop.environment)
 
     def on_training_end(self) -> None:
         self._evaluate()
@@ -101,9 +124,21 @@ class EvalCallback(Callback):
     def _score_the_baseline(self) -> None:
         rng = seeds.generator(self.run.recipe.seed, "baseline")
         policy = random_policy(self.run.loop.setup.spaces, rng)
-        score, episodes = self._play(policy, "baseline", self._settings.episodes)
+        try:
+            score, episodes = self._play(policy, "baseline", self._settings.episodes)
+        except _OutOfTime:
+            warn(
+                "Random play is not scored, as it would take more than a tenth of "
+                "train.max_minutes. To save that time too, set eval.baseline = false."
+            )
+            return
         self._objective_values(episodes)  # so that a misspelt eval.best_by is reported at once
         self.random_return = score.mean
+        if (goal := self._settings.stop_at) is not None and score.mean >= goal:
+            warn(
+                f"Random play scores {score.mean:g}, which already meets eval.stop_at = {goal:g}, "
+                "so the run may stop before it has learned. Raise that, or set it to false."
+            )
 
     def _evaluate(self) -> None:
         """Score the policy, save it if it is the best, and end training if it meets the goal."""
@@ -122,6 +157,7 @@ class EvalCallback(Callback):
             values, run.progress.steps, score.mean, must_win=must_win
         )
         if is_best:
+            self.best.episodes, self.best.cut_off = score.episodes, score.cut_off
             run.saver.save_best()
         if is_confirmed:
             run.reporter.note_solved(run.progress.episodes)
@@ -153,13 +189,38 @@ class EvalCallback(Callback):
         assert self._evaluator is not None
         run = self.run
         fresh = seeds.integers(run.recipe.seed, purpose, count, run.progress.steps)
-        with seeds.globals_set_aside(fresh[0]):
-            q = run.loop.learner.q
-            return self._evaluator.play(q, policy, fresh, lambda _: run.stay_responsive())
+        seconds, began = self._seconds_allowed(purpose), perf_counter()
+
+        def after_step(_: object) -> None:
+            run.stay_responsive()
+            if purpose == "baseline" and perf_counter() - began > 1.5 * seconds:
+                raise _OutOfTime
+
+        try:
+            with seeds.globals_set_aside(fresh[0]):
+                q = run.loop.learner.q
+                score, episodes = self._evaluator.play(q, policy, fresh, after_step, seconds)
+        finally:
+            if self._shares_the_environment:
+                restart = seeds.integers(run.recipe.seed, "restart", 1, run.progress.steps)
+                run.loop.environment.reset(restart)
+        if score.episodes < count and not self._has_shortened:
+            self._has_shortened = True
+            warn(
+                f"An evaluation of {count:,} episodes would take more than a tenth of "
+                f"train.max_minutes, so it has fewer: this one had {score.episodes:,}."
+            )
+        return score, episodes
+
+    def _seconds_allowed(self, purpose: str) -> float:
+        minutes = self.run.recipe.train.max_minutes
+        if not minutes or purpose == "final" or self.run.loop.environment.is_real_time:
+            return math.inf
+        return max(60 * minutes * _SHARE_OF_THE_TIME, _LEAST_SECONDS)
 
     def _announce(self, score: Score, purpose: str, *, is_best: bool = False) -> None:
         step = self.run.progress.steps
-        self.latest = Latest(step, score.mean, score.standard_error)
+        self.latest = Latest(step, score.mean, score.standard_error, score.episodes, score.cut_off)
         evaluation = Evaluation(**asdict(score), step=step, purpose=purpose, is_best=is_best)
         self.run.emit("on_evaluation", evaluation)
 
@@ -167,6 +228,8 @@ class EvalCallback(Callback):
         best = self.best
         return {
             "best": {"step": best.step, "mean": best.mean, "threshold": best.threshold},
+            "best_counts": [best.episodes, best.cut_off],
+            "is_waiting": self._is_waiting,
             "latest": self.latest and self.latest._asdict(),
             "random_return": self.random_return,
             "final_play_step": self._final_play_step,
@@ -174,5 +237,7 @@ class EvalCallback(Callback):
 
     def set_state(self, state: State) -> None:
         self.best = BestPolicy(**state["best"])
+        self.best.episodes, self.best.cut_off = state.get("best_counts", (None, None))
+        self._is_waiting = state.get("is_waiting", False)
         self.latest = state["latest"] and Latest(**state["latest"])
         self.random_return, self._final_play_step = state["random_return"], state["final_play_step"]

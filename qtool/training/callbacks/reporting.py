@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from qtool.acting.rollout import info_numbers
+from qtool.acting.rollout import SuccessCriterion, info_numbers
 from qtool.errors import RunError, warn
 from qtool.plugin import Callback, Episode, Evaluation, State
 from qtool.recipe.recipe import Recipe
@@ -34,7 +34,7 @@ class Reporter(Callback):
         self._own_names = set(glossary.glossary_for(recipe))
         self.every_steps = train.report_every_steps
         self.every_episodes = train.report_every_episodes
-        self.recent = RecentEpisodes(train.window_episodes)
+        self.recent = RecentEpisodes(train.window_episodes, recipe.env.core.success_return)
         self.milestones: dict[str, int] = {}
         """When the run was solved and when it stopped learning, once that has happened."""
         self._means, self._reported_step = RecentMeans(), 0
@@ -67,7 +67,8 @@ class Reporter(Callback):
         """Collect the current metrics. The learner's are averaged since `means` was last read."""
         run, progress = self.run, self.run.progress
         metrics = self.recent.metrics()
-        metrics |= {"successes": progress.successes, "failures": progress.failures}
+        if self.recent.success.is_defined:
+            metrics |= {"successes": progress.successes, "failures": progress.failures}
         learned = means.read(run.loop.learner.metric_totals, progress.updates)
         metrics |= _renamed(run.loop.metrics() | learned, taken=glossary.RESERVED)
         metrics |= run.evaluation.metrics(progress) | self.milestones
@@ -119,7 +120,7 @@ class RunLogger(Callback):
         columns = {
             "episodes": "step episode return length success copy",
             "progress": "step episodes updates seconds",
-            "evaluations": "step episodes mean std success_rate mean_length best purpose",
+            "evaluations": "step episodes mean std success_rate mean_length best purpose cut_off",
             "values": "step time value",
         }
         self._logs = {n: CsvLog(getattr(folder, n), names.split()) for n, names in columns.items()}
@@ -136,18 +137,21 @@ class RunLogger(Callback):
             self._tensorboard = TensorBoardWriter(self.run.folder.events, first_step=first_step)
 
     def on_episode(self, episode: Episode) -> None:
+        recent = self.run.reporter.recent
         row = {
             "step": self.run.progress.steps,
-            "episode": self.run.reporter.recent.count,
+            "episode": recent.count,
             "return": episode.total_reward,
             "length": episode.length,
-            "success": int(episode.success),
+            "success": int(recent.success.is_met_by(episode))
+            if recent.success.is_defined
+            else None,
             "copy": episode.copy,
         }
         self._write("episodes", "episode", row | self.info_columns(episode.info))
 
     def on_report(self, metrics: dict[str, float]) -> None:
-        self._write("progress", "progress", metrics)
+        self._write("progress", "progress", metrics | {n: metrics.get(n) for n in glossary.SUCCESS})
         if writer := self._tensorboard:
             loop, step = self.run.loop, self.run.progress.steps
             loop.runner.submit(lambda: writer.write_weights(loop.learner.q_model(), step))
@@ -162,6 +166,7 @@ class RunLogger(Callback):
             "mean_length": fmean(evaluation.lengths),
             "best": int(evaluation.is_best),
             "purpose": evaluation.purpose,
+            "cut_off": evaluation.cut_off,
         }
         self._write("evaluations", evaluation.purpose, row | self.info_columns(evaluation.info))
 
@@ -223,7 +228,8 @@ class RunLogger(Callback):
 class RecentEpisodes:
     """A window of the latest training episodes. Episode n is at index n % the window's size."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, success_return: float | None = None) -> None:
+        self.success = SuccessCriterion(success_return)
         self.count = 0
         """Of all episodes so far."""
         self._size = size
@@ -236,7 +242,9 @@ class RecentEpisodes:
 
     def add(self, episode: Episode, info: dict[str, float]) -> None:
         index = self.count % self._size
-        self._window[:, index] = episode.total_reward, episode.length, episode.success
+        self.success.see(episode)
+        is_a_success = self.success.is_met_by(episode)
+        self._window[:, index] = episode.total_reward, episode.length, is_a_success
         for column in info:
             if column not in self._info:
                 self._info[column] = np.full(self._size, math.nan)
@@ -261,7 +269,7 @@ class RecentEpisodes:
             "std_return": float(returns.std()),
             **({} if self._best_mean is None else {"best_mean_return": self._best_mean}),
             "mean_length": float(lengths.mean()),
-            "success_rate": float(successes.mean()),
+            **({"success_rate": float(successes.mean())} if self.success.is_defined else {}),
         }
 
     def info_means(self) -> dict[str, float]:
@@ -270,11 +278,14 @@ class RecentEpisodes:
 
     def get_state(self) -> State:
         counts = {"episodes": self.count, "best_mean": self._best_mean}
-        return {"window": self._window, "info": self._info, **counts}
+        seen = [self.success.is_in_info, self.success.has_other_returns]
+        return {"window": self._window, "info": self._info, "success": seen, **counts}
 
     def set_state(self, state: State) -> None:
         self._window[...], self._info = state["window"], dict(state["info"])
         self.count, self._best_mean = state["episodes"], state["best_mean"]
+        seen = state.get("success", [False, not np.isin(self._window[0], (-1, 0, 1)).all()])
+        self.success.is_in_info, self.success.has_other_returns = seen
 
 
 class RecentMeans:

@@ -17,6 +17,7 @@ from qtool.recipe.config import MergedConfig
 from qtool.recipe.kinds import SLOTS, TABLES, slot_at, without_our_name
 from qtool.recipe.messages import chief_problem, explain, unknown_key
 from qtool.recipe.recipe import Choice, Recipe
+from qtool.recipe.relocation import relocate_source, warn_of_those_in
 from qtool.recipe.sources import Key, Source, locate, read_files, value_at
 from qtool.recipe.tables import EnvTable, EvalTable, Limits, TopLevel, TrainTable
 
@@ -31,10 +32,13 @@ def read_recipe(recipe: str | Path, overrides: Sequence[Source] = ()) -> Recipe:
 
 
 def read_sources(name: str, files: Sequence[Source], overrides: Sequence[Source] = ()) -> Recipe:
+    files, warnings = zip(*map(relocate_source, files), strict=True)
     sources = [*files, *overrides]
     backends = [source.tables["backend"] for source in sources if "backend" in source.tables]
     with if_keras_is_imported(backends[-1] if backends else None):  # by a plugin or a user's file
         config = MergedConfig(sources, main=files[-1])
+        for of_a_file in warnings:
+            warn_of_those_in(config.tables, of_a_file)
         result = _Reader(config).recipe(name)
     if config.dropped:
         warn(

@@ -4,7 +4,7 @@ import json
 import platform
 import zipfile
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.metadata import version
 from os.path import expanduser
@@ -14,6 +14,7 @@ from typing import Any
 from qtool.errors import InputError
 from qtool.experience.spaces import Spaces, spaces_from_json, spaces_to_json
 from qtool.private_apis import without_importing_tensorflow
+from qtool.recipe import relocation
 from qtool.runs import formats
 from qtool.runs.atomic import replacing
 
@@ -28,7 +29,7 @@ class Description:
     """What is needed, besides the model, to use and evaluate a checkpoint."""
 
     recipe: dict[str, Any]
-    """The resolved recipe's tables."""
+    """The resolved recipe's tables. When read, its paths lead to a copied project's own files."""
     spaces: Spaces
     history: int
     steps: int
@@ -38,6 +39,7 @@ class Description:
     """What the environment does to observations and actions, outside the network."""
     masked: bool = False
     """Whether it was trained with action masks. Older checkpoints do not say."""
+    warnings: relocation.Warnings = field(default_factory=dict)
 
 
 def versions() -> dict[str, str]:
@@ -52,7 +54,8 @@ def versions() -> dict[str, str]:
     }
 
 
-def save(model: Any, description: Description, path: Path) -> None:
+def save(model: Any, description: Description, path: Path, origin: Path) -> None:
+    """Write a checkpoint. `origin` is its run folder, by which the user's files are found again."""
     stored = {
         "format": formats.CHECKPOINT,
         "versions": versions(),
@@ -63,6 +66,7 @@ def save(model: Any, description: Description, path: Path) -> None:
         "preprocessing": description.preprocessing,
         "masked": description.masked,
         "recipe": description.recipe,
+        **({"origin": str(origin)} if relocation.has_paths(description.recipe) else {}),
     }
     with replacing(path) as partial, without_importing_tensorflow():
         model.save(partial)
@@ -89,8 +93,11 @@ def read_description(path: Path) -> Description:
         with zipfile.ZipFile(path) as archive:
             stored = _read_member(archive, path)
         formats.refuse_if_newer(path, stored["format"], formats.CHECKPOINT)
+        folder, origin = _run_folder_of(path), stored.get("origin")
+        recipe, warnings = relocation.relocate(dict(stored["recipe"]), folder, origin)
         return Description(
-            recipe=dict(stored["recipe"]),
+            recipe=recipe,
+            warnings=warnings,
             spaces=spaces_from_json(stored["spaces"]),
             history=int(stored["history"]),
             steps=int(stored["steps"]),
@@ -108,6 +115,12 @@ def read_description(path: Path) -> Description:
             f"{path} is cut short, damaged or no .keras file ({error}). "
             "Copy it again, or name a checkpoint that `qtool train` saved."
         ) from error
+
+
+def _run_folder_of(path: Path) -> Path:
+    folder = path.resolve().parent
+    is_numbered = folder.name == "checkpoints" and (folder.parent / "recipe.toml").is_file()
+    return folder.parent if is_numbered else folder
 
 
 def _read_member(archive: zipfile.ZipFile, path: Path) -> Any:

@@ -19,6 +19,8 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.origin = Path(os.path.realpath(path))
+        """Where the folder was when the recipe's paths were resolved."""
         self.recipe = path / "recipe.toml"
         self.manifest = path / "run.json"
         self.episodes = path / "episodes.csv"
@@ -35,7 +37,8 @@ class RunFolder:
     def check_is_free(self) -> None:
         """Refuse a folder that has any of a run's files, or that cannot be made."""
         try:
-            files = [file for file in vars(self).values() if file != self.path and file.exists()]
+            own = (file for file in vars(self).values() if file not in (self.path, self.origin))
+            files = [file for file in own if file.exists()]
             nearest = next(p for p in (self.path, *self.path.parents, Path()) if p.exists())
         except OSError as error:
             raise self._unwritable(error.strerror) from error
@@ -92,7 +95,8 @@ class RunFolder:
 
     def write_manifest(self, content: dict[str, Any]) -> None:
         with replacing(self.manifest) as partial:
-            text = json.dumps({"format": formats.RUN_FOLDER, **content}, indent=2, allow_nan=False)
+            stored = {"format": formats.RUN_FOLDER, "origin": str(self.origin), **content}
+            text = json.dumps(stored, indent=2, allow_nan=False)
             partial.write_text(f"{text}\n", encoding="utf-8")
 
     def stop_reason(self) -> str | None:

@@ -17,6 +17,7 @@ from qtool.plugin.references import anchor, names_a_file, on_this_machine
 from qtool.private_apis import without_importing_tensorflow
 from qtool.recipe.kinds import SLOTS
 from qtool.recipe.recipe import Recipe, changes_since
+from qtool.recipe.relocation import warn_of_those_in
 from qtool.runs import checkpoint
 
 _WITH_LAYERS = ("network", "agent")
@@ -40,6 +41,7 @@ def import_own_layers(
         if names_a_file(kind) and _has_custom_objects(path):
             reference = anchor(kind, Path())
             if name not in moved and _file_of(reference) not in references.imported:
+                warn_of_those_in(kind, checkpoint.read_description(path).warnings)
                 consent([f"import and run {reference}"])
             import_reference(reference)
 

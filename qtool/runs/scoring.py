@@ -13,6 +13,7 @@ from qtool.errors import InputError
 from qtool.experience.records import Score
 from qtool.plugin import Array, Environment, QFunction, Steps, View
 from qtool.recipe.reader import read_with_consent
+from qtool.recipe.relocation import warn_of_those_in
 from qtool.recipe.sources import Source
 from qtool.runs import checkpoint
 from qtool.runs.loading import Consent, import_own_layers
@@ -44,6 +45,7 @@ def score_checkpoint(
     prepare_for_keras(backend := choose_backend(backend))
     stored = Source(str(path), path.parent, description.recipe)
     choice, settings = read_with_consent(stored, changes, consent)
+    warn_of_those_in(choice.to_table(), description.warnings)
     if choice.core.history != description.history:
         raise InputError(f"{path} is built for env.history = {description.history}. Keep that.")
     import_own_layers(path, description.recipe, consent, moved=changes.tables)

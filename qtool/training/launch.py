@@ -16,6 +16,7 @@ from qtool.experience.spaces import spaces_from_json
 from qtool.plugin.callback import Callback
 from qtool.recipe.reader import check_features, read_recipe
 from qtool.recipe.recipe import Recipe, changes_since
+from qtool.recipe.relocation import relocate
 from qtool.recipe.sources import Source
 from qtool.runs import checkpoint
 from qtool.runs.folder import RunFolder, make_next_free
@@ -73,7 +74,7 @@ def resume(
     with folder.locked():
         is_new = not (store.exists() or folder.last.exists() or folder.best.exists())
         saved = {} if is_new else store.outline()  # empty if it was killed before its first save
-        changes = _allowed_changes(recipe, saved["recipe"], folder) if saved else []
+        changes = _allowed_changes(recipe, saved, folder) if saved else []
         named = make_callbacks(recipe, callbacks)
         spaces = spaces_from_json(saved["spaces"]) if saved else None
         with preflight(recipe, resumed_spaces=spaces) as checked:
@@ -130,14 +131,17 @@ def unknown_events(callback: type[Callback]) -> Iterator[str]:
 
 
 def _run(session: Session) -> Run:
-    session.folder.write_manifest({"versions": checkpoint.versions()})
+    # The recipe comes first, as its old paths are found only by the old manifest's origin.
     session.folder.write_recipe(session.recipe.to_toml())
+    session.folder.write_manifest({"versions": checkpoint.versions()})
     return session.run()
 
 
-def _allowed_changes(recipe: Recipe, stored: Mapping[str, Any], folder: RunFolder) -> list[str]:
-    """Return the keys that differ from the stored recipe, and refuse any that must not."""
-    changes = changes_since(dict(stored), recipe)
+def _allowed_changes(recipe: Recipe, saved: Mapping[str, Any], folder: RunFolder) -> list[str]:
+    """Return the keys that differ from the saved state's recipe, and refuse any that must not."""
+    relocated, _ = relocate(saved["recipe"], folder.path, saved.get("origin"))
+    unexplained = changes_since(relocated, recipe)
+    changes = [key for key in changes_since(saved["recipe"], recipe) if key in unexplained]
     for key in changes:
         if not any(fnmatchcase(key, pattern) for pattern in _MAY_CHANGE):
             raise InputError(

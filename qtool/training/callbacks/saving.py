@@ -100,6 +100,7 @@ class Saver(Callback):
         StateStore(run.folder.state).save(
             {
                 "recipe": run.recipe.to_tables(),
+                "origin": str(run.folder.origin),
                 "spaces": spaces_to_json(run.loop.setup.spaces),
                 "session": state | {"trainer": run.loop.trainer.get_state()},
             }
@@ -115,7 +116,7 @@ class Saver(Callback):
 
     def _save_weights(self, path: Path, steps: int) -> None:
         description = replace(self._description, steps=steps)
-        checkpoint.save(self.run.loop.learner.q_model(), description, path)
+        checkpoint.save(self.run.loop.learner.q_model(), description, path, self.run.folder.origin)
 
     def _map_the_values(self) -> None:
         loop = self.run.loop

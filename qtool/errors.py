@@ -1,5 +1,7 @@
 """qtool's errors and warnings, and putting any exception into a short message."""
 
+import errno
+import re
 import sysconfig
 import traceback
 import warnings
@@ -11,10 +13,25 @@ _LIBRARIES = [
     Path(__file__).resolve().parent,
     *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib")),
 ]
+# C0 and C1 controls except the tab and the line break, and those that set the text's direction
+CONTROLS = re.compile(
+    r"(?!\r\n)[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u202a-\u202e\u2066-\u2069]"
+)
+_FIXES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Check that the disk has room."),
+    errno.EFBIG: "The disk, or a limit on this process, allows no file so large.",
+    **dict.fromkeys(
+        (errno.EACCES, errno.EPERM), "Check its permissions, and that no other program has it open."
+    ),
+    errno.EROFS: "Choose a folder that can be written.",
+}
 
 
 class QtoolError(Exception):
     """A failure whose message gives the cause and the fix."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class InputError(QtoolError):
@@ -39,7 +56,12 @@ class QtoolWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Issue a `QtoolWarning`, which the command line shows as one line."""
-    warnings.warn(message, QtoolWarning, stacklevel=2)
+    warnings.warn(printable(message), QtoolWarning, stacklevel=2)
+
+
+def printable(text: str) -> str:
+    """Write the characters that a terminal would obey as escapes, such as `\\x1b`."""
+    return CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
@@ -64,16 +86,12 @@ def describe_error(error: BaseException) -> str:
     lines = [f"{type(error).__name__}: {error}"]
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [frame for frame in frames if _is_the_users(frame.filename)]
-    if isinstance(error, OSError) and not theirs:
-        return f"{lines[0]}. Check that the disk has room and that the folder can be written."
-    if not isinstance(error, SyntaxError):  # its own text has the place
+    if isinstance(error, OSError) and error.errno in _FIXES and not theirs:
+        return f"{lines[0]}. {_FIXES[error.errno]}"
+    if frames and not isinstance(error, SyntaxError):  # its own text has the place
         frame = (theirs or frames)[-1]
         lines += [f"  in {frame.filename}, line {frame.lineno}", f"    {frame.line}"]
     return "\n".join([*lines, "Set QTOOL_TRACEBACK=1 to see the whole traceback."])
-
-
-def is_from_the_user(error: BaseException) -> bool:
-    return any(_is_the_users(f.filename) for f in traceback.extract_tb(error.__traceback__))
 
 
 def _is_the_users(filename: str) -> bool:

@@ -1,19 +1,37 @@
 """The base class of option declarations, which both validate and document a table's keys."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from types import NoneType
 from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationInfo,
+    field_validator,
+)
+from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 DEFAULT_RUN_STEPS = 100_000
 PERCENT = r"(\d{1,6}(?:\.\d+)?) ?%"
 KEEP_THE_TYPE = ("_read_booleans", "_refuse_boolean")
 """The "before" validators that accept no short form, so the schema keeps the field's type."""
+TIGHTEST: dict[str, Callable[[Any, Any], Any]] = {
+    "gt": max,
+    "ge": max,
+    "min_length": max,
+    "lt": min,
+    "le": min,
+    "max_length": min,
+}
+"""Each kind of bound, with the function that picks the tightest of several."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +43,9 @@ class ValidationContext:
     run_episodes: int | None = None
     folder_of: Callable[[str], Path] = lambda text: Path.cwd()
     """Returns the folder of the recipe file that wrote a given string in this table."""
+    stored_keys: Collection[str] = ()
+    """The keys of this table whose values a run has already used. `overridden_bounds` do not apply
+    to them, as earlier releases stored runs that are beyond those."""
 
 
 class Options(BaseModel):
@@ -53,6 +74,15 @@ class Options(BaseModel):
             return None
         return value if bool in types or Any in types else _refuse_boolean(value)
 
+    @field_validator("*")
+    @classmethod
+    def _check_overridden_bounds(cls, value: Any, info: ValidationInfo) -> Any:
+        bounds = overridden_bounds(cls.model_fields[info.field_name or ""])
+        is_stored = info.field_name in (info.context or ValidationContext()).stored_keys
+        if bounds and value is not None and not is_stored:
+            TypeAdapter(Annotated[Any, Field(**bounds)]).validate_python(value)
+        return value
+
     def _to_table(self) -> dict[str, Any]:
         return {
             name: _to_toml(getattr(self, name))
@@ -66,6 +96,20 @@ class Options(BaseModel):
     def _as_value(self) -> Any:
         """Return these options as a recipe writes them. A subclass may use a short form."""
         return self._to_table()
+
+
+def overridden_bounds(field: FieldInfo) -> dict[str, Any]:
+    """Return the bounds of a field that pydantic replaces with looser ones.
+
+    Of two bounds of one kind it applies the last, which in `Count = Field(le=9)` is `Count`'s.
+    """
+    bounds = {}
+    for name, tightest in TIGHTEST.items():
+        declared = [getattr(item, name, None) for item in field.metadata]
+        values = [value for value in declared if value is not None]
+        if values and tightest(values) != values[-1]:
+            bounds[name] = tightest(values)
+    return bounds
 
 
 def to_table(options: Options) -> dict[str, Any]:

@@ -129,7 +129,7 @@ class MergedConfig:
         if key == ("env",) and not was_own:  # an alias may have been an option of the old plugin
             with suppress(InputError):
                 kept |= ENV_ALIASES.keys() - slot.pick(kinds[0]).options.model_fields.keys()
-        if not any(map(names_a_file, kinds)):
+        if not any(slot.names_code(slot.default if kind is None else kind) for kind in kinds):
             # The old plugin need not be installed, and the new one is checked later.
             with suppress(InputError):
                 old_kind, new_kind = map(slot.pick, kinds)

@@ -108,6 +108,16 @@ class Slot:
     category: str | None
     """The category of plugins that the table picks from. None for the optimizer."""
 
+    def names_code(self, kind: Any) -> bool:
+        """Return whether `pick` would import a file or a module for this `kind`."""
+        if self.category != "callbacks" or not isinstance(kind, str) or names_a_file(kind):
+            return names_a_file(kind)
+        try:
+            registry.find(self.category, kind)
+        except InputError:
+            return _names_a_module(kind)
+        return False
+
     def pick(self, kind: Any = None, folder: Path = Path()) -> Kind:
         """Resolve a `kind`. A "file.py:Name", which is relative to the folder, is imported."""
         kind = self.default if kind is None else kind
@@ -115,21 +125,15 @@ class Slot:
             raise InputError(f'It must be a name, such as "{self.default.rpartition(":")[2]}".')
         if kind.endswith(".py"):
             raise InputError(f'It must also name what to use from the file: "{kind}:Name".')
-        if names_a_file(kind):
+        if self.names_code(kind):
             return _import_kind(anchor(kind, folder), self.category)
         if self.category is None:
             names = {name.lower(): name for name in OPTIMIZERS}
             if (name := names.get(kind.lower().replace("_", ""))) is None:
                 raise InputError(f"Keras has no optimizer `{kind}`. {suggest(kind, names)}")
             return Kind(name.lower(), optimizer_options(name), name)
-        try:
-            entry = registry.find(self.category, kind)
-        except InputError:
-            if self.category != "callbacks" or not _names_a_module(kind):
-                raise
-        else:
-            return Kind(entry.stored_kind, entry.options, entry.plugin, entry.provider)
-        return _import_kind(kind, self.category)
+        entry = registry.find(self.category, kind)
+        return Kind(entry.stored_kind, entry.options, entry.plugin, entry.provider)
 
 
 SLOTS = {

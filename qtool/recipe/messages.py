@@ -8,6 +8,7 @@ from pydantic_core import ErrorDetails, ValidationError
 
 from qtool.errors import nearest, suggest
 from qtool.plugin import Options, registry
+from qtool.plugin.options import overridden_bounds
 from qtool.recipe.declarations import CORE
 from qtool.recipe.inline import brief_toml
 from qtool.recipe.kinds import TABLES
@@ -70,8 +71,9 @@ def explain(table: Key, model: type[Options], problem: ErrorDetails) -> str:
     owner = _owner(model, problem["loc"])
     if problem["type"] == "extra_forbidden":
         return unknown_key(key, owner.model_fields)
+    name = str(key[-1]) if key else ""
+    field = owner.model_fields.get(name) or owner.model_fields.get(ENV_ALIASES.get(name, ""))
     if problem["type"] == "missing":
-        field = owner.model_fields.get(str(key[-1]))
         help_text = " ".join((field.description or "").split()) if field else ""
         return f"{dotted(key)} is missing." + (f" Add it: {help_text}" if help_text else "")
     if problem["type"] == "literal_error":
@@ -80,7 +82,8 @@ def explain(table: Key, model: type[Options], problem: ErrorDetails) -> str:
     elif problem["type"] == "value_error":
         fault = f"{context['error']}."
     elif problem["type"] in _REQUIREMENTS:
-        whole = {name: int(v) if v == int(v) else v for name, v in context.items()}
+        bounds = {**context, **(overridden_bounds(field) if field else {})}
+        whole = {kind: int(v) if v == int(v) else v for kind, v in bounds.items()}
         fault = f"{_REQUIREMENTS[problem['type']].format(**whole)}."
     else:
         fault = f"is wrong: {problem['msg'].replace('Input', 'it')}."

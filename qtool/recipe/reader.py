@@ -64,6 +64,10 @@ def read_for_evaluation(
     return reader.choice(("env",)), reader.validate(("eval",), EvalTable)
 
 
+def read_env(config: MergedConfig) -> Choice[EnvTable]:
+    return _Reader(config).choice(("env",))
+
+
 def read_with_consent(
     stored: Source, changes: Source, consent: Callable[[list[str]], None]
 ) -> tuple[Choice[EnvTable], EvalTable]:

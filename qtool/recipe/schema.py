@@ -4,7 +4,14 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
 
-from qtool.plugin.options import KEEP_THE_TYPE, PERCENT, Options, resolve_share
+from qtool.plugin.options import (
+    KEEP_THE_TYPE,
+    PERCENT,
+    TIGHTEST,
+    Options,
+    overridden_bounds,
+    resolve_share,
+)
 from qtool.recipe.declarations import CORE, kinds_of
 from qtool.recipe.kinds import SLOTS, without_our_name
 from qtool.recipe.sources import shipped_recipes
@@ -12,9 +19,21 @@ from qtool.recipe.tables import ENV_ALIASES, TopLevel
 
 Schema = dict[str, Any]
 
+_KEYWORDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
+
 
 class _AsWritten(GenerateJsonSchema):
     """Describes values as a recipe writes them, not as they are after validation."""
+
+    def generate_inner(self, schema: Any) -> Schema:
+        return _with_keywords(super().generate_inner(schema))
+
+    def model_schema(self, schema: Any) -> Schema:
+        described = super().model_schema(schema)
+        for name, field in schema["cls"].model_fields.items():
+            if (bounds := overridden_bounds(field)) and (own := described["properties"].get(name)):
+                described["properties"][name] = _with_keywords(own | bounds)
+        return described
 
     def nullable_schema(self, schema: Any) -> Schema:
         return {"anyOf": [self.generate_inner(schema["schema"]), {"const": False}]}
@@ -38,6 +57,16 @@ class _AsWritten(GenerateJsonSchema):
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
+
+
+def _with_keywords(schema: Schema) -> Schema:
+    """Translate the bounds that have pydantic's names, such as "le", which editors would ignore."""
+    unit = "Length" if schema.get("type") == "string" else "Items"
+    keywords = _KEYWORDS | {"min_length": f"min{unit}", "max_length": f"max{unit}"}
+    for name, keyword in keywords.items():
+        if (bound := schema.pop(name, None)) is not None:
+            schema[keyword] = TIGHTEST[name](bound, schema.get(keyword, bound))
+    return schema
 
 
 def _of_any_type(schema: Schema) -> Schema:

@@ -2,7 +2,6 @@
 
 import re
 import sys
-import tomllib
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
@@ -14,12 +13,12 @@ import numpy as np
 
 from qtool.errors import InputError, nearest
 from qtool.plugin.callback import Callback
+from qtool.recipe.syntax import MAX_NESTING, TooDeep, check_backslashes, parse_toml
 
 Key = tuple[str | int, ...]
 """A path into nested tables, such as ("train", "steps"). A number is an index into a list."""
 
 MAX_BYTES = 1_000_000
-MAX_NESTING = 16
 MAX_EXTENDS = 16
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -37,6 +36,8 @@ class Source:
     folder: Path
     """The folder that paths in the tables are relative to."""
     tables: dict[str, Any]
+    is_stored: bool = False
+    """Whether the tables are from a run folder or a checkpoint, so that a run has used them."""
 
     def has(self, key: Key) -> bool:
         return value_at(self.tables, key) is not None
@@ -95,7 +96,8 @@ def read_files(path: Path) -> list[Source]:
     seen = set()
     while True:
         seen.add(path.resolve())
-        tables = _read(path)
+        tables = read_toml(path)
+        check_backslashes(tables, str(path), path.parent)
         parent = tables.pop("extends", False)
         sources.insert(0, Source(str(path), path.parent, tables))
         if parent is False:
@@ -113,7 +115,8 @@ def read_files(path: Path) -> list[Source]:
         path = following
 
 
-def _read(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
+    """Read one file's tables, within the limits on a recipe's size and nesting."""
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -125,8 +128,8 @@ def _read(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text. Save the recipe as UTF-8.") from error
     try:
-        return _plain(tomllib.loads(text), str(path))
-    except RecursionError:
+        return _plain(parse_toml(text), str(path))
+    except TooDeep:
         raise _too_deep(str(path)) from None
     except ValueError as error:
         raise InputError(f"{path} is not valid TOML: {_explain(error, text)}") from error
@@ -152,11 +155,11 @@ def parse_assignment(assignment: str) -> tuple[str, Any]:
     if not (key and equals and text):
         raise InputError(f"--set {assignment}: write KEY=VALUE, as in --set train.steps=50000.")
     try:
-        (value,) = tomllib.loads(f"value = {text}").values()
-    except RecursionError:
-        raise _too_deep(f"--set {key}") from None
+        (value,) = parse_toml(f"value = {text}").values()
     except ValueError as error:
         if text[0] in "[{":
+            if isinstance(error, TooDeep):
+                raise _too_deep(f"--set {key}") from None
             raise InputError(
                 f"--set {assignment}: this is not a TOML list or table. Write it as [64, 64] or "
                 '{ name = "text" }, and put the whole argument in quotes for the shell.'
@@ -184,6 +187,7 @@ def from_overrides(overrides: Mapping[str, Any], label: str) -> Source:
                     f"Set either the whole of it, or only its keys{hint}."
                 )
         merge(table, {name: _plain(value, label)})
+    check_backslashes(tables, label, Path())
     return Source(label, Path(), tables)
 
 

@@ -163,7 +163,7 @@ def test_a_wrapper_with_statistics_gets_a_warning(cli):
     result = cli(
         "check", QUICK, "--set", "env.wrappers=['gymnasium.wrappers:NormalizeObservation']"
     )
-    assert "Use network.normalize_inputs" in result.stderr
+    assert "Use network.normalize_inputs" in " ".join(result.stdout.split())
 
 
 @pytest.mark.parametrize(

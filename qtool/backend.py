@@ -1,8 +1,9 @@
-"""Choosing Keras's backend, which is fixed for a process once Keras is imported."""
+"""Choosing Keras's backend, which is fixed once Keras is imported, and Keras's other settings."""
 
 import gc
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from importlib.util import find_spec
@@ -16,6 +17,8 @@ BACKENDS: tuple[Backend, ...] = get_args(Backend)
 
 _OPTIONAL_TO_KERAS = ("cv2", "jax", "matplotlib", "scipy.signal", "sklearn")
 _may_hide_imports = False
+_KERAS_SETTINGS = {"image_data_format": "channels_last", "floatx": "float32", "epsilon": 1e-7}
+_keras_settings_lock = threading.RLock()  # a real-time run compiles on another thread
 
 
 def allow_lean_imports() -> None:
@@ -82,6 +85,30 @@ def start_keras(backend: Backend) -> None:
         jax.config.update("jax_cpu_enable_async_dispatch", False)
     with _lean_imports() if _may_hide_imports and "keras" not in sys.modules else nullcontext():
         import keras  # noqa: F401
+
+
+@contextmanager
+def default_keras_settings() -> Iterator[None]:
+    """Use Keras's default settings during the block, whatever keras.json or the program has set.
+
+    Layers read them when they are made and when they are traced. The user's other models, such as
+    an opponent inside an environment, may need the user's settings, so those are put back.
+    """
+    from keras import config
+
+    with _keras_settings_lock:
+        theirs = {name: getattr(config, name)() for name in _KERAS_SETTINGS}
+        policy = config.dtype_policy()
+        try:
+            for name, value in _KERAS_SETTINGS.items():
+                getattr(config, f"set_{name}")(value)
+            if not policy.name.startswith("mixed_"):  # any other follows from `floatx`
+                config.set_dtype_policy("float32")
+            yield
+        finally:
+            config.set_dtype_policy(policy)
+            for name, value in theirs.items():
+                getattr(config, f"set_{name}")(value)
 
 
 @contextmanager

@@ -1,8 +1,13 @@
+from contextlib import contextmanager
+
 import keras
+import numpy as np
 import pytest
 
-from tests.helpers import python
+from qtool.learner.forward import q_function_of
+from tests.helpers import OWN_PARTS, advance, env, make_loop, python
 
+PICTURES = {"env.id": env("Spot"), "env.kwargs.shape": [8, 8, 3]}
 LEAN_START = """
 import sys
 from qtool.backend import choose_backend, allow_lean_imports, start_keras
@@ -25,3 +30,44 @@ def test_jax_computes_on_the_calling_thread():
     import jax
 
     assert jax.config.values["jax_cpu_enable_async_dispatch"] is False
+
+
+@contextmanager
+def unusual_settings():
+    """Set what a keras.json can set."""
+    config, policy = keras.config, keras.config.dtype_policy()
+    config.set_image_data_format("channels_first")
+    config.set_floatx("float16")
+    config.set_dtype_policy("float16")
+    config.set_epsilon(0.5)
+    try:
+        yield
+        found = config.image_data_format(), config.floatx(), config.dtype_policy().name
+        assert (*found, config.epsilon()) == ("channels_first", "float16", "float16", 0.5)
+    finally:
+        config.set_image_data_format("channels_last")
+        config.set_floatx("float32")
+        config.set_dtype_policy(policy)
+        config.set_epsilon(1e-7)
+
+
+@pytest.mark.both_backends
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {**PICTURES, "network.kind": f"{OWN_PARTS}:convolutional"},
+        pytest.param(PICTURES, marks=pytest.mark.slow),
+        pytest.param({"env.id": "MountainCar-v0"}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_users_keras_settings_have_no_effect_and_are_kept(overrides):
+    def trained():
+        advance(loop := make_loop(overrides), 70)
+        seen, model = loop.environment.observe(np.arange(1)).observations, loop.learner.q_model()
+        return [*model.get_weights(), loop.learner.q(seen), q_function_of(model)(seen)]
+
+    expected = trained()
+    with unusual_settings():
+        found = trained()
+    for ours, theirs in zip(expected, found, strict=True):
+        np.testing.assert_array_equal(theirs, ours, strict=True)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -9,6 +10,7 @@ from pydantic import Field, field_validator, model_validator
 from qtool.plugin import Array, Count, Network, Options, Spaces, Tensor, hookimpl
 
 QTOOL_API = 1
+_MAX_WEIGHTS = 2**30
 
 Initializer = Literal[
     "glorot_uniform",
@@ -157,6 +159,15 @@ class Mlp(Linear):
     Options: ClassVar[Any] = MlpOptions
     picture = Network.picture
 
+    @classmethod
+    def misfits(cls, options: Any, spaces: Spaces) -> Iterator[str]:
+        weights = sum(inputs * units for inputs, units in pairwise(options.hidden))
+        if weights > _MAX_WEIGHTS:
+            yield (
+                f"network.hidden makes over {weights:,} weights, and a checkpoint holds at most "
+                f"{_MAX_WEIGHTS:,}. Use fewer or narrower layers."
+            )
+
     def body(self, encoded: Tensor) -> Tensor:
         features = encoded
         for units in self.options.hidden:
@@ -224,6 +235,7 @@ class Cnn(_Convolutional):
 
     @classmethod
     def misfits(cls, options: CnnOptions, spaces: Spaces) -> Iterator[str]:
+        yield from super().misfits(options, spaces)
         needed = 1
         for _, kernel, stride in reversed(options.convolutions):
             needed = 1 if options.padding else (needed - 1) * stride + kernel

@@ -6,12 +6,15 @@ from typing import Any
 import keras
 import numpy as np
 
+from qtool.backend import default_keras_settings
 from qtool.errors import InputError
 from qtool.learner.backends import driver_class
+from qtool.learner.footprint import check_the_batch, limiting_weights
 from qtool.learner.learner import Learner
 from qtool.learner.model import build_models
 from qtool.learner.state import RecordsSlots
 from qtool.learner.update import UpdateRules
+from qtool.memory import memory_limit
 from qtool.plugin import Agent, Network, Setup
 from qtool.recipe.recipe import Choice, Recipe
 from qtool.recipe.tables import OptimizerTable
@@ -21,6 +24,7 @@ MAX_FUSED_BYTES = 32 * 2**20
 _BATCHES_IN_A_CHECKPOINT = 1000  # how much a checkpoint's input statistics count in a new run
 
 
+@default_keras_settings()
 def make_learner(
     recipe: Recipe,
     setup: Setup,
@@ -32,7 +36,10 @@ def make_learner(
     set_weights: Callable[[Any], None] | None,
 ) -> Learner:
     """Build the learner. `set_weights` gets the Q-model before anything is copied from it."""
-    models = build_models(setup, network, agent, recipe.network.core)
+    with limiting_weights(memory := memory_limit(), recipe.network.origin):
+        models = build_models(setup, network, agent, recipe.network.core)
+    if not driver_class().gpu_name():  # a GPU has memory of its own, and reports the lack of it
+        check_the_batch(models.whole, setup, memory)
     if set_weights:
         set_weights(models.q)
     bytes_per_update = 2 * setup.batch_size * setup.history * setup.spaces.frame_bytes

@@ -10,6 +10,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from qtool.backend import default_keras_settings
+from qtool.learner.lookup import SparseFeatures, SparseTensors, with_lookups
 from qtool.plugin import Array, QFunction
 
 Forward = Callable[[Mapping[str, Array]], Array]
@@ -48,13 +50,16 @@ _ACTIVATIONS: dict[Any, Operation] = {
 }
 
 
+@default_keras_settings()
 def q_function_of(model: keras.Model) -> QFunction:
     """Return the fastest way to a model's Q-values: NumPy if possible, else the compiled model."""
     try:
         forward = translate(model, lambda variable: np.array(variable.numpy()))
     except Untranslatable:
+        model = with_lookups(model)
 
         @padded_to_a_power_of_two
+        @default_keras_settings()
         def forward(frames: Mapping[str, Array]) -> Array:
             inputs = frames if isinstance(model.input, dict) else frames[model.input.name]
             return model.predict_on_batch(inputs)
@@ -86,30 +91,40 @@ def translate(model: keras.Model, value_of: ValueOf) -> Forward:
     """
     names = [tensor.name for tensor in model.inputs]
     positions = {id(tensor): index for index, tensor in enumerate(model.inputs)}
-    program: list[tuple[Operation, list[int]]] = []
+    program: dict[int, tuple[Operation, list[int]]] = {}
+    sparse = SparseTensors()
     try:
         for node in model.operations:
             if not isinstance(node, keras.layers.InputLayer):
                 # A nested model's own `input` and `output` are its inner tensors, not these.
                 given, made = keras.Operation.input.fget(node), keras.Operation.output.fget(node)
-                arguments = [positions[id(tensor)] for tensor in keras.tree.flatten(given)]
-                program.append((_operation(node, value_of), arguments))
+                sparse.follow(node, given := keras.tree.flatten(given), made)
+                features = sparse.input_of(node, given)
+                operation = _operation(node, value_of, features)
+                given = features.tensors if features else given
+                program[len(positions)] = operation, [positions[id(tensor)] for tensor in given]
                 positions[id(made)] = len(positions)
         result = positions[id(model.outputs[0])]
     except (KeyError, AttributeError) as error:  # such as for a layer that is called twice
         raise Untranslatable from error
+    needed = {result}
+    for position in reversed(program):
+        needed.update(program[position][1] if position in needed else ())
+    # A lookup leaves its one-hot encoding unused.
+    skipped: tuple[Operation, list[int]] = (lambda: _ZERO, [])
+    steps = [step if position in needed else skipped for position, step in program.items()]
 
     def forward(frames: Mapping[str, Array]) -> Array:
         values = [frames[name] for name in names]
         value_at = values.__getitem__
-        for operation, arguments in program:
+        for operation, arguments in steps:
             values.append(operation(*map(value_at, arguments)))
         return values[result]
 
     return forward
 
 
-def _operation(node: Any, value_of: ValueOf) -> Operation:
+def _operation(node: Any, value_of: ValueOf, features: SparseFeatures | None) -> Operation:
     if type(node).__name__ == "Functional":
         forward, names = translate(node, value_of), [tensor.name for tensor in node.inputs]
         return lambda *arguments: forward(dict(zip(names, arguments, strict=True)))
@@ -118,7 +133,7 @@ def _operation(node: Any, value_of: ValueOf) -> Operation:
         raise Untranslatable
     match type(node).__name__:
         case "Dense" if not node.lora_enabled:
-            return _dense(node, value_of)
+            return _lookup(node, features, value_of) if features else _dense(node, value_of)
         case "Activation":
             return _ACTIVATIONS[node.activation]
         case "LayerNormalization" if node.center and node.scale and _on_last_axis(node):
@@ -138,7 +153,7 @@ def _operation(node: Any, value_of: ValueOf) -> Operation:
             deviation = np.maximum(np.sqrt(variance), keras.config.epsilon())
             return lambda x: (x - mean) / deviation
         case "OneHot" if node.axis == -1:
-            categories = np.arange(node.num_classes)
+            categories = np.arange(node.num_classes, dtype=np.int32)
             return lambda x: (x[..., None] == categories).astype(np.float32)
         case "Cast" if node.dtype in ("float32", "int32"):
             return lambda x: x.astype(node.dtype)
@@ -180,6 +195,12 @@ def _dense(layer: Any, value_of: ValueOf) -> Operation:
         return lambda x: activation(product(x, kernel))
     bias = value_of(layer.bias)[None]  # so that a single row needs no broadcasting
     return lambda x: activation(product(x, kernel) + bias)
+
+
+def _lookup(layer: Any, features: SparseFeatures, value_of: ValueOf) -> Operation:
+    kernel, activation = value_of(layer.kernel), _ACTIVATIONS[layer.activation]
+    bias = value_of(layer.bias) if layer.use_bias else _ZERO
+    return lambda *values: activation(features.times(kernel, values, np) + bias)
 
 
 def _layer_norm(layer: Any, value_of: ValueOf) -> Operation:

@@ -11,6 +11,7 @@ from qtool.errors import Diverged
 from qtool.learner import state as named
 from qtool.learner.backends import driver_class, xla_cpu
 from qtool.learner.forward import Untranslatable, padded_to_a_power_of_two, translate
+from qtool.learner.lookup import with_lookups
 from qtool.learner.model import Models, with_noise
 from qtool.learner.packing import Packer, flatten, unflatten
 from qtool.learner.update import Update, UpdateRules
@@ -45,7 +46,7 @@ class Learner:
         """Each metric, summed over all updates so far."""
         self._q_model, self._noise, self._centerings = models.q, models.noise, models.centerings
         self._update = update = Update(models, agent, optimizer, rules)
-        self._driver = driver_class()(update, models.acting)
+        self._driver = driver_class()(update, with_lookups(models.acting))
         self._learn: Callable[[list[Tensor]], Array] | None = None
         self._in_snapshot = list(map(update.average.of, update.flat.storages(models.q.weights)))
         self._snapshot = self._snapshot_values()
@@ -61,7 +62,7 @@ class Learner:
         self._may_precompute_targets = (
             # A snapshot also means built-in layers, which treat each row of a batch alone.
             self._snapshot.size >= _MIN_WEIGHTS_TO_PRECOMPUTE
-            and not (models.noise or models.normalisers or self.gpu)
+            and not (models.noise or models.normalisers or update.has_lookups or self.gpu)
             and 1 < self.fused_updates <= rules.target_sync_updates
         )
 

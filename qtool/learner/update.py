@@ -7,6 +7,7 @@ from typing import Any
 import keras
 from keras import ops
 
+from qtool.learner.lookup import with_lookups
 from qtool.learner.model import Inputs, Models, with_noise
 from qtool.learner.packing import FlatParams
 from qtool.plugin import Agent, Batch, Observations, Tensor
@@ -52,6 +53,8 @@ class Update:
     def __init__(self, models: Models, agent: Agent, optimizer: Any, rules: UpdateRules) -> None:
         self._model, self._normalisers, self._noise = models.whole, models.normalisers, models.noise
         self._agent, self.optimizer, self._rules = agent, optimizer, rules
+        self._call = with_lookups(self._model)
+        self.has_lookups = self._call is not self._model
         self.layers = [self._model, *agent.extra_layers()]
         self.weights = list({id(v): v for layer in self.layers for v in layer.variables}.values())
         """All the layers' variables, including moving statistics and dropout seeds."""
@@ -139,14 +142,14 @@ class Update:
             mean.assign(mean.value + share * shift)
 
     def _online_outputs(self, observations: Observations, training: bool = False) -> Outputs:
-        return self._model(self._inputs(observations), training=training)
+        return self._call(self._inputs(observations), training=training)
 
     def target_outputs(self, observations: Observations, training: bool = False) -> Outputs:
         variables = self._model.variables
         values = self.flat.split(variables, lambda storage: self.target.of(storage).value)
         inputs = self._inputs(observations)  # outside the scope, which would undo the seed's step
         with keras.StatelessScope(list(zip(variables, values, strict=True))):
-            outputs = self._model(inputs, training=training)
+            outputs = self._call(inputs, training=training)
         return {name: ops.stop_gradient(output) for name, output in outputs.items()}
 
     def _inputs(self, observations: Observations) -> Inputs:

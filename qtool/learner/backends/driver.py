@@ -10,6 +10,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from qtool.backend import default_keras_settings
 from qtool.learner.packing import Packer, flatten, unflatten
 from qtool.learner.update import Outputs, PrecomputedTargets, Update
 from qtool.plugin import Array, Batch, Ring, Tensor
@@ -71,6 +72,7 @@ class Driver(ABC):
     def _loop(self, step: Step, values: Values, times: Tensor, most: int) -> tuple[Values, Tensor]:
         """Repeat a step in a compiled loop. Return the last values and the reports, [most, ...]."""
 
+    @default_keras_settings()
     def compile(
         self,
         packer: Packer,
@@ -141,7 +143,9 @@ class Driver(ABC):
         arguments = [*self._joined, *frames.values()]
         kind = tuple((name, array.shape, array.dtype) for name, array in frames.items())
         if kind not in self._forwards:
-            self._forwards[kind] = self._compile(partial(self._forward, list(frames)), arguments)
+            function = partial(self._forward, list(frames))
+            with default_keras_settings():
+                self._forwards[kind] = self._compile(function, arguments)
         return np.asarray(self._forwards[kind](*arguments)[0])
 
     def _forward(self, names: list[str], *arguments: Tensor) -> list[Tensor]:

@@ -5,15 +5,16 @@ from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-
+from qtool.errors import warn
 from qtool.plugin.callback import Callback
 from qtool.recipe.reader import read_recipe, read_sources
 from qtool.recipe.sources import Source, from_overrides, from_tables
 from qtool.runs.checkpoint import locate
+from qtool.runs.console import Console
 from qtool.runs.result import Run
 from qtool.runs.signals import pass_on
 from qtool.runs.trained import TrainedAgent
+from qtool.runs.trust import unsigned
 from qtool.training import launch
 
 
@@ -67,10 +68,16 @@ def resume(
 ) -> Run:
     """Continue a stopped run, or extend a finished one. The arguments are as for `train`.
 
-    Pass the same `callbacks` as to `train`, and each gets its saved state back.
+    Pass the same `callbacks` as to `train`, and each gets its saved state back. If the run is not
+    known to be this user's, a warning names its code before any of that is imported.
     """
     folder = Path(expanduser(run_dir))
-    recipe = launch.read_run(folder, _sources(overrides, {"backend": backend}))
+
+    def name_the_code(risks: list[str]) -> None:
+        if unsigned(folder, risks):
+            warn(f"Resuming {folder} will {' and '.join(risks)}.")
+
+    recipe = launch.read_run(folder, _sources(overrides, {"backend": backend}), name_the_code)
     run = launch.resume(recipe, folder, None if quiet else Console(stderr=True), callbacks)
     pass_on(run.stop_reason)
     return run

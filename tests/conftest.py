@@ -78,6 +78,12 @@ def pytest_report_header(config):
     return f"backend: {os.environ['KERAS_BACKEND']}" + f", --slow-sample={commit}" * bool(commit)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _with_a_key_for_the_tests(tmp_path_factory):
+    """Keep the key that signs runs out of the real home folder."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

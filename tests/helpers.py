@@ -81,3 +81,11 @@ def python(*arguments, timeout=300, **environment):
         env={**inherited, "PYTHONUTF8": "1", **environment},
         timeout=timeout,
     )
+
+
+def theirs(name):
+    return f"{Path(__file__).with_name('written_by_others.py')}:{name}"
+
+
+def sets(*settings):
+    return [word for text in settings for word in ("--set", text)]

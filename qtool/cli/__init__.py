@@ -1,14 +1,13 @@
 """The command line: the Typer app and its entry point."""
 
-import io
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import entry_points, version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+from typer.core import TyperGroup
 
 from qtool.backend import allow_lean_imports
 from qtool.cli import flags, plugins
@@ -16,8 +15,9 @@ from qtool.cli.checkpoints import evaluate, export
 from qtool.cli.experiments import experiment, report, tune
 from qtool.cli.output import command, command_line
 from qtool.cli.recipes import check, init, recipes, schema
+from qtool.cli.streams import guarding_the_streams
 from qtool.cli.training import resume, train
-from qtool.errors import warn
+from qtool.errors import printable, warn
 from qtool.plugin import Environment, Options
 from qtool.recipe.reader import read_recipe
 
@@ -27,7 +27,7 @@ class CommandShell:
 
     @contextmanager
     def running(self) -> Iterator[Console]:
-        with command(as_json=False) as output:
+        with command(as_json=False, markup=True) as output:
             yield output.console
 
     def read_env(self, recipe: str, sets: Sequence[str]) -> tuple[type[Environment], Options]:
@@ -37,8 +37,20 @@ class CommandShell:
     command_line = staticmethod(command_line)
 
 
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        """Escape the arguments that a usage error repeats, as `runs/*` can expand to anything."""
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if hasattr(error, "format_message") and hasattr(error, "message"):
+                error.message = printable(error.message)
+            raise
+
+
 app = typer.Typer(
     name="qtool",
+    cls=_Commands,
     help="Deep Q-learning from a TOML recipe. Try: qtool train frozenlake",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -78,7 +90,6 @@ def _before_any_command(_: Annotated[bool, _VERSION] = False) -> None:
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a Windows pipe may be unable to encode ε
     allow_lean_imports()
-    app(prog_name="qtool")
+    with guarding_the_streams():
+        app(prog_name="qtool")

@@ -17,13 +17,13 @@ from rich.text import Text
 
 from qtool.backend import BACKENDS
 from qtool.cli import flags
+from qtool.cli.consent import for_a_checkpoint
 from qtool.cli.output import Output, command
 from qtool.errors import InputError, suggest, warn
 from qtool.experience.records import Score
 from qtool.export.exporting import export_checkpoint
 from qtool.runs.checkpoint import locate
 from qtool.runs.formatting import number
-from qtool.runs.loading import Consent
 from qtool.runs.scoring import score_checkpoint
 
 _SCREENS = {"DISPLAY", "WAYLAND_DISPLAY"}
@@ -65,7 +65,7 @@ def evaluate(
                 epsilon=epsilon,
                 changes=flags.assignments(set_),
                 backend=backend,
-                consent=_ask_for_consent("Evaluating", path, trust=trust),
+                consent=for_a_checkpoint("Evaluating", path, trust=trust),
                 render=render,
                 video=flags.expand_home(video),
                 show_progress=show_progress,
@@ -104,8 +104,12 @@ def _print_score(output: Output, path: Path, score: Score) -> None:
     spread = f"returns from {number(min(score.returns))} to {number(max(score.returns))}"
     table.add_row("mean return", number(score.mean), error)
     table.add_row("standard deviation", number(score.std), spread)
-    table.add_row("success rate", f"{score.success_rate:.0%}")
+    if score.success_rate is not None:
+        table.add_row("success rate", f"{score.success_rate:.0%}")
     table.add_row("mean length", number(fmean(score.lengths)))
+    key = "eval.cap_steps" if score.capped else "env.max_episode_steps"
+    limit = f"episodes, at {key} = {score.step_limit:,}" if score.cut_off else "episodes"
+    table.add_row("cut off", f"{score.cut_off:,}", limit)
     for key, mean in score.info.items():
         table.add_row(Text(f"info: {key}"), number(mean))
     output.console.print(table)
@@ -136,7 +140,7 @@ def export(
             if name not in ("network", "agent") or not is_only_a_kind:
                 raise InputError("--set takes only network.kind and agent.kind here.")
         path = locate(checkpoint)
-        consent = _ask_for_consent("Exporting", path, trust=trust)
+        consent = for_a_checkpoint("Exporting", path, trust=trust)
         exported = export_checkpoint(path, out, policy=policy, consent=consent, moved=moved)
         output.say((f"Wrote {out}", "bold"))
         for label, ports in (("Input", exported["inputs"]), ("Output", exported["outputs"])):
@@ -145,17 +149,3 @@ def export(
                 output.row(label, f"{port['name']}: {port['dtype']} [{shape}]", 9)
         output.row("Checked", f"onnxruntime is within {exported['difference']:.1g} of Keras", 9)
         output.json({"out": str(out), **exported})
-
-
-def _ask_for_consent(doing: str, path: Path, *, trust: bool) -> Consent:
-    """Return a function that asks the user before a checkpoint runs any code."""
-
-    def ask(risks: list[str]) -> None:
-        shown = ("".join(c if c.isprintable() else "?" for c in risk) for risk in risks)
-        notice = f"{doing} {path} would {' and '.join(shown)}."
-        if not (sys.stdin and sys.stdin.isatty()):
-            raise InputError(f"{notice} If you trust the checkpoint, add --trust.")
-        if not typer.confirm(f"{notice} Continue?", err=True):
-            raise InputError("Nothing was run.")
-
-    return (lambda risks: None) if trust else ask

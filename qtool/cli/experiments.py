@@ -20,12 +20,20 @@ from rich.text import Text
 
 from qtool.cli import flags
 from qtool.cli.output import Output, command, command_line
-from qtool.errors import InputError, RunError
+from qtool.errors import InputError, RunError, warn
 from qtool.experiments import planning, statistics
 from qtool.experiments.executor import Executor, Task
 from qtool.experiments.experiment import Experiment, read_variants
-from qtool.experiments.jobs import EXPERIMENT, STUDY, Job, Outcome, check_folder_is_for, has_a_goal
-from qtool.experiments.search import MAX_TRIALS, SEEDS, Search, Study, Trial, check_objective
+from qtool.experiments.jobs import (
+    EXPERIMENT,
+    STUDY,
+    Job,
+    Outcome,
+    check_folder_is_for,
+    has_a_goal,
+    has_a_stale_outcome,
+)
+from qtool.experiments.search import BEST, MAX_TRIALS, SEEDS, Search, Study, Trial, check_objective
 from qtool.experiments.space import SearchSpace
 from qtool.extras import require_packages
 from qtool.recipe.inline import brief_toml
@@ -154,9 +162,7 @@ def tune(
             search = Search(folder, space, objective=objective, seeds=seeds, episodes=episodes)
             study, tasks = search.study, search.tasks(executor, trials, prunes=not no_pruning)
             search.warn_of_changed_code()
-            for trial in monitor.run(tasks, partial(_study_overview, study)):
-                search.record(trial)
-                _print_trial(output, study, trial)
+            monitor.run(tasks, partial(_record, search, output), partial(_study_overview, study))
             search.warn_of_changed_code()
             output.console.print(_study_overview(study))
             best, confirmed = next(iter(study.ranked()), None), None
@@ -171,7 +177,7 @@ def tune(
                 f"Every {'fresh seed of the best trial' if best else 'trial'} failed. "
                 "Fix the cause shown above and repeat this command, or narrow the ranges."
             )
-        output.row("Next", command_line("train", folder / "best.toml"), 6)
+        output.row("Next", command_line("train", folder / BEST), 6)
 
 
 def _confirm(search: Search, best: Trial, seeds: int, monitor: "_Monitor") -> Any:
@@ -193,9 +199,13 @@ def _confirm(search: Search, best: Trial, seeds: int, monitor: "_Monitor") -> An
             f"On the seeds that chose it: {study.describe(best)}, which is optimistic.",
             f"On {len(runs)} fresh: {study.describe(fresh)} ({scores}){failed}. Report this one.",
         ]
+        remarks += statistics.cautions(summary)
+        if summary.cut_off:
+            remarks.append(f"A time limit cut off {summary.cut_off:.1%} of the fresh episodes.")
         search.write_best(best, remarks)
         monitor.output.say((f"{path} is trial {best.number}.\n", "bold"), "\n".join(remarks))
-    return {k: v for k, v in asdict(summary).items() if k != "info"} | {"value": fresh.value}
+    shown = {k: v for k, v in asdict(summary).items() if k not in ("info", "cut_off", "changed")}
+    return shown | {"value": fresh.value}
 
 
 def _settings(trial: Trial) -> str:
@@ -205,8 +215,10 @@ def _settings(trial: Trial) -> str:
     )
 
 
-def _print_trial(output: Output, study: Study, trial: Trial) -> None:
-    label = f"trial {trial.number} ({_settings(trial)})"
+def _record(search: Search, output: Output, trial: Trial) -> None:
+    """Save a trial's result, and print it."""
+    search.record(trial)
+    study, label = search.study, f"trial {trial.number} ({_settings(trial)})"
     if trial.state == "failed":
         output.say((f"{label} failed: ", "bold red"), str(trial.error))
     elif trial.state != "running":
@@ -235,6 +247,7 @@ def report(
     with command(as_json=False) as output:
         require_packages("`qtool report`", {n: n for n in ("matplotlib", "pandas", "jinja2")})
         from qtool.reports.logs import find_groups
+        from qtool.reports.notes import environments
 
         places = [Path(expanduser(folder)) for folder in folders]
         groups = find_groups(places)
@@ -244,6 +257,8 @@ def report(
             page, figures = write_report(groups, places[0], file_format=file_format, window=window)
         runs = sum(len(group.runs) for group in groups)
         output.say((f"{figures} figures of {runs:,} {'run' if runs == 1 else 'runs'}", "bold"))
+        for line in environments(groups):
+            output.say(line)
         output.row("Files", f"{page.with_name('figures')} (each with its data as CSV)", 7)
         output.row("Open", str(page), 7)
 
@@ -254,24 +269,34 @@ class _Monitor:
     def __init__(self, output: Output, executor: Executor) -> None:
         self.output, self.executor, self._warned = output, executor, set[str]()
 
-    def run(self, tasks: Iterator[Task], overview: Overview) -> Iterator[Any]:
-        """Yield the tasks' results. A terminal shows the overview and the running jobs, live."""
+    def run(
+        self, tasks: Iterator[Task], on_result: Callable[[Any], None], overview: Overview
+    ) -> None:
+        """Run tasks. A terminal shows the overview and the running jobs, live."""
         console = self.output.console
         if not console.is_terminal or console.is_dumb_terminal:
-            yield from self.executor.run_tasks(tasks, lambda: None)
+            self.executor.run_tasks(tasks, on_result, lambda: None)
             return
         with Live(console=console, auto_refresh=False, transient=True) as live:
-            yield from self.executor.run_tasks(
-                tasks, lambda: live.update(Group(overview(), self._running()), refresh=True)
+            self.executor.run_tasks(
+                tasks,
+                on_result,
+                lambda: live.update(Group(overview(), self._running()), refresh=True),
             )
 
     def run_jobs(self, jobs: list[Job], outcomes: dict[Path, Outcome], overview: Overview) -> None:
         """Run jobs, print a line as each ends, and add its outcome to `outcomes`."""
-        tasks = (partial(lambda job: (job, self.executor.run(job)), job) for job in jobs)
-        for job, outcome in self.run(tasks, overview):
+
+        def on_result(result: tuple[Job, Outcome | None]) -> None:
+            job, outcome = result
             if outcome:
                 outcomes[job.folder] = outcome
                 self._print_outcome(job, outcome)
+
+        for folder in filter(has_a_stale_outcome, (job.folder for job in jobs)):
+            warn(f"{folder} has changed since its outcome was recorded, so it is scored anew.")
+        tasks = (partial(lambda job: (job, self.executor.run(job)), job) for job in jobs)
+        self.run(tasks, on_result, overview)
 
     def exit_if_stopped(self) -> None:
         if self.executor.stop_reason:
@@ -289,7 +314,7 @@ class _Monitor:
             ]
             for job, progress in runs[:_MAX_LIVE_ROWS]
         ]
-        state = "saving" if self.executor.stop_reason else "running"
+        state = "saving (Ctrl-C again kills them)" if self.executor.stop_reason else "running"
         return _table([state, "", "steps", "mean return"], rows, total=len(runs))
 
     def _print_outcome(self, job: Job, outcome: Outcome) -> None:

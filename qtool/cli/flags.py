@@ -95,7 +95,7 @@ Checkpoint = Annotated[
     ),
 ]
 Trust = Annotated[
-    bool, typer.Option("--trust", help="Run the code that the checkpoint names without asking.")
+    bool, typer.Option("--trust", help="Run the code that its recipe names without asking.")
 ]
 Set = Annotated[Texts, setting("Change a setting, as in `--set train.steps=5000`.")]
 Backend = Annotated[

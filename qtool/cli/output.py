@@ -2,21 +2,25 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, TextIO
 
 import typer
-from rich.console import Console
-from rich.text import Text
 
-from qtool.errors import InputError, describe_error, is_from_the_user
+from qtool.cli.streams import reserve_stdout
+from qtool.errors import InputError, describe_error
 from qtool.extras import shell_line
+from qtool.runs.console import Console
+
+_GYMNASIUMS_STYLE = re.compile(r"\A\x1b\[33m(WARN: )?|\x1b\[0m\Z")
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class Output:
 
     def say(self, *parts: str | tuple[str, str]) -> None:
         """Print one line, without reading markup. A part is a text, or a text and its style."""
-        self.console.print(Text.assemble(*parts), soft_wrap=True)
+        self.console.say(*parts)
 
     def row(self, label: str, text: str, width: int = 10) -> None:
         """Print a labelled line. What the user should type or open next is highlighted."""
@@ -40,12 +44,15 @@ class Output:
 
 
 @contextmanager
-def command(*, as_json: bool) -> Iterator[Output]:
-    """Run a command's body: show each warning as a line, and a failure as one message."""
-    stream = _reserve_stdout() if as_json else None
-    output = Output(Console(stderr=as_json, highlight=False), stream)
+def command(*, as_json: bool, markup: bool = False) -> Iterator[Output]:
+    """Run a command's body: show each warning once, as a line, and a failure as one message."""
+    stream = reserve_stdout() if as_json else None
+    output = Output(Console(stderr=as_json, markup=markup), stream)
+    report_once = cache(_report)
     with warnings.catch_warnings(), redirect_stdout(sys.stderr if as_json else sys.stdout):
-        warnings.showwarning = lambda message, *_, **__: _report("warning", "yellow", str(message))
+        warnings.showwarning = lambda message, *_, **__: report_once(
+            "warning", "yellow", _GYMNASIUMS_STYLE.sub("", str(message))
+        )
         try:
             yield output
         except KeyboardInterrupt:
@@ -53,28 +60,15 @@ def command(*, as_json: bool) -> Iterator[Output]:
         except (typer.Exit, typer.Abort):
             raise
         except (Exception, SystemExit) as error:
-            notes = getattr(error, "__notes__", ())
-            # print and rich raise these when our output's pipe has closed, as under `| head`.
-            is_closed = isinstance(error, BrokenPipeError | SystemExit)
-            is_closed = is_closed and not (notes or is_from_the_user(error))
-            if is_closed or os.environ.get("QTOOL_TRACEBACK"):
+            if os.environ.get("QTOOL_TRACEBACK"):
                 raise
+            notes = getattr(error, "__notes__", ())
             _report("error", "red", "\n".join([describe_error(error), *notes]))
             raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
 
 
-def _reserve_stdout() -> TextIO:
-    """Return the real stdout, and redirect all other output, even compiled code's, to stderr."""
-    if sys.stdout is not sys.__stdout__:
-        return sys.stdout
-    reserved = os.fdopen(os.dup(1), "w", encoding="ascii")
-    os.dup2(2, 1)
-    return reserved
-
-
 def _report(label: str, colour: str, message: str) -> None:
-    text = Text.assemble((f"{label}: ", f"bold {colour}"), message)
-    Console(stderr=True).print(text, soft_wrap=True)
+    Console(stderr=True).say((f"{label}: ", f"bold {colour}"), message)
 
 
 def command_line(name: str, path: Path, *flags: str) -> str:

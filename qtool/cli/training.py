@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from qtool.cli import flags
+from qtool.cli.consent import for_a_run
 from qtool.cli.output import Output, command, command_line
 from qtool.plugin.references import names_a_file
 from qtool.recipe.reader import read_recipe
@@ -14,7 +15,7 @@ from qtool.recipe.recipe import Recipe
 from qtool.recipe.tables import info_objective
 from qtool.runs.formatting import duration, number
 from qtool.runs.result import Run, run_to_json
-from qtool.runs.signals import SIGNALS
+from qtool.runs.signals import SIGNALS, signal_of
 from qtool.training import launch
 
 _ENDINGS = {
@@ -60,13 +61,15 @@ def resume(
         flags.Texts,
         flags.setting("Change a limit, logging, evaluation or callbacks: `train.steps=200000`."),
     ] = None,
+    trust: flags.Trust = False,
     backend: flags.Backend = None,
     as_json: flags.Json = False,
 ) -> None:
     """Continue a stopped run exactly, or extend a finished one."""
     with command(as_json=as_json) as output:
         folder = Path(expanduser(run_dir))
-        recipe = launch.read_run(folder, flags.overrides(set_, {"backend": backend}))
+        overrides = flags.overrides(set_, {"backend": backend})
+        recipe = launch.read_run(folder, overrides, for_a_run(folder, trust=trust))
         _finish(output, recipe, launch.resume(recipe, folder, output.console))
 
 
@@ -75,23 +78,28 @@ def _finish(output: Output, recipe: Recipe, run: Run) -> None:
     _print_summary(output, recipe, run)
     output.json(run_to_json(run))
     if run.stop_reason in SIGNALS:
-        raise typer.Exit(128 + SIGNALS[run.stop_reason])
+        raise typer.Exit(128 + signal_of(run.stop_reason))
 
 
 def _print_summary(output: Output, recipe: Recipe, run: Run) -> None:
     rows, epsilon = {}, recipe.eval.epsilon
     episodes = f"episodes at ε = {epsilon:g}" if epsilon else "greedy episodes"
+
+    def played(count: int | None, cut_off: int | None) -> str:
+        text = f"{count or recipe.eval.episodes} {episodes}"
+        return text + f" ({cut_off} cut off by the time limit)" * bool(cut_off)
+
     if run.best_return is not None:
         rows["Best"] = (
-            f"mean return {number(run.best_return)} over {recipe.eval.episodes} {episodes}, "
-            f"at step {run.best_step:,}"
+            f"mean return {number(run.best_return)} over "
+            f"{played(run.best_episodes, run.best_cut_off)}, at step {run.best_step:,}"
         )
         if info := info_objective(recipe.eval.best_by or ""):
             extreme = "highest" if info[1] > 0 else "lowest"
             rows["Best"] += f", chosen by the {extreme} info.{info[0]}"
     if run.final_return is not None and (recipe.eval.final_episodes or run.best_step < run.steps):
-        played = recipe.eval.final_episodes or recipe.eval.episodes
-        rows["Final"] = f"mean return {number(run.final_return)} over {played} {episodes}"
+        final = played(run.final_episodes or recipe.eval.final_episodes, run.final_cut_off)
+        rows["Final"] = f"mean return {number(run.final_return)} over {final}"
     if run.mean_return is not None:
         window = min(run.episodes, recipe.train.window_episodes)
         rows["Training"] = f"mean return {number(run.mean_return)} over the last {window} episodes"

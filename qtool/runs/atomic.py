@@ -1,11 +1,28 @@
 """Replacing files atomically, and explaining why a file cannot be written."""
 
+import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from qtool.errors import InputError, RunError
+
+_FIXES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "Make room on the disk."),
+    **dict.fromkeys(
+        (errno.EACCES, errno.EPERM, errno.EBUSY),
+        "Close any program that has it open, or make it and its folder writable.",
+    ),
+    **dict.fromkeys((errno.ENOENT, errno.ESTALE), "Its folder was renamed, moved or deleted."),
+    **dict.fromkeys((errno.ENOTDIR, errno.EEXIST), "Move away the file that has a folder's name."),
+    errno.EISDIR: "Move away the folder that has its name.",
+    errno.EROFS: "Make the disk writable, or use another.",
+    errno.ENAMETOOLONG: "Use a shorter name.",
+    errno.EFBIG: "Use a disk that allows larger files, or raise `ulimit -f`.",
+    errno.EMFILE: "Close the files that your code opens, or raise `ulimit -n`.",
+    errno.EIO: "Check the disk, and that it is still connected.",
+}
 
 
 class WriteError(RunError):
@@ -26,11 +43,13 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        reason = os.strerror(error.errno) if error.errno else error
-        raise WriteError(
-            f"{path} cannot be written: {reason}. "
-            "Make room on the disk, or make the folder writable."
-        ) from error
+        raise WriteError(f"{path} cannot be written: {explain(error)}") from error
+
+
+def explain(error: OSError) -> str:
+    """Return the cause of a failed write and, if one is known, its fix."""
+    reason = os.strerror(error.errno) if error.errno else str(error).rstrip(".")
+    return f"{reason}. {_FIXES.get(error.errno or 0, '')}".strip()
 
 
 @contextmanager

@@ -1,7 +1,8 @@
-"""The run folder: its files, its lock, and the checks before it is used."""
+"""The run folder: its files, and the checks before it is used."""
 
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,16 +12,20 @@ from typing import Any
 
 from qtool.errors import InputError
 from qtool.runs import formats
-from qtool.runs.atomic import replacing, writing
+from qtool.runs.atomic import explain, replacing, writing
+from qtool.runs.lock import FolderLock, current_path
 
 
 class RunFolder:
     """The paths of a run's files."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
         self.origin = Path(os.path.realpath(path))
         """Where the folder was when the recipe's paths were resolved."""
+        self._set_paths(path)
+
+    def _set_paths(self, path: Path) -> None:
+        self.path = path
         self.recipe = path / "recipe.toml"
         self.manifest = path / "run.json"
         self.episodes = path / "episodes.csv"
@@ -34,57 +39,54 @@ class RunFolder:
         self.numbered = path / "checkpoints"
         self.state = path / "state"
 
+    def follow(self) -> bool:
+        """Update the paths if a running run's folder has moved, and return whether it has."""
+        has_moved = (now := current_path(self.path)) != self.path
+        self._set_paths(now)
+        return has_moved
+
+    def files(self) -> list[Path]:
+        """Return those of a run's files that exist."""
+        own = (file for name, file in vars(self).items() if name not in ("path", "origin"))
+        return [file for file in own if file.exists() or file.is_symlink()]
+
     def check_is_free(self) -> None:
         """Refuse a folder that has any of a run's files, or that cannot be made."""
         try:
-            own = (file for file in vars(self).values() if file not in (self.path, self.origin))
-            files = [file for file in own if file.exists()]
+            files = self.files()
             nearest = next(p for p in (self.path, *self.path.parents, Path()) if p.exists())
         except OSError as error:
-            raise self._unwritable(error.strerror) from error
+            raise self._unwritable(explain(error)) from error
         if files:
             raise InputError(
                 f"{self.path} already holds a run's {files[0].name}, and a run is never "
                 "overwritten. Choose another folder with --out, or go on with `qtool resume`."
             )
         if not nearest.is_dir():
-            raise self._unwritable(f"{nearest} is a file")
+            raise self._unwritable(f"{nearest} is a file. Use another place.")
         if not os.access(nearest, os.W_OK):
-            raise self._unwritable(f"{nearest} is read-only")
+            raise self._unwritable(f"{nearest} is read-only. Make it writable, or use another.")
 
     def check_is_a_run(self) -> None:
         """Refuse a folder that `qtool train` did not make, or that a newer qtool did."""
-        if not self.recipe.is_file():
+        if not os.path.isfile(self.recipe):
             raise InputError(
                 f"{self.path} is no run folder: it has no {self.recipe.name}. "
                 "Name the folder that `qtool train` wrote to."
             )
-        try:
-            if self.manifest.exists():
-                stored = json.loads(self.manifest.read_bytes())["format"]
-                formats.refuse_if_newer(self.path, stored, formats.RUN_FOLDER)
-        except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
-            raise InputError(
-                f"{self.manifest} is damaged. Copy the whole run folder again, "
-                "or begin a new run with `qtool train`."
-            ) from error
+        if manifest := self.read_manifest():
+            formats.refuse_if_newer(self.path, manifest["format"], formats.RUN_FOLDER)
 
     @contextmanager
-    def locked(self, wait_seconds: float = 0) -> Iterator[None]:
-        """Lock the folder against other processes. The lock is released even if this one dies."""
-        from filelock import FileLock, Timeout  # here, as importing it would slow down `--help`
-
+    def locked(self, wait_seconds: float = 0, *, movable: bool = False) -> Iterator[None]:
+        """Lock the folder against other processes. If `movable`, `follow` can find it again."""
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / ".lock", timeout=wait_seconds)
-            lock.acquire()
-        except Timeout:
-            raise InputError(
-                f"Another process is writing to {self.path}. Stop it, or wait until it ends."
-            ) from None
+            lock = FolderLock(self.path, wait_seconds)
         except OSError as error:
-            raise self._unwritable(error.strerror) from error
+            raise self._unwritable(explain(error)) from error
         try:
+            if movable:
+                lock.follow()
             yield
         finally:
             lock.release()
@@ -99,27 +101,38 @@ class RunFolder:
             text = json.dumps(stored, indent=2, allow_nan=False)
             partial.write_text(f"{text}\n", encoding="utf-8")
 
+    def read_manifest(self) -> dict[str, Any] | None:
+        """Return the content of run.json, or None if it is missing or damaged."""
+        try:
+            stored = json.loads(self.manifest.read_bytes())
+            return stored if isinstance(stored["format"], int) else None
+        except (OSError, ValueError, LookupError, TypeError, RecursionError):
+            return None
+
     def stop_reason(self) -> str | None:
         """Return why the run last ended, or None if it was killed or failed."""
-        stored = json.loads(self.manifest.read_bytes()) if self.manifest.exists() else {}
-        return stored.get("result", {}).get("stop_reason")
+        result = (self.read_manifest() or {}).get("result")
+        return result.get("stop_reason") if isinstance(result, dict) else None
+
+    def numbered_at(self, step: int) -> Path:
+        return self.numbered / f"step-{step:012}.keras"
 
     def keep_last(self, step: int, *, keep: int) -> None:
-        """Give last.keras a numbered copy, and delete all but the newest `keep` of those."""
+        """Give last.keras a numbered copy, and delete all but `keep` of those up to this step."""
         with writing(self.numbered):
             self.numbered.mkdir(exist_ok=True)
-            _copy(self.last, self.numbered / f"step-{step:012}.keras")
-            for old in sorted(self.numbered.glob("step-*.keras"))[:-keep]:
+            copy_file(self.last, new := self.numbered_at(step))
+            ours = (
+                f for f in self.numbered.iterdir() if re.fullmatch(r"step-\d{12}\.keras", f.name)
+            )
+            for old in sorted(file for file in ours if file <= new)[:-keep]:
                 old.unlink()
 
     def make_last_the_best(self) -> None:
-        _copy(self.last, self.best)
+        copy_file(self.last, self.best)
 
-    def _unwritable(self, reason: str | None) -> InputError:
-        return InputError(
-            f"The folder {self.path} cannot be written: {reason}. "
-            "Make it writable, or use another place."
-        )
+    def _unwritable(self, explanation: str) -> InputError:
+        return InputError(f"The folder {self.path} cannot be written: {explanation}")
 
 
 def make_next_free(name: str) -> RunFolder:
@@ -136,6 +149,13 @@ def make_next_free(name: str) -> RunFolder:
     return folder
 
 
-def _copy(source: Path, destination: Path) -> None:
+def copy_file(source: Path, destination: Path) -> None:
     with replacing(destination) as partial:
         shutil.copyfile(source, partial)
+
+
+def keep_a_copy(path: Path) -> Path:
+    """Copy a file that is about to be replaced to the first free NAME.old-N.SUFFIX beside it."""
+    names = (path.with_stem(f"{path.stem}.old-{number}") for number in count(1))
+    copy_file(path, free := next(name for name in names if not os.path.lexists(name)))
+    return free

@@ -34,7 +34,8 @@ CORE = {
         beside="best_mean_return",
     ),
     "successes": Metric(
-        help='Successful episodes so far, by `info["is_success"]` or `env.success_return`.',
+        help='Successful episodes so far, by `info["is_success"]`, `env.success_return`, or else '
+        "a return above 0.",
         label="{} successes",
         beside="success_rate",
     ),
@@ -57,8 +58,8 @@ CORE = {
     ),
 }
 
-SUCCESS = ("success_rate", "successes", "failures")
-"""The metrics that have a value only where success is defined."""
+SUCCESS = ("success_rate", "successes", "failures", "sampled_successes", "sampled_failures")
+"""The metrics that are shown only where success is defined."""
 
 RESERVED = CORE.keys() - {"loss", "learning_rate", "skipped_updates"}
 """The metrics that come from neither the loop nor the learner, and that no plugin may replace."""

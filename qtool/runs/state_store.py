@@ -7,6 +7,7 @@ index is replaced last and names the chunks of one whole state, so a save can be
 import base64
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,34 +36,37 @@ class _Unread:
 
 class StateStore:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._index = folder / "index.json"
+        self._needed: set[str] = set()
+        """The files of the latest save."""
 
     def exists(self) -> bool:
         return self._index.exists()
 
     def save(self, state: State) -> None:
-        with writing(self._folder):
-            self._folder.mkdir(exist_ok=True)
-            self._old = {file.name for file in self._folder.iterdir()}
-            self._needed = {self._index.name}
+        with writing(self.folder):
+            self.folder.mkdir(exist_ok=True)
+            self._old = {file.name for file in self.folder.iterdir()}
+            previous, self._needed = self._needed, {self._index.name}
             try:
                 root = self._write(memoryview(json.dumps(state, default=self._encode).encode()))
-                sync_folder(self._folder)
+                sync_folder(self.folder)
                 with replacing(self._index) as partial:
                     index = {"format": formats.STATE, "root": root}
                     partial.write_text(json.dumps(index), "utf-8")
             except WriteError:
                 self._delete(self._needed - self._old)  # give a full disk its space back
                 raise
-            sync_folder(self._folder)
-            self._delete(self._old - self._needed)
+            sync_folder(self.folder)
+            unused = self._old - self._needed
+            self._delete({name for name in unused if name in previous or self._is_ours(name)})
 
     def outline(self) -> State:
         """Read the state in the current format, without its large arrays, which `fill` reads."""
         try:
             index = json.loads(self._index.read_bytes())
-            formats.refuse_if_newer(self._folder, index["format"], formats.STATE)
+            formats.refuse_if_newer(self.folder, index["format"], formats.STATE)
             state = json.loads(b"".join(map(self._read, index["root"])), object_hook=_decode)
             return formats.state_from_format_1(state) if index["format"] == 1 else state
         except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
@@ -100,27 +104,34 @@ class StateStore:
         for piece in _pieces(content):
             names.append(name := digest(piece))
             if name not in self._old and name not in self._needed:
-                with replacing(self._folder / name) as partial:
+                with replacing(self.folder / name) as partial:
                     partial.write_bytes(piece)
             self._needed.add(name)
         return names
 
     def _read(self, name: str) -> bytes:
         try:
-            if _is_a_chunk(name) and digest(content := (self._folder / name).read_bytes()) == name:
+            if _is_a_chunk(name) and digest(content := (self.folder / name).read_bytes()) == name:
                 return content
         except OSError:
             pass
         raise self._damaged(name)
 
+    def _is_ours(self, name: str) -> bool:
+        """Tell a chunk from a user's file that happens to be named like one."""
+        with suppress(InputError):
+            return name.startswith(".partial-") or bool(self._read(name))
+        return False
+
     def _delete(self, names: set[str]) -> None:
         for name in names:
             if _is_a_chunk(name.removeprefix(".partial-")):
-                (self._folder / name).unlink(missing_ok=True)
+                with suppress(OSError):  # a later save tries again
+                    (self.folder / name).unlink()
 
     def _damaged(self, name: str) -> InputError:
         return InputError(
-            f"{self._folder / name} is missing or damaged. Copy the whole run folder again, "
+            f"{self.folder / name} is missing or damaged. Copy the whole run folder again, "
             "or begin a new run from its last.keras with `qtool train --init-from`."
         )
 

@@ -1,6 +1,7 @@
 """Starting a run from a recipe, and resuming one from its folder."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import count
@@ -14,18 +15,19 @@ from qtool.backend import choose_backend
 from qtool.errors import InputError, suggest, warn
 from qtool.experience.spaces import spaces_from_json
 from qtool.plugin.callback import Callback
-from qtool.recipe.reader import check_features, read_recipe
+from qtool.recipe.code import risks_of
+from qtool.recipe.reader import check_features, read_sources
 from qtool.recipe.recipe import Recipe, changes_since
 from qtool.recipe.relocation import relocate
-from qtool.recipe.sources import Source
-from qtool.runs import checkpoint
+from qtool.recipe.sources import Source, read_files
+from qtool.runs import checkpoint, trust
 from qtool.runs.folder import RunFolder, make_next_free
 from qtool.runs.formatting import waiting
-from qtool.runs.loading import check_that_it_can_be_stored
+from qtool.runs.loading import Consent, check_that_it_can_be_stored
 from qtool.runs.result import Run
 from qtool.runs.state_store import StateStore
+from qtool.training import repair
 from qtool.training.assembly import assemble
-from qtool.training.callbacks.evaluation import BestPolicy
 from qtool.training.callbacks.limits import limit_reached
 from qtool.training.loop import Loop
 from qtool.training.preflight import Checked, preflight
@@ -33,7 +35,7 @@ from qtool.training.session import Session
 
 _LIMITS = ("train.steps", "train.episodes", "train.max_minutes", "eval.stop_at")
 _OUTPUTS = ("train.report_*", "train.*checkpoint*", "train.tensorboard")
-_MAY_CHANGE = (*_LIMITS, *_OUTPUTS, "backend", "eval.*", "tune*", "callbacks*", "*.on_device")
+MAY_CHANGE = (*_LIMITS, *_OUTPUTS, "backend", "eval.*", "tune*", "callbacks*", "*.on_device")
 _EVENTS = [name for name in vars(Callback) if name.startswith("on_")]
 _PER_STEP = "Call it `on_interval`, and set `every_steps = 1`."
 
@@ -50,18 +52,22 @@ def train(
         recipe = checked.recipe
         loop = build_loop(recipe, checked, console)
         folder = make_next_free(recipe.name) if out is None else RunFolder(out)
-        with folder.locked():
+        with folder.locked(movable=True):
             folder.check_is_free()
+            _sign(folder, recipe)
             folder.write_recipe(recipe.to_toml())
             StateStore(folder.state).save({})  # tells a run with no save yet from one that lost it
             return _run(Session(recipe, loop, checked.evaluator, folder, console, named))
 
 
-def read_run(path: Path, overrides: Sequence[Source]) -> Recipe:
-    """Read a run folder's recipe, with the overrides."""
+def read_run(path: Path, overrides: Sequence[Source], consent: Consent | None = None) -> Recipe:
+    """Read a run folder's recipe, with the overrides. `consent` is first told what code it runs."""
     folder = RunFolder(path)
     folder.check_is_a_run()
-    recipe = read_recipe(folder.recipe, overrides)
+    files = read_files(folder.recipe)
+    if consent and (risks := risks_of(files, overrides)):
+        consent(risks)
+    recipe = read_sources(folder.recipe.stem, files, overrides)
     return replace(recipe, name=path.resolve().name, backend=choose_backend(recipe.backend))
 
 
@@ -71,10 +77,11 @@ def resume(
     """Continue a run. Nothing in the folder changes until the whole state has been read."""
     folder = RunFolder(path)
     store = StateStore(folder.state)
-    with folder.locked():
-        is_new = not (store.exists() or folder.last.exists() or folder.best.exists())
+    with folder.locked(movable=True):
+        is_new = not store.exists() and set(folder.files()) <= {folder.recipe, folder.state}
         saved = {} if is_new else store.outline()  # empty if it was killed before its first save
         changes = _allowed_changes(recipe, saved, folder) if saved else []
+        repair.report_damage(folder, was_saved=bool(saved))
         named = make_callbacks(recipe, callbacks)
         spaces = spaces_from_json(saved["spaces"]) if saved else None
         with preflight(recipe, resumed_spaces=spaces) as checked:
@@ -86,6 +93,12 @@ def resume(
                     live = {"loop": loop.get_state(), "trainer": loop.trainer.get_state()}
                     session.set_state(store.fill(saved["session"], live))
                 _apply_changes(session, changes)
+            is_scored_anew = any(key.startswith(("eval.env.", "eval.best_by")) for key in changes)
+            chooses_anew = is_scored_anew or not recipe.eval.every_steps
+            repair.mend(session, was_saved=bool(saved), chooses_anew=chooses_anew)
+            with suppress(InputError):  # an experiment resumes without reading recipe.toml
+                if not trust.unsigned(path, risks_of(read_files(folder.recipe))):
+                    _sign(folder, recipe)
             return _run(session)
 
 
@@ -130,6 +143,10 @@ def unknown_events(callback: type[Callback]) -> Iterator[str]:
             yield f"qtool never calls `{callback.__name__}.{method}`. {hint}"
 
 
+def _sign(folder: RunFolder, recipe: Recipe) -> None:
+    trust.sign(folder.path, risks_of([Source(recipe.name, Path(), recipe.to_tables())]))
+
+
 def _run(session: Session) -> Run:
     # The recipe comes first, as its old paths are found only by the old manifest's origin.
     session.folder.write_recipe(session.recipe.to_toml())
@@ -143,7 +160,7 @@ def _allowed_changes(recipe: Recipe, saved: Mapping[str, Any], folder: RunFolder
     unexplained = changes_since(relocated, recipe)
     changes = [key for key in changes_since(saved["recipe"], recipe) if key in unexplained]
     for key in changes:
-        if not any(fnmatchcase(key, pattern) for pattern in _MAY_CHANGE):
+        if not any(fnmatchcase(key, pattern) for pattern in MAY_CHANGE):
             raise InputError(
                 f"{key} cannot change in the middle of a run. Only its limits, reports, saves, "
                 "[eval], [callbacks] and the place of a file can. For other settings begin a new "
@@ -153,11 +170,8 @@ def _allowed_changes(recipe: Recipe, saved: Mapping[str, Any], folder: RunFolder
 
 
 def _apply_changes(session: Session, changes: list[str]) -> None:
-    """Forget the best policy and the end of training, where the changed settings void them."""
+    """Forget the end of training, where the changed settings void it."""
     recipe, path, reason = session.recipe, session.run_dir, session.ending.get("stop_reason")
-    is_scored_anew = any(key.startswith(("eval.env.", "eval.best_by")) for key in changes)
-    if is_scored_anew or not (recipe.eval.every_steps and session.folder.best.exists()):
-        session.evaluation.best = BestPolicy()
     reopening = (*_LIMITS, "callbacks") if reason == "callback" else _LIMITS
     if any(key.startswith(reopening) for key in changes):
         session.ending = {}

@@ -4,14 +4,12 @@ None of them imports Keras, so a mistake is reported at once.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import numpy as np
-import psutil
 
 from qtool import seeds
 from qtool.acting.environments import make_environment
@@ -21,6 +19,7 @@ from qtool.acting.rollout import random_rollout
 from qtool.backend import choose_backend, prepare_for_keras
 from qtool.errors import InputError, QtoolError, warn
 from qtool.extras import require_packages
+from qtool.memory import memory_limit
 from qtool.plugin import Environment, Setup, Spaces
 from qtool.recipe.recipe import Choice, Recipe
 from qtool.recipe.tables import EnvTable
@@ -275,21 +274,3 @@ def _array_bytes(state: Any) -> int:
     if isinstance(state, list):
         return sum(map(_array_bytes, state))
     return state.nbytes if isinstance(state, np.ndarray) else 0
-
-
-def memory_limit(root: Path = Path("/")) -> int:
-    """Return this machine's memory in bytes, or less where a container limits it."""
-    return min(psutil.virtual_memory().total, *_container_limits(root), 2**63)
-
-
-def _container_limits(root: Path) -> Iterator[int]:
-    """Yield the limits of this process's cgroups and their parents, in versions 1 and 2."""
-    groups = ["/"]
-    with suppress(OSError):
-        lines = (root / "proc/self/cgroup").read_text(encoding="utf-8").splitlines()
-        groups += [line.split(":", 2)[2] for line in lines]
-    for group in (Path(name.lstrip("/")) for name in groups):
-        for level in (group, *group.parents):
-            for file in (level / "memory.max", "memory" / level / "memory.limit_in_bytes"):
-                with suppress(OSError, ValueError):  # no such group, or "max"
-                    yield int((root / "sys/fs/cgroup" / file).read_text(encoding="utf-8"))

@@ -1,8 +1,10 @@
 """Runs that are broken off in this process. `test_kill.py` kills real ones."""
 
 import json
+import os
 import shutil
 import signal
+import tempfile
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -10,12 +12,13 @@ from pathlib import Path
 import pytest
 
 import qtool
+from qtool.runs.checkpoint import read_description
 from qtool.runs.folder import RunFolder
 from qtool_plugins.environments.gymnasium import Gymnasium
-from tests.helpers import ENVS, OWN_PARTS, QUICK, contents, env, outcome, rows
+from tests.helpers import ENVS, OWN_PARTS, QUICK, contents, env, outcome, rows, weights
 
 BASE = {
-    "env": {"count": 2, "history": 2},
+    "env": {"count": 2, "history": 2, "single_instance": False},  # so that every step is the run's
     "replay.capacity": 150,
     "exploration.kind": "ez_greedy",
     "optimizer.learning_rate": {"start": 1e-2, "end": 1e-3},
@@ -149,7 +152,7 @@ def test_what_cannot_be_resumed_is_refused_and_nothing_changes(cli):
         assert (result.exit_code, len(result.stderr.splitlines())) == (2, 1)
         assert message in result.stderr
     with RunFolder(Path("run")).locked():
-        assert "Another process" in cli("resume", "run").stderr
+        assert f"is writing to run (process {os.getpid()})" in cli("resume", "run").stderr
     assert contents("run") == before
 
     shutil.rmtree("run/state")
@@ -194,12 +197,15 @@ def test_a_draw_from_a_global_generator_that_has_not_shown_yet_gets_the_warning_
         resume(train__steps=420)
 
 
+@pytest.mark.filterwarnings("ignore:.*is kept as best.old")
 def test_the_best_checkpoint_is_chosen_again_if_its_score_is_not_comparable():
     train("run", {"env.id": env("Truncated")})
     assert resume(train__steps=420, eval__env__max_episode_steps=2).best_return == 2
     assert resume(train__steps=440, eval__every_steps=0).best_step == 440
-    Path("run/best.keras").unlink()
-    assert resume(train__steps=460).best_step == 460
+    assert [read_description(kept).steps for kept in sorted(Path("run").glob("best.old-*"))] == [
+        400,
+        420,
+    ]
 
 
 def test_logs_that_a_spreadsheet_saved_go_on_or_are_refused_whole():
@@ -232,11 +238,16 @@ def test_a_full_disk_gets_one_message_and_the_last_state_stays_whole(cli, monkey
         train("run")
     Path("run", file).symlink_to("/dev/full")
     with monkeypatch.context() as patch:
+        patch.setattr(tempfile, "tempdir", str(Path.cwd()))
         unlink = Path.unlink
         patch.setattr(Path, "unlink", lambda p, **how: p.is_symlink() or unlink(p, **how))
         result = cli("resume", "run")
     assert result.exit_code == 1
-    assert result.stderr.count("cannot be written: No space left on device") == 1
+    assert result.stderr.count("cannot be written: No space left on device. Make room") == 1
+    for rescued in Path().glob("qtool-*/last.keras"):
+        assert f"The latest weights are in {rescued.resolve()}" in result.stderr
+        assert weights(rescued).size
+    assert any(Path().glob("qtool-*/last.keras")) == ("last.keras" in file)
     Path("run", file).unlink()
     resume()
     assert outcome("run") == outcome("whole")

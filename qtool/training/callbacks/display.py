@@ -109,9 +109,9 @@ class Renderer(ABC):
         """Stop redrawing."""
 
     def show(self, status: Status, *, is_last: bool = False) -> None:
-        for name in SUCCESS:
-            self._metrics.pop(name, None)
         self._metrics |= status.metrics  # a loss stays until the next update gives another
+        for name in () if "success_rate" in status.metrics else SUCCESS:
+            self._metrics.pop(name, None)
         self._recent.append(status)
         self._draw(status, is_last)
 
@@ -232,7 +232,7 @@ class LiveTable(Renderer):
                 rows.append((label, self._value(name), self._note(name)))
         if latest := status.evaluation:
             note = f"± {number(latest.standard_error)} at step {latest.step:,}"
-            note += f", {latest.cut_off:,} cut off" * bool(latest.cut_off)
+            note += f", {latest.cut_off:,} cut off" if latest.cut_off else ""
             return [*rows, ("evaluation", number(latest.mean), note)]
         return [*rows, ("evaluation", "-", "")]
 

@@ -67,8 +67,7 @@ class Reporter(Callback):
         """Collect the current metrics. The learner's are averaged since `means` was last read."""
         run, progress = self.run, self.run.progress
         metrics = self.recent.metrics()
-        if self.recent.success.is_defined:
-            metrics |= {"successes": progress.successes, "failures": progress.failures}
+        metrics |= {"successes": progress.successes, "failures": progress.failures}
         learned = means.read(run.loop.learner.metric_totals, progress.updates)
         metrics |= _renamed(run.loop.metrics() | learned, taken=glossary.RESERVED)
         metrics |= run.evaluation.metrics(progress) | self.milestones
@@ -143,15 +142,13 @@ class RunLogger(Callback):
             "episode": recent.count,
             "return": episode.total_reward,
             "length": episode.length,
-            "success": int(recent.success.is_met_by(episode))
-            if recent.success.is_defined
-            else None,
+            "success": int(recent.success.is_met_by(episode)),
             "copy": episode.copy,
         }
         self._write("episodes", "episode", row | self.info_columns(episode.info))
 
     def on_report(self, metrics: dict[str, float]) -> None:
-        self._write("progress", "progress", metrics | {n: metrics.get(n) for n in glossary.SUCCESS})
+        self._write("progress", "progress", metrics | {"success_rate": metrics.get("success_rate")})
         if writer := self._tensorboard:
             loop, step = self.run.loop, self.run.progress.steps
             loop.runner.submit(lambda: writer.write_weights(loop.learner.q_model(), step))

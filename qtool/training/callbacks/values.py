@@ -1,13 +1,10 @@
 """The agent's state values, for the report: along one episode, and over a 2D state space."""
 
-import csv
-from pathlib import Path
-
 import numpy as np
 
 from qtool.acting.actor import Policy
 from qtool.plugin import Array, Environment, Leaf, Observations, QFunction, View, greedy_actions
-from qtool.runs.atomic import replacing
+from qtool.runs.logs import ReplacedCsv
 
 MOST_POINTS = 250
 _POINTS_PER_RANGE = 48
@@ -41,7 +38,7 @@ class ValueTrace:
         return [(time, self._values[time]) for time in times]
 
 
-def write_map(path: Path, q: QFunction, environment: Environment, history: int) -> None:
+def write_map(file: ReplacedCsv, q: QFunction, environment: Environment, history: int) -> None:
     """Write the value and the greedy action of each state, if states are a grid or two numbers.
 
     With a frame stack, all frames show the same state.
@@ -62,10 +59,8 @@ def write_map(path: Path, q: QFunction, environment: Environment, history: int) 
         frames[leaf.name] = seen[:, None].repeat(history, axis=1) if history > 1 else seen
     q_values = q(Observations(frames=frames))
     columns = x, y, q_values.max(axis=1), q_values.argmax(axis=1)
-    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow([*(("column", "row") if grid else ("x", "y")), "value", "action"])
-        writer.writerows([f"{cell:.6g}" for cell in row] for row in zip(*columns, strict=True))
+    rows = [[f"{cell:.6g}" for cell in row] for row in zip(*columns, strict=True)]
+    file.write([*(("column", "row") if grid else ("x", "y")), "value", "action"], rows)
 
 
 def _axes(leaves: tuple[Leaf, ...]) -> list[Array]:

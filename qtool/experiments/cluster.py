@@ -3,7 +3,6 @@
 import asyncio
 import io
 import logging
-import shutil
 import time
 import uuid
 import warnings
@@ -22,7 +21,7 @@ from distributed import Client, Event, KilledWorker, Security, get_worker, rpc
 
 from qtool.errors import InputError, RunError, warn
 from qtool.experiments import upload
-from qtool.experiments.executor import Executor, run_in_subprocess, usable_cores
+from qtool.experiments.executor import Executor, delete_state, run_in_subprocess, usable_cores
 from qtool.experiments.jobs import OUTCOME, Job, JobProgress, OnProgress, Outcome
 from qtool.plugin.references import ROOT_VARIABLE, below
 from qtool.runs.atomic import WriteError, writing
@@ -54,32 +53,33 @@ class ClusterExecutor(Executor):
         if _state_is_too_large(job.folder):
             raise InputError(
                 f"{job.folder} has a state above {MAX_STATE_BYTES >> 20} MiB, too large to send. "
-                "Finish it without --scheduler, or delete it to restart that run."
+                "Finish it without --scheduler, or move it away to restart that run."
             )
-        self._listeners[str(job.folder)] = on_progress
-        try:
-            result = self._result_of(job)
-        finally:
-            del self._listeners[str(job.folder)]
-        with writing(job.folder):
+        with RunFolder(job.folder).locked():  # what is trained here meanwhile would be overwritten
+            self._listeners[str(job.folder)] = on_progress
+            try:
+                with writing(job.folder):
+                    (job.folder / OUTCOME).unlink(missing_ok=True)  # left by an earlier attempt
+                    sent = _zip(job.folder)
+                result = self._result_of(job, sent)
+            finally:
+                del self._listeners[str(job.folder)]
             if isinstance(result, Outcome):
-                job.folder.mkdir(parents=True, exist_ok=True)
                 result.write(job.folder / OUTCOME)
             elif result:
-                _unzip(result, job.folder)
-            else:
-                (job.folder / OUTCOME).unlink(missing_ok=True)  # left by an earlier attempt
+                with writing(job.folder):
+                    apply_changes(job.folder, sent, result)
 
-    def _result_of(self, job: Job) -> bytes | Outcome | None:
+    def _result_of(self, job: Job, saved: bytes) -> bytes | Outcome | None:
         """Return the zipped run folder, a failure, or nothing if the job stopped with no result."""
-        inputs = job, _zip(job.folder), upload.pack(job.tables, self._send)
+        inputs = job, saved, upload.pack(job.tables, self._send)
         settings = {"home": str(Path.cwd()), "channel": self._channel, "release": version("qtool")}
         try:
             return self._wait_for(
                 self._client.submit(run_remote_job, *inputs, pure=False, **settings)
             )
         except KilledWorker:
-            return Outcome(error="Every worker that ran it died. It may need more memory.")
+            return job.failure("Every worker that ran it died. It may need more memory.")
         except Exception as error:
             if isinstance(error, CancelledError) or self._client.status != "running":
                 raise RunError(
@@ -87,7 +87,7 @@ class ClusterExecutor(Executor):
                     "Restart the scheduler, then repeat this command."
                 ) from error
             if isinstance(error, OSError | WriteError):
-                return Outcome(error=f"On its worker: {error}")
+                return job.failure(f"On its worker: {error}")
             reason = str(error).strip().partition("\n")[0][:200]
             raise InputError(
                 f"The cluster cannot run qtool: {reason.rstrip('.')}. "
@@ -104,7 +104,8 @@ class ClusterExecutor(Executor):
             if self._stopping.is_set():
                 Event(self._channel, self._client).set()
                 is_taken = any(future.key in keys for keys in self._client.processing().values())
-                if not (is_taken or self._client.who_has([future]).get(future.key)):
+                has_begun = is_taken or self._client.who_has([future]).get(future.key)
+                if self._killing.is_set() or not has_begun:
                     return future.cancel()
             elif polls % _POLLS_PER_WORKER_CHECK == 0:
                 self._count_threads()
@@ -145,21 +146,34 @@ def _state_is_too_large(folder: Path) -> bool:
 
 
 def _zip(folder: Path) -> bytes:
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
-        for path in folder.rglob("[!.]*"):
-            archive.write(path, path.relative_to(folder))
+    """Pack a folder's files, except the hidden ones such as its lock."""
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", strict_timestamps=False) as archive:
+        for path in filter(Path.is_file, folder.rglob("*")):
+            if not any(part.startswith(".") for part in path.relative_to(folder).parts):
+                archive.write(path, path.relative_to(folder))
     return buffer.getvalue()
 
 
-def _unzip(content: bytes, folder: Path) -> None:
-    """Replace a folder with the contents of a zip archive."""
-    partial = folder.with_name(f".arriving-{folder.name}")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    with zipfile.ZipFile(io.BytesIO(content)) as archive:
-        archive.extractall(partial)
-    shutil.rmtree(folder, ignore_errors=True)
-    partial.rename(folder)
+def apply_changes(folder: Path, sent: bytes, returned: bytes) -> None:
+    """Repeat in a folder what a worker did to its copy. All other files stay as they are."""
+    with (
+        zipfile.ZipFile(io.BytesIO(sent)) as before,
+        zipfile.ZipFile(io.BytesIO(returned)) as after,
+        TemporaryDirectory(prefix=".arriving-", dir=folder) as scratch,
+    ):
+        known = {(file.filename, file.CRC) for file in before.infolist()}
+        changed = (file for file in after.infolist() if (file.filename, file.CRC) not in known)
+        arrived = [Path(after.extract(file, scratch)).relative_to(scratch) for file in changed]
+        # In this order, an interruption leaves no file that refers to one that has not arrived.
+        for name in sorted(
+            arrived, key=lambda n: (n.name == OUTCOME, n.suffix == ".json", -len(n.parts))
+        ):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            Path(scratch, name).replace(folder / name)
+        for gone in {*before.namelist()} - {*after.namelist()}:
+            (folder / gone).unlink(missing_ok=True)
+            with suppress(OSError):  # it has other files
+                (folder / gone).parent.rmdir()
 
 
 def run_remote_job(
@@ -181,7 +195,8 @@ def run_remote_job(
         for path, content in files.items():
             (place := below(root, Path(path))).parent.mkdir(parents=True, exist_ok=True)
             place.write_bytes(content)
-        _unzip(saved, job.folder)
+        with zipfile.ZipFile(io.BytesIO(saved)) as archive:
+            archive.extractall(job.folder)
         run_in_subprocess(
             job,
             lambda progress: worker.log_event(channel, (name, asdict(progress))),
@@ -193,5 +208,5 @@ def run_remote_job(
         if _state_is_too_large(job.folder):
             if not job.outcome():
                 return b""  # keep the user's older folder, which can be resumed
-            shutil.rmtree(RunFolder(job.folder).state)
+            delete_state(job.folder)
         return _zip(job.folder)

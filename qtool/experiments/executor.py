@@ -3,13 +3,9 @@
 import json
 import os
 import queue
-import shutil
-import signal
 import subprocess
 import sys
 import threading
-import traceback
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -19,35 +15,37 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from rich.console import Console
 
-from qtool.backend import allow_lean_imports
-from qtool.errors import Diverged, QtoolWarning, describe_error
-from qtool.experiments.jobs import OUTCOME, OUTPUT, Job, JobProgress, OnProgress, Outcome
-from qtool.recipe.reader import read_tables
-from qtool.recipe.sources import from_overrides
+from qtool.errors import warn
+from qtool.experiments import supervisor
+from qtool.experiments.jobs import (
+    OUTCOME,
+    OUTPUT,
+    Job,
+    JobProgress,
+    OnProgress,
+    Outcome,
+    final_result,
+)
 from qtool.runs.atomic import writing
 from qtool.runs.folder import RunFolder
-from qtool.runs.scoring import score_checkpoint
-from qtool.runs.signals import SIGNALS, StopRequest, is_stopping
-from qtool.training import launch
+from qtool.runs.signals import StopRequest
 
 _TICK_SECONDS = 0.25
 _POLL_SECONDS = 0.5
-_SECONDS_TO_SAVE = 120
+SECONDS_TO_STOP = 20
+"""A job that is asked to stop is killed once it has saved nothing for this long."""
 _THREAD_LIMITS = (
     "OMP_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
     "VECLIB_MAXIMUM_THREADS",
     "TF_NUM_INTRAOP_THREADS",
 )
-# The child reads sys.path first, to find qtool and the user's modules.
-_PROGRAM = (
-    "import json, sys; sys.path[:] = json.loads(sys.stdin.readline()); "
-    "from qtool.experiments.executor import serve; serve()"
-)
-_SECONDS_TO_WAIT_FOR_THE_LOCK = 60
-"""The process of an earlier, killed command may still be saving in the same folder."""
+# Both processes read sys.path first, to find qtool, its dependencies and the user's modules.
+_PYTHON = (sys.executable, "-P", "-X", "utf8", "-c")
+_READ_PATH = "import json, runpy, sys; sys.path[:] = json.loads(sys.stdin.readline())"
+_SUPERVISOR = f"{_READ_PATH}; runpy.run_path(sys.argv.pop(1), run_name='__main__')"
+_JOB = f"{_READ_PATH}; from qtool.experiments.child import serve; serve()"
 
 Task = Callable[[], Any]
 
@@ -60,7 +58,7 @@ class Executor(ABC):
         self.running: dict[Path, tuple[Job, JobProgress]] = {}
         """The running jobs and their progress, keyed by the job's folder."""
         self.stop_reason: str | None = None
-        self._stopping = threading.Event()
+        self._stopping, self._killing = threading.Event(), threading.Event()
 
     def run(self, job: Job) -> Outcome | None:
         """Run a job to its end, from within a task. Return None if the executor stopped first."""
@@ -75,10 +73,13 @@ class Executor(ABC):
     @abstractmethod
     def _run(self, job: Job, on_progress: OnProgress) -> None: ...
 
-    def run_tasks(self, tasks: Iterator[Task], tick: Callable[[], None]) -> Iterator[Any]:
-        """Yield the tasks' results as they finish. The next task is taken only when it can start.
+    def run_tasks(
+        self, tasks: Iterator[Task], on_result: Callable[[Any], None], tick: Callable[[], None]
+    ) -> None:
+        """Pass on the tasks' results as they finish. The next task is taken only when it can start.
 
-        A signal makes the running jobs save and stop, and sets `stop_reason`.
+        A signal makes the running jobs save and stop, and sets `stop_reason`. An exception also
+        makes them save and stop. A second Ctrl-C kills them.
         """
         pool, pending = ThreadPoolExecutor(self.size), set[Future[Any]]()
         try:
@@ -94,10 +95,16 @@ class Executor(ABC):
                     if not pending:
                         return
                     done, pending = wait(pending, _TICK_SECONDS, FIRST_COMPLETED)
-                    yield from (future.result() for future in done)
+                    for future in done:
+                        on_result(future.result())
                     tick()
+        except (Exception, SystemExit):
+            self._stopping.set()
+            wait(pending)
+            raise
         finally:
-            if pending:
+            if not all(future.done() for future in pending):
+                self._killing.set()
                 self._stopping.set()
             pool.shutdown()
 
@@ -119,7 +126,14 @@ class LocalExecutor(Executor):
         cores = self._core_sets.get()
         try:
             on_progress(JobProgress())
-            run_in_subprocess(job, on_progress, self._stopping.is_set, len(cores) or 1, cores=cores)
+            run_in_subprocess(
+                job,
+                on_progress,
+                self._stopping.is_set,
+                len(cores) or 1,
+                must_kill=self._killing.is_set,
+                cores=cores,
+            )
         finally:
             self._core_sets.put(cores)
 
@@ -136,22 +150,22 @@ def run_in_subprocess(
     must_stop: Callable[[], bool],
     threads: int,
     *,
+    must_kill: Callable[[], bool] = lambda: False,
     cores: Sequence[int] = (),
     variables: Mapping[str, str] = {},
     working_folder: Path | None = None,
 ) -> None:
     """Run a job. Its folder then holds an outcome or, if it was stopped, a resumable run."""
-    run = RunFolder(job.folder)
+    was_trained = final_result(job.folder) is not None
     with writing(job.folder):
-        if run.recipe.exists() and not run.state.exists():  # there is nothing to resume from
-            shutil.rmtree(job.folder)
         job.folder.mkdir(parents=True, exist_ok=True)
         (job.folder / OUTCOME).unlink(missing_ok=True)
         output = (job.folder / OUTPUT).open("ab")
     limits = dict.fromkeys(_THREAD_LIMITS, str(threads))
+    supervised = supervisor.__file__, str(job.folder.resolve()), str(SECONDS_TO_STOP)
     with output:
         child = subprocess.Popen(
-            [sys.executable, "-P", "-X", "utf8", "-c", _PROGRAM],
+            [*_PYTHON, _SUPERVISOR, *supervised, *_PYTHON, _JOB],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
@@ -164,96 +178,58 @@ def run_in_subprocess(
         while _is_running(child) and not (must_stop() or job.should_be_pruned()):
             on_progress(job.progress())
     finally:
-        _stop(child)
+        _stop(child, must_kill)
     if job.should_be_pruned():
         Outcome(steps=job.progress().steps).write(job.folder / OUTCOME)
     elif not (job.outcome() or must_stop()):
-        error = (
+        job.failure(
             f"Its process ended with status {child.returncode}. It may have crashed or run out of "
             f"memory: see its {OUTPUT}, or lower --jobs."
-        )
-        Outcome(error=error).write(job.folder / OUTCOME)
-    if job.outcome() and not job.keep_state:
-        shutil.rmtree(run.state, ignore_errors=True)
+        ).write(job.folder / OUTCOME)
+    elif child.returncode == supervisor.KILLED and not job.outcome():
+        warn(f"{job.name}, seed {job.seed} was killed before it saved. It keeps its previous save.")
+    outcome = job.outcome()
+    if outcome and not (job.keep_state or was_trained or outcome.may_be_retried):
+        delete_state(job.folder)
+
+
+def delete_state(run: Path) -> None:
+    """Delete the index and the chunks of a run's state, and no other file."""
+    folder = RunFolder(run).state
+    with suppress(OSError):
+        for path in (folder / "index.json", *folder.glob("[0-9a-f]" * 32)):
+            path.unlink()
+        folder.rmdir()
 
 
 def _send_job(job: Job, child: subprocess.Popen[bytes], cores: Sequence[int]) -> None:
-    assert child.stdin is not None
     with suppress(psutil.Error, AttributeError):  # XLA sizes its thread pool by the affinity
         if cores:
             psutil.Process(child.pid).cpu_affinity(list(cores))
     paths = [str(Path(path).absolute()) for path in sys.path]
     fields = asdict(job) | {"folder": str(job.folder.resolve())}
-    with suppress(OSError):  # the child has died, which the caller reports
-        child.stdin.write(f"{json.dumps(paths)}\n{json.dumps(fields)}\n".encode())
+    _send(child, f"{json.dumps(paths)}\n{json.dumps(fields)}")
+
+
+def _send(child: subprocess.Popen[bytes], line: str) -> None:
+    assert child.stdin is not None
+    with suppress(OSError):  # the child has ended, which the caller reports
+        child.stdin.write(f"{line}\n".encode())
         child.stdin.flush()
 
 
-def _is_running(child: subprocess.Popen[bytes], wait_seconds: float = _POLL_SECONDS) -> bool:
+def _is_running(child: subprocess.Popen[bytes]) -> bool:
     with suppress(subprocess.TimeoutExpired):
-        child.wait(wait_seconds)
+        child.wait(_POLL_SECONDS)
     return child.returncode is None
 
 
-def _stop(child: subprocess.Popen[bytes]) -> None:
-    """Ask the child to save and stop by closing its stdin. Kill it if that takes too long."""
+def _stop(child: subprocess.Popen[bytes], must_kill: Callable[[], bool]) -> None:
+    """Have the supervisor stop its job, and wait until all the job's processes have ended."""
     assert child.stdin is not None
+    _send(child, "stop")
+    while _is_running(child):
+        if must_kill():
+            _send(child, "kill")
     with suppress(OSError):
         child.stdin.close()
-    if _is_running(child, _SECONDS_TO_SAVE):
-        child.kill()
-        child.wait()
-
-
-def serve() -> None:
-    """Run as the child process: read a job from stdin, run it and write its outcome."""
-    allow_lean_imports()
-    fields = json.loads(sys.stdin.readline())
-    job = Job(**fields | {"folder": Path(fields["folder"])})
-    threading.Thread(target=_stop_when_the_input_closes, args=[os.dup(0)], daemon=True).start()
-    with warnings.catch_warnings(record=True) as caught:
-        try:
-            outcome = _train_and_score(job)
-        except (Exception, SystemExit) as error:
-            traceback.print_exc()
-            message = describe_error(error).partition("\nSet QTOOL_TRACEBACK")[0]
-            outcome = Outcome(error=message, has_diverged=isinstance(error, Diverged))
-    if outcome:
-        ours = (str(w.message) for w in caught if w.category is QtoolWarning)
-        outcome.warnings = list(dict.fromkeys(ours))
-        outcome.write(job.folder / OUTCOME)
-
-
-def _stop_when_the_input_closes(descriptor: int) -> None:
-    """Stop the run when stdin closes, which also happens if the parent is killed."""
-    os.read(descriptor, 1)
-    if not is_stopping.is_set():  # a system shutdown may have signalled this process already
-        signal.raise_signal(signal.SIGTERM)
-
-
-def _train_and_score(job: Job) -> Outcome | None:
-    """Return the job's outcome, or None if a signal stopped it."""
-    folder, recipe, console = RunFolder(job.folder), read_tables(job.name, job.tables), Console()
-    with folder.locked(wait_seconds=_SECONDS_TO_WAIT_FOR_THE_LOCK):
-        has_begun = folder.recipe.exists()
-    warnings.filterwarnings("ignore", ".* had already (finished|been stopped)")
-    run = (launch.resume if has_begun else launch.train)(recipe, job.folder, console)
-    console.out(f"Saved at step {run.steps:,}: {run.stop_reason}", highlight=False)
-    if run.stop_reason in SIGNALS:
-        return None
-    # The user's files may have moved since best.keras was saved, so pass their current paths.
-    places = {"env": recipe.eval_env.to_table()}
-    places |= {name: {"kind": job.tables[name]["kind"]} for name in ("network", "agent")}
-    # Scoring has its own random stream, so these episodes played no part in choosing best.keras.
-    score = score_checkpoint(
-        folder.best,
-        episodes=job.episodes,
-        seed=job.seed,
-        epsilon=recipe.eval.epsilon,
-        changes=from_overrides(places, job.name),
-        backend=recipe.backend,
-        consent=lambda risks: None,
-    )
-    names = ("steps", "episodes", "seconds", "solved_at_step", "solved_at_episode")
-    training: dict[str, Any] = {name: getattr(run, name) for name in names}
-    return Outcome(score=score.mean, returns=score.returns, info=score.info, **training)

@@ -14,9 +14,11 @@ from qtool.backend import choose_backend
 from qtool.errors import InputError
 from qtool.experiments import planning
 from qtool.experiments.jobs import EXPERIMENT, Document, Job, Outcome, jobs_for
+from qtool.experiments.places import check_is_unchanged, with_places_of
 from qtool.experiments.statistics import Results, results_of
 from qtool.recipe.reader import read_recipe
 from qtool.recipe.recipe import Recipe
+from qtool.recipe.relocation import relocate
 from qtool.recipe.sources import Source, from_overrides, locate, parse_assignment
 
 MAX_VARIANTS = 1000
@@ -76,6 +78,8 @@ class Manifest(Document):
     episodes: int
     """The number of episodes that each score averages."""
     arms: list[Variant] = Field(default=[])
+    origin: str | None = None
+    """Where the folder was when the recipes' paths were stored. Older files do not say."""
 
 
 class Experiment:
@@ -106,6 +110,10 @@ class Experiment:
             if (outcome := job.outcome()) and outcome.score is not None
         }
         """Outcomes by job folder. Earlier failures are left out, so that they are retried."""
+        for variant in manifest.arms:
+            if variant.name not in self.jobs:
+                variant.recipe, _ = relocate(variant.recipe, folder, manifest.origin)
+        manifest.origin = str(folder.resolve())
         manifest.write(path)
 
     def in_order(self) -> Iterator[Job]:
@@ -132,7 +140,8 @@ def _register(recipe: Recipe, manifest: Manifest, folder: Path) -> Variant:
     name, tables = recipe.name, recipe.to_tables()
     for variant in manifest.arms:
         if variant.name == name:
-            planning.check_is_unchanged(recipe, variant.recipe, folder)
+            check_is_unchanged(recipe, variant.recipe, folder, manifest.origin)
+            variant.recipe = with_places_of(tables, variant.recipe)
             return variant
     plain = re.sub(r"[^\w.=-]+", "_", name)[:_LONGEST_FOLDER_NAME].strip("_.-") or "recipe"
     taken = {variant.folder.lower() for variant in manifest.arms} | {"figures"}

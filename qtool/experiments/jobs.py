@@ -4,6 +4,7 @@ import csv
 import io
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -11,9 +12,12 @@ from typing import Any, Self
 from pydantic import BaseModel, Field
 
 from qtool.errors import InputError
+from qtool.experiments.keeping import hash_of
 from qtool.recipe.tables import info_objective
-from qtool.runs import formats
+from qtool.runs import checkpoint, formats
 from qtool.runs.atomic import replacing
+from qtool.runs.folder import RunFolder
+from qtool.runs.signals import SIGNALS
 
 EXPERIMENT, STUDY = "experiment.json", "study.json"
 OUTCOME, OUTPUT = "outcome.json", "output.log"
@@ -50,6 +54,14 @@ def check_folder_is_for(name: str, folder: Path) -> None:
             raise InputError(f"{folder} was written by `qtool {command}`. Choose another --out.")
 
 
+def final_result(folder: Path) -> dict[str, Any] | None:
+    """Return the `result` in a run's run.json, or None unless the run has trained to its end."""
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        result = json.loads(RunFolder(folder).manifest.read_bytes())["result"]
+        return None if result["stop_reason"] in SIGNALS else result
+    return None
+
+
 class Outcome(Document):
     """How a job ended: with a score, with an error, or with neither if it was pruned."""
 
@@ -57,6 +69,12 @@ class Outcome(Document):
     returns: list[float] = Field(default=[])
     info: dict[str, float] = Field(default={})
     """The mean of each number in the last `info` of the episodes that gave the score."""
+    cut_off: int = 0
+    """How many of those episodes a time limit cut off."""
+    checkpoint: str | None = None
+    """A hash of the best.keras that was scored. Older outcomes have none."""
+    changes: list[str] = Field(default=[])
+    """The keys that `qtool resume` has changed in this run's recipe."""
     error: str | None = None
     has_diverged: bool = False
     warnings: list[str] = Field(default=[])
@@ -65,6 +83,35 @@ class Outcome(Document):
     seconds: float = 0.0
     solved_at_step: int | None = None
     solved_at_episode: int | None = None
+
+    @property
+    def may_be_retried(self) -> bool:
+        """Whether the job failed for a reason that seems unrelated to its settings."""
+        return self.error is not None and not self.has_diverged
+
+    def is_stale(self, folder: Path) -> bool:
+        """Return whether the run has been trained on, or its best.keras replaced, since.
+
+        Deleting a run's files to save space does not make its outcome stale.
+        """
+        run, result = RunFolder(folder), final_result(folder)
+        if result and result.get("steps") != self.steps:
+            return True
+        if self.score is None:
+            return False
+        if result is None and run.manifest.exists():
+            return True
+        if not run.best.exists():
+            return False
+        if self.checkpoint or result is None:
+            return self.checkpoint not in (None, hash_of(run.best))
+        with suppress(InputError):
+            return checkpoint.read_description(run.best).steps != result.get("best_step")
+        return True
+
+
+def has_a_stale_outcome(folder: Path) -> bool:
+    return (outcome := Outcome.read(folder / OUTCOME)) is not None and outcome.is_stale(folder)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,8 +147,13 @@ class Job:
         return self.tables["seed"]
 
     def outcome(self) -> Outcome | None:
-        """Read the job's outcome, or return None if the job has not ended."""
-        return Outcome.read(self.folder / OUTCOME)
+        """Read the job's outcome, or return None if it has none or a stale one."""
+        outcome = Outcome.read(self.folder / OUTCOME)
+        return None if outcome is None or outcome.is_stale(self.folder) else outcome
+
+    def failure(self, error: str, *, has_diverged: bool = False) -> Outcome:
+        steps = (final_result(self.folder) or {}).get("steps", 0)  # so that it is not stale
+        return Outcome(error=error, has_diverged=has_diverged, steps=steps)
 
     def progress(self) -> JobProgress:
         if not (reports := _rows(self.folder / "progress.csv")):

@@ -1,7 +1,6 @@
 """The checks and choices made before any job starts."""
 
 import hashlib
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,12 @@ from qtool.errors import InputError, warn
 from qtool.experiments import upload
 from qtool.experiments.executor import Executor, LocalExecutor, usable_cores
 from qtool.extras import require_packages
-from qtool.recipe.recipe import Recipe, changes_since
+from qtool.memory import memory_limit
+from qtool.recipe.recipe import Recipe
 from qtool.recipe.tables import MAX_SEED
 from qtool.runs.scoring import EPISODES, EPISODES_IN_REAL_TIME
 from qtool.training.launch import make_callbacks
-from qtool.training.preflight import PROGRAM_BYTES, memory_limit, preflight
+from qtool.training.preflight import PROGRAM_BYTES, preflight
 
 MAX_RUNS = 10_000
 
@@ -30,16 +30,17 @@ def make_executor(
         from qtool.experiments.cluster import ClusterExecutor
 
         return ClusterExecutor(address, jobs, send)
-    largest = max(map(_bytes_of_a_run, recipes))
-    is_real_time = any(recipe.env.kind.plugin.is_real_time for recipe in recipes)
-    fitting = 1 if is_real_time else min(len(usable_cores()), memory_limit() // largest)
+    fitting = min(len(usable_cores()), *map(_runs_at_once, recipes))
     return LocalExecutor(min(jobs or max(fitting, 1), runs))
 
 
-def _bytes_of_a_run(recipe: Recipe) -> int:
+def _runs_at_once(recipe: Recipe) -> int:
+    """Return how many runs fit in memory, or 1 if they might all play one and the same game."""
     make_callbacks(recipe)
-    with preflight(recipe) as checked:
-        return PROGRAM_BYTES + checked.replay_bytes
+    with preflight(recipe, may_step=False) as checked:
+        if checked.environment.is_real_time or checked.recipe.env.core.single_instance:
+            return 1
+        return memory_limit() // (PROGRAM_BYTES + checked.replay_bytes)
 
 
 def seeds_of(recipe: Recipe, count: int) -> range:
@@ -59,14 +60,6 @@ def fingerprint(tables: dict[str, Any]) -> str:
     """Hash the user's code that a recipe runs."""
     contents = sorted(path.read_bytes() for path in upload.code_of(tables))
     return hashlib.sha256(b"\0".join(contents)).hexdigest()
-
-
-def check_is_unchanged(recipe: Recipe, stored: dict[str, Any], folder: Path) -> None:
-    if changes := changes_since(stored, recipe, os.path.basename):  # a user's file may move
-        raise InputError(
-            f"{folder} has runs of `{recipe.name}` with another {', '.join(changes)}, and they "
-            "must not be mixed with new ones. Undo the change, or choose another --out."
-        )
 
 
 def warn_of_changed_code(recipe: Recipe, stored_code: str, folder: Path) -> None:

@@ -12,17 +12,27 @@ import tomli_w
 from pydantic import BaseModel, Field
 
 from qtool import seeds
-from qtool.errors import InputError
+from qtool.errors import InputError, warn
 from qtool.experiments import planning
 from qtool.experiments.executor import Executor, Task
-from qtool.experiments.jobs import STUDY, Document, Job, Outcome, has_a_goal, jobs_for
+from qtool.experiments.jobs import (
+    STUDY,
+    Document,
+    Job,
+    Outcome,
+    has_a_goal,
+    has_a_stale_outcome,
+    jobs_for,
+)
+from qtool.experiments.keeping import write_files
+from qtool.experiments.places import check_is_unchanged, with_places_of
 from qtool.experiments.space import Dimension, SearchSpace
 from qtool.experiments.statistics import mean_info
 from qtool.recipe.tables import info_objective
-from qtool.runs.atomic import replacing
 from qtool.runs.formatting import number
 
 MAX_TRIALS = 2000
+BEST = "best.toml"
 _PRUNING_QUANTILE = 0.25
 _TRIALS_BEFORE_PRUNING = 4
 _RANDOM_TRIALS = 10
@@ -59,6 +69,9 @@ class Trial(BaseModel):
     may_be_retried: bool = False
     """Whether the trial failed for a reason that seems unrelated to its settings."""
 
+    def folder_in(self, study: Path, *, is_confirmation: bool = False) -> Path:
+        return study / f"{'confirmation' if is_confirmation else 'trial'}-{self.number}"
+
 
 class Study(Document):
     """The contents of study.json. Optuna's state is rebuilt from it, so any version can resume."""
@@ -69,6 +82,8 @@ class Study(Document):
     seeds: int
     episodes: int
     trials: list[Trial] = Field(default=[])
+    origin: str | None = None
+    """Where the folder was when the recipe's paths were stored. Older files do not say."""
 
     def rate(self, trial: Trial, runs: list[Outcome]) -> None:
         """Set a trial's `solved`, `value` and `merit` from the outcomes of its runs."""
@@ -166,7 +181,9 @@ class Search:
             seeds=seeds or SEEDS,
             episodes=episodes or planning.default_episodes([recipe]),
         )
-        planning.check_is_unchanged(recipe, self.study.recipe, folder)
+        check_is_unchanged(recipe, self.study.recipe, folder, self.study.origin)
+        self.study.recipe = with_places_of(tables, self.study.recipe)
+        self.study.origin = str(folder.resolve())
         is_unmet = info_objective(self.study.objective) and not self.study.has_a_value()
         if is_unmet and objective and objective != self.study.objective:  # as after a misspelling
             self.study.objective = objective
@@ -178,7 +195,17 @@ class Search:
                     f"The study in {folder} has --{flag} {stored}. "
                     "Keep that, or choose another --out."
                 )
+        self._reopen_stale_trials()
         self.save()
+
+    def _reopen_stale_trials(self) -> None:
+        """Have a trial and its twins rated anew if one of its runs has changed."""
+        for trial in self.study.trials:
+            runs = trial.folder_in(self._folder).glob("seed-*")
+            if stale := next(filter(has_a_stale_outcome, runs), None):
+                warn(f"{stale} has changed since it was scored, so its trial is rated anew.")
+                for twin in self.study.trials:
+                    twin.state = "running" if twin.settings == trial.settings else twin.state
 
     def save(self) -> None:
         self.study.write(self._folder / STUDY)
@@ -215,10 +242,12 @@ class Search:
         """Return a trial's jobs or, with `fresh_seeds`, jobs on seeds that no trial has used."""
         recipe, study = self._space.with_settings(trial.settings), self.study
         own = planning.seeds_of(recipe, study.seeds + fresh_seeds)[-(fresh_seeds or study.seeds) :]
-        name = f"{'confirmation' if fresh_seeds else 'trial'}-{trial.number}"
-        tables, folder, keep = recipe.to_tables(), self._folder / name, bool(fresh_seeds)
+        keep = bool(fresh_seeds)
+        folder = trial.folder_in(self._folder, is_confirmation=keep)
         shared = {"episodes": study.episodes, "objective": study.objective}
-        return jobs_for(tables, own, folder, name=name, keep_state=keep, **shared)
+        return jobs_for(
+            recipe.to_tables(), own, folder, name=folder.name, keep_state=keep, **shared
+        )
 
     def _run_trial(self, trial: Trial, jobs: list[Job], executor: Executor) -> Trial:
         """Run a trial's seeds in turn. It may be pruned halfway through a run, or between two."""
@@ -231,7 +260,7 @@ class Search:
                 return trial
             if outcome.score is None:
                 trial.state, trial.error = "failed" if outcome.error else "pruned", outcome.error
-                trial.may_be_retried = bool(outcome.error) and not outcome.has_diverged
+                trial.may_be_retried = outcome.may_be_retried
                 return trial
             if missing := self._missing_objective(job, outcome):
                 trial.state, trial.error = "failed", missing
@@ -265,6 +294,5 @@ class Search:
         settings = [f"  {tomli_w.dumps({key: value})}" for key, value in best.settings.items()]
         lines = [f"Trial {best.number}, the best of {len(self.study.trials)}:", *settings, *remarks]
         header = "".join(f"# {' '.join(line.split())}\n" for line in lines)
-        with replacing(path := self._folder / "best.toml") as partial_file:
-            partial_file.write_text(f"{header}\n{tomli_w.dumps(tables)}", encoding="utf-8")
-        return path
+        write_files(self._folder, {BEST: f"{header}\n{tomli_w.dumps(tables)}".encode()})
+        return self._folder / BEST

@@ -63,6 +63,10 @@ class Summary:
     too_few_seeds: bool
     info: dict[str, float]
     """The mean of each `info` number, over the runs that have it."""
+    cut_off: float
+    """The share of the scored episodes that a time limit cut off."""
+    changed: list[int]
+    """The seeds of the scored runs whose settings `qtool resume` has changed."""
 
 
 def summarise(
@@ -84,6 +88,8 @@ def summarise(
         unfinished=unfinished,
         too_few_seeds=len(values) < FEWEST_SEEDS,
         info=mean_info(runs),
+        cut_off=sum(o.cut_off for o in runs) / max(sum(len(o.returns) for o in runs), 1),
+        changed=[seed for seed in scores if outcomes[seed].changes],
     )
 
 
@@ -158,8 +164,13 @@ def results_of(variants: dict[str, tuple[dict[str, Any], dict[int, Outcome], int
         has_goal, unfinished = has_a_goal(tables), runs - len(outcomes)
         summaries.append(summarise(name, outcomes, has_goal=has_goal, unfinished=unfinished))
         env = tables["env"] | tables["eval"].get("env", {})
-        by_environment.setdefault(str(env.get("id", env.get("kind"))), []).append(summaries[-1])
+        by_environment.setdefault(environment_of(env), []).append(summaries[-1])
     return Results(summaries, compare(list(by_environment.values())))
+
+
+def environment_of(env: dict[str, Any]) -> str:
+    """Name the environment of an [env] table."""
+    return str(env.get("id", env.get("kind")))
 
 
 def table_of(results: Results) -> list[list[str]]:
@@ -182,24 +193,46 @@ def _cells(summary: Summary) -> dict[str, str]:
         "solved": "" if summary.solved is None else f"{summary.solved:.0%}",
         "steps": cell(summary.steps_to_solve),
         "episodes": cell(summary.episodes_to_solve),
+        "cut off": _percent(summary.cut_off) if summary.cut_off else "",
         "failed": str(summary.failed or ""),
     }
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
 
 
 def legend_of(results: Results) -> str:
     legend = "A score is a fresh evaluation of best.keras. The interval is that of the IQM."
     if any(summary.steps_to_solve for summary in results.recipes):
         legend += " Steps and episodes are the medians until solved."
+    if any(summary.cut_off for summary in results.recipes):
+        legend += " Cut off is the share of the scored episodes that a time limit ended."
     return legend
 
 
-def verdicts(results: Results) -> Iterator[str]:
-    for comparison in results.comparisons:
-        verdict = "a clear difference" if comparison.is_clear else "too few seeds to tell"
+def cautions(summary: Summary) -> Iterator[str]:
+    if seeds := ", ".join(map(str, summary.changed)):
         yield (
-            f"{comparison.first} beats {comparison.second} with probability "
-            f"{comparison.probability:.2f}: {verdict} (p = {comparison.p_value:.2g})."
+            f"{summary.name}: `qtool resume` gave seed {seeds} other settings than the recipe's, "
+            "so the runs differ in more than the seed."
         )
+
+
+def verdicts(results: Results) -> Iterator[str]:
+    seeds = {summary.name: len(summary.scores) for summary in results.recipes}
+    for found in results.comparisons:
+        first, second, p = found.first, found.second, f"p = {found.p_value:.2g}"
+        among = f", among {len(results.comparisons)} comparisons" * (found.p_value < 1 - CONFIDENCE)
+        yield (
+            f"{first} beats {second} with probability {found.probability:.2f}: a clear difference "
+            f"({p})."
+            if found.is_clear
+            else f"{first} won {found.probability:.0%} of the pairs of runs against {second}. "
+            f"With {seeds[first]} and {seeds[second]} seeds, that could be chance ({p}{among})."
+        )
+    for summary in results.recipes:
+        yield from cautions(summary)
     if any(summary.too_few_seeds and summary.scores for summary in results.recipes):
         yield (
             f"Under {FEWEST_SEEDS} seeds are too few to tell how good a recipe is: the interval "

@@ -5,6 +5,7 @@ import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Literal
 
 import numpy as np
@@ -12,12 +13,12 @@ import pandas as pd
 
 from qtool.errors import InputError, warn
 from qtool.experiments.experiment import Manifest
-from qtool.experiments.jobs import EXPERIMENT, OUTCOME, STUDY, Outcome, whole_lines
+from qtool.experiments.jobs import EXPERIMENT, OUTCOME, STUDY, Outcome, final_result, whole_lines
 from qtool.experiments.planning import MAX_RUNS
 from qtool.experiments.search import Study
 from qtool.recipe.recipe import differences
+from qtool.recipe.relocation import relocate
 from qtool.runs.folder import RunFolder
-from qtool.runs.signals import SIGNALS
 
 Ending = Literal["solved", "finished", "failed", "unfinished"]
 MAX_DEPTH = 4
@@ -30,13 +31,16 @@ class RunLogs:
     tables: dict[str, Any]
     """The resolved recipe."""
     outcome: Outcome | None
-    """None unless the run belongs to an experiment or a study."""
+    """None unless the run belongs to an experiment or a study, and its outcome is current."""
+    has_a_stale_outcome: bool
+    random_return: float | None
     ending: Ending
     episodes: pd.DataFrame
     """This log and the next two each have the columns step, episode and seconds."""
     progress: pd.DataFrame
     evaluations: pd.DataFrame
     values: pd.DataFrame
+    """These values, the map's and `mean_q` are divided by `env.reward_scale`."""
     map: pd.DataFrame
 
     @property
@@ -54,26 +58,32 @@ def read_logs(path: Path) -> RunLogs:
     try:
         tables = tomllib.loads(folder.recipe.read_text(encoding="utf-8-sig"))
         tables = {name: tables[name] for name in ("seed", "env", "train", "eval")} | tables
-        result = json.loads(folder.manifest.read_bytes()).get("result", {})
+        manifest = json.loads(folder.manifest.read_bytes())
+        tables, _ = relocate(tables, path, manifest.get("origin"))
         progress = _table(folder.progress, "step", "episodes", "seconds")
         # "episode" becomes the axis, so a plugin's metric of that name must make way.
         progress = progress.rename(columns={"episode": "plugin_episode", "episodes": "episode"})
         episodes = _table(folder.episodes, "step", "episode", "return")
         evaluations = _table(folder.evaluations, "step", "mean")
         values, cells = _table(folder.values, "step", "time", "value"), _table(folder.map, "value")
-    except (OSError, ValueError, LookupError) as error:
+        for log, column in ((values, "value"), (cells, "value"), (progress, "mean_q")):
+            if column in log:
+                log[column] = log[column].astype(float) / tables["env"].get("reward_scale", 1)
+        logged = progress.get("random_return", pd.Series()).dropna().astype(float)
+    except (OSError, ValueError, LookupError, TypeError) as error:
         raise InputError(f"{path} has a damaged file ({error!r}).") from error
     for log, axis in ((episodes, "seconds"), (evaluations, "seconds"), (evaluations, "episode")):
         log[axis] = np.interp(log["step"], [0, *progress["step"]], [0, *progress[axis]])
-    is_over = result.get("stop_reason", "interrupted") not in SIGNALS
-    if outcome and is_over and outcome.score is not None and outcome.steps != result["steps"]:
-        outcome = None  # the run has been extended since it was scored
+    result, is_stale = final_result(path), outcome is not None and outcome.is_stale(path)
+    outcome = None if is_stale else outcome
     ending: Ending = "unfinished"
     if outcome and outcome.error:
         ending = "failed"
-    elif is_over:
+    elif result:
         ending = "finished" if result.get("solved_at_step") is None else "solved"
-    return RunLogs(tables, outcome, ending, episodes, progress, evaluations, values, cells)
+    baseline = logged.iloc[-1] if len(logged) else (result or {}).get("random_return")
+    logs = episodes, progress, evaluations, values, cells
+    return RunLogs(tables, outcome, is_stale, baseline, ending, *logs)
 
 
 def _table(path: Path, *needed: str) -> pd.DataFrame:
@@ -99,6 +109,17 @@ class Group:
     @property
     def seeds(self) -> set[int]:
         return {run.seed for run in self.runs} | self.outcomes.keys()
+
+    @property
+    def stale_seeds(self) -> set[int]:
+        """The seeds of the runs that have changed since they were scored."""
+        return {run.seed for run in self.runs if run.has_a_stale_outcome}
+
+    @property
+    def random_return(self) -> float | None:
+        """The mean return of random play, over the runs that measured it."""
+        known = [run.random_return for run in self.runs if run.random_return is not None]
+        return fmean(known) if known else None
 
 
 def find_groups(folders: Sequence[Path]) -> list[Group]:
@@ -126,14 +147,19 @@ def _search(folder: Path, groups: list[Group], seen: set[Path], depth: int) -> b
     found = []
     if manifest := Manifest.read(folder / EXPERIMENT):
         for variant in manifest.arms:
-            groups.append(group := Group(variant.name, _without_seed(variant.recipe)))
+            tables, _ = relocate(variant.recipe, folder, manifest.origin)
+            groups.append(group := Group(variant.name, _without_seed(tables)))
             found += [_add(r, group, groups, seen) for r in _subfolders(folder / variant.folder)]
     elif (folder / STUDY).is_file():  # a trial and its confirmation must not be pooled
         study = Study.read(folder / STUDY)
         ranked = study.ranked() if study and study.objective != "score" else []
-        merits = {str(trial.number): trial.merit for trial in ranked}
+        merits = {
+            trial.folder_in(folder, is_confirmation=kind): trial.merit
+            for trial in ranked
+            for kind in (False, True)
+        }
         for trial in _subfolders(folder):
-            merit = merits.get(trial.name.rpartition("-")[2], -np.inf)
+            merit = merits.get(trial, -np.inf)
             groups.append(group := Group(trial.name, {}, is_of_a_study=True, merit=merit))
             found += [_add(run, group, groups, seen) for run in _subfolders(trial)]
             if group.runs:

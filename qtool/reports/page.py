@@ -14,17 +14,19 @@ import jinja2
 import matplotlib
 import pandas as pd
 
-from qtool.errors import InputError
+from qtool.errors import InputError, warn
 from qtool.experiments import statistics
+from qtool.experiments.keeping import write_files
 from qtool.experiments.statistics import Results, results_of
 from qtool.recipe.inline import inline_toml
 from qtool.recipe.recipe import differences
 from qtool.recipe.sources import value_at
-from qtool.reports import curves, plots
+from qtool.reports import curves, notes, plots
 from qtool.reports.logs import Group
 from qtool.reports.plots import Plot
-from qtool.runs.atomic import WriteError, replacing, writing
+from qtool.runs.atomic import WriteError
 
+_PAGE = "report.html"
 _DOTS_PER_INCH = 200
 _CSS_PIXELS_PER_INCH = 92
 _FORMULA = re.compile(r"^(?=[=+\-@\t\r])")
@@ -34,7 +36,9 @@ def write_report(
     groups: Sequence[Group], folder: Path, *, file_format: str, window: int | None
 ) -> tuple[Path, int]:
     """Write the report into `folder`. Return the page's path and the number of figures."""
-    results = results_of({g.name: (g.tables, g.outcomes, len(g.seeds)) for g in groups})
+    results = results_of(
+        {g.name: (g.tables, g.outcomes, len(g.seeds - g.stale_seeds)) for g in groups}
+    )
     if has_trials := any(group.is_of_a_study for group in groups):
         results = replace(results, comparisons=[])
     runs = [run for group in groups for run in group.runs]
@@ -42,42 +46,44 @@ def write_report(
     drawn, sections = _best_groups(groups, results, window), dict[str, list[dict[str, Any]]]()
     differing = _differing(groups)
     is_wide = len(differing[0]) > len(differing)  # then it is transposed, to fit the page
+    files = {"figures/differences.csv": _csv(pd.DataFrame(differing[1:], columns=differing[0]))}
+    with matplotlib.rc_context(plots.STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        for plot in chain(
+            plots.scores(drawn, {summary.name: summary for summary in results.recipes}),
+            plots.learning_curves(drawn, window),
+            plots.own_metrics(drawn, window),
+            plots.each_seed(drawn, window),
+            plots.median_runs(drawn, window),
+        ):
+            section = sections.setdefault(plot.name.partition("-by-")[0], [])
+            section.append(_render(plot, file_format, files))
+    for message in (stale := list(notes.stale_scores(groups))):
+        warn(message)
+    template = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
+    html = jinja2.Template(template, autoescape=True, trim_blocks=True).render(
+        title=folder.resolve().name,
+        groups=groups,
+        runs=runs,
+        environments=notes.environments(groups),
+        stale=stale,
+        units=notes.units_of_values(drawn),
+        has_trials=has_trials,
+        drawn=len(drawn),
+        scores=statistics.table_of(results) if any(g.outcomes for g in groups) else None,
+        legend=statistics.legend_of(results),
+        verdicts=list(statistics.verdicts(results)),
+        differing=list(zip(*differing, strict=True)) if is_wide else differing,
+        sections=sections,
+        window=window,
+        band=curves.BAND,
+        max_panels=plots.MAX_PANELS,
+    )
     try:
-        with writing(figures := folder / "figures"):
-            figures.mkdir(exist_ok=True)
-        with matplotlib.rc_context(plots.STYLE), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing")
-            for plot in chain(
-                plots.scores(drawn, {summary.name: summary for summary in results.recipes}),
-                plots.learning_curves(drawn, window),
-                plots.own_metrics(drawn, window),
-                plots.each_seed(drawn, window),
-                plots.median_runs(drawn, window),
-            ):
-                section = sections.setdefault(plot.name.partition("-by-")[0], [])
-                section.append(_save(plot, figures, file_format))
-        _write_csv(pd.DataFrame(differing[1:], columns=differing[0]), figures / "differences.csv")
-        template = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
-        html = jinja2.Template(template, autoescape=True, trim_blocks=True).render(
-            title=folder.resolve().name,
-            groups=groups,
-            runs=runs,
-            has_trials=has_trials,
-            drawn=len(drawn),
-            scores=statistics.table_of(results) if any(g.outcomes for g in groups) else None,
-            legend=statistics.legend_of(results),
-            verdicts=list(statistics.verdicts(results)),
-            differing=list(zip(*differing, strict=True)) if is_wide else differing,
-            sections=sections,
-            window=window,
-            band=curves.BAND,
-            max_panels=plots.MAX_PANELS,
-        )
-        with replacing(page := folder / "report.html") as partial:
-            partial.write_text(html, encoding="utf-8", errors="replace")
+        write_files(folder, files | {_PAGE: html.encode(errors="replace")})
     except WriteError as error:
         raise InputError(f"{error} The report goes into the first DIR.") from error
-    return page, sum(map(len, sections.values()))
+    return folder / _PAGE, sum(map(len, sections.values()))
 
 
 def _best_groups(groups: Sequence[Group], results: Results, window: int) -> list[Group]:
@@ -93,26 +99,26 @@ def _best_groups(groups: Sequence[Group], results: Results, window: int) -> list
     return [replace(groups[i], colour=c) for i, c in zip(sorted(best), plots.COLOURS, strict=False)]
 
 
-def _save(plot: Plot, folder: Path, file_format: str) -> dict[str, Any]:
-    """Write a figure and its data. Return what the page needs to embed it."""
-    plot.figure.savefig(png := io.BytesIO(), format="png", dpi=_DOTS_PER_INCH)
-    with replacing(folder / f"{plot.name}.{file_format}") as partial:
-        if file_format == "png":
-            partial.write_bytes(png.getvalue())
-        else:
-            plot.figure.savefig(partial, dpi=_DOTS_PER_INCH)
+def _render(plot: Plot, file_format: str, files: dict[str, bytes]) -> dict[str, Any]:
+    """Add a figure and its data to `files`. Return what the page needs to embed it."""
+    images = {kind: io.BytesIO() for kind in ("png", file_format)}
+    for kind, image in images.items():
+        plot.figure.savefig(image, format=kind, dpi=_DOTS_PER_INCH)
     first = [name for name in ("metric", "recipe", "seed") if name in plot.data]
-    _write_csv(plot.data[[*first, *plot.data.columns.drop(first)]], folder / f"{plot.name}.csv")
+    files[f"figures/{plot.name}.{file_format}"] = images[file_format].getvalue()
+    files[f"figures/{plot.name}.csv"] = _csv(plot.data[[*first, *plot.data.columns.drop(first)]])
+    png = images["png"]
     width = round(plot.figure.get_figwidth() * _CSS_PIXELS_PER_INCH)
     return {"name": plot.name, "png": base64.b64encode(png.getvalue()).decode(), "width": width}
 
 
-def _write_csv(table: pd.DataFrame, path: Path) -> None:
-    """Write a table. A name that a spreadsheet would run as a formula gets an apostrophe."""
+def _csv(table: pd.DataFrame) -> bytes:
+    """Format a table. A name that a spreadsheet would run as a formula gets an apostrophe."""
     names = table.filter(["metric", "recipe"]).astype(str)
     table = table.assign(**{k: names[k].str.replace(_FORMULA, "'", regex=True) for k in names})
-    with replacing(path) as file:
-        table.to_csv(file, index=False, float_format="%.8g", lineterminator="\n", errors="replace")
+    return table.to_csv(index=False, float_format="%.8g", lineterminator="\n").encode(
+        errors="replace"
+    )
 
 
 def _differing(groups: Sequence[Group]) -> list[list[str]]:

@@ -19,6 +19,7 @@ from qtool.experiments.statistics import Summary
 from qtool.plugin.replay import Replay
 from qtool.reports import curves
 from qtool.reports.logs import Group, RunLogs
+from qtool.reports.notes import shaping_keys
 from qtool.runs.glossary import CORE
 
 COLOURS = (  # colour-blind readers can tell the first seven apart
@@ -102,6 +103,8 @@ def scores(groups: Sequence[Group], summaries: dict[str, Summary]) -> Iterator[P
         if summary.interval:
             axes.plot(summary.interval, [row, row], color=colour, linewidth=3)
         axes.plot(summary.iqm, row, "|", color="black", markersize=11, markeredgewidth=2)
+    if _draw_baselines(axes.axvline, groups):
+        axes.set_title("dashed: random play", loc="right", size="small")
     axes.set_yticks(range(len(scored)), [_wrapped(summary.name, 36) for summary, _ in scored])
     axes.set(xlabel="score", ylim=(len(scored) - 0.4, -0.5))
     axes.grid(False, axis="y")
@@ -114,11 +117,23 @@ def learning_curves(groups: Sequence[Group], window: int) -> Iterator[Plot]:
         if len(data := _bands(groups, metric, axis, window)):
             figure, (axes,) = _panels(1)
             _draw_bands(axes, groups, data, axis, quantity)
+            # Random play is scored in [eval.env], so it may say nothing about training.
+            alike = [g for g in groups if name == "evaluation" or not g.tables["eval"].get("env")]
+            if name in ("return", "evaluation") and _draw_baselines(axes.axhline, alike):
+                axes.set_title("dashed: random play", loc="right", size="small")
             _add_legend(figure, groups, data)
             if name == "loss" and 0 < 30 * data["low"].min() < data["high"].max():
                 axes.set_yscale("log")
                 axes.yaxis.set_major_formatter("{x:g}")
             yield Plot(f"{name}-by-{axis.removesuffix('s')}s", figure, data)
+
+
+def _draw_baselines(draw_line: Any, groups: Sequence[Group]) -> list[Line2D]:
+    return [
+        draw_line(group.random_return, color=group.colour, linestyle="--", linewidth=0.8)
+        for group in groups
+        if group.random_return is not None
+    ]
 
 
 def own_metrics(groups: Sequence[Group], window: int) -> Iterator[Plot]:
@@ -227,6 +242,10 @@ def _draw_returns(window: int, run: RunLogs, colour: str, axes: Any) -> pd.DataF
     return band
 
 
+def _value_label(run: RunLogs) -> str:
+    return f"max Q, in {'shaped' if shaping_keys(run.tables) else 'unscaled'} rewards"
+
+
 def _draw_values(run: RunLogs, _: str, axes: Any) -> pd.DataFrame:
     stages = curves.thinned(run.values.drop_duplicates("step"), _STAGES)["step"]
     table = run.values[run.values["step"].isin(stages)]
@@ -235,12 +254,12 @@ def _draw_values(run: RunLogs, _: str, axes: Any) -> pd.DataFrame:
         marker = "o" * (len(stage) == 1)
         axes.plot(stage["time"], stage["value"], color=shade, marker=marker, label=f"{step:,.0f}")
     axes.legend(title="trained for", loc="center left", bbox_to_anchor=(1, 0.5), handlelength=1)
-    axes.set(xlabel="step of the episode", ylabel="value, max Q")
+    axes.set(xlabel="step of the episode", ylabel=_value_label(run))
     return table
 
 
 def _draw_map(run: RunLogs, _: str, left: Any, right: Any) -> pd.DataFrame:
-    left.figure.colorbar(_cells(left, run.map, "value", cmap="viridis"), label="value, max Q")
+    left.figure.colorbar(_cells(left, run.map, "value", cmap="viridis"), label=_value_label(run))
     actions = np.unique(run.map["action"]).astype(int)
     ranked = run.map.assign(rank=actions.searchsorted(run.map["action"]))
     palette = ListedColormap([colormaps["Set2"](action % 8) for action in actions])

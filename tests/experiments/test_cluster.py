@@ -1,6 +1,7 @@
 """A real Dask scheduler and two workers on loopback, each in a folder of its own."""
 
 import json
+import shutil
 import signal
 import socket
 from contextlib import ExitStack
@@ -10,8 +11,9 @@ import psutil
 import pytest
 
 from qtool.experiments import upload
+from qtool.experiments.cluster import _zip, apply_changes
 from tests.experiments.kit import held, started, wait_for, write_project
-from tests.helpers import QUICK, outcome
+from tests.helpers import QUICK, contents, outcome
 
 LOOPBACK = ("--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0")
 
@@ -122,6 +124,25 @@ def test_a_scheduler_that_does_not_answer_is_one_message(cli, monkeypatch):
     assert result.exit_code == 2
     assert result.stderr.startswith(f"error: No Dask scheduler answers at `{address}`")
     assert result.stderr.count("\n") == 1
+
+
+def test_only_what_a_worker_changed_is_changed_when_a_run_comes_back():
+    def write(folder, text, *names):
+        for name in names:
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            Path(folder, name).write_text(text)
+
+    write("run", "sent", "last.keras", "state/old", "notes.txt", ".hidden", ".git/config")
+    sent = _zip(Path("run"))
+    shutil.copytree("run", "far", ignore=shutil.ignore_patterns(".*", "old"))
+    write("far", "trained", "last.keras", "state/new")
+    write("run", "meanwhile", "notes.txt", "plot.png")
+    apply_changes(Path("run"), sent, _zip(Path("far")))
+    assert {path.relative_to("run").as_posix(): text for path, text in contents("run").items()} == {
+        **dict.fromkeys(["last.keras", "state/new"], b"trained"),
+        **dict.fromkeys(["notes.txt", "plot.png"], b"meanwhile"),
+        **dict.fromkeys([".hidden", ".git/config"], b"sent"),
+    }
 
 
 def test_only_the_code_that_is_imported_travels(tmp_path):

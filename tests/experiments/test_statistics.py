@@ -132,6 +132,9 @@ def test_only_recipes_of_one_environment_are_compared_and_few_seeds_are_said_to_
         {"a": variant("x", 1, 2), "b": variant("y", 5), "c": variant("x", 3, 4), "d": variant("x")}
     )
     comparison, caution, unfinished = statistics.verdicts(results)
-    assert comparison.startswith("c beats a with probability 1.00: too few seeds to tell")
+    assert comparison == (
+        "c won 100% of the pairs of runs against a. "
+        "With 2 and 2 seeds, that could be chance (p = 0.33)."
+    )
     assert "Under 5 seeds" in caution
     assert "Unfinished runs: 3" in unfinished

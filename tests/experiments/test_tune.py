@@ -106,6 +106,29 @@ def test_a_study_that_is_taken_up_again_ends_as_an_unbroken_one(cli, formula):
         assert (result.exit_code, message in result.stderr) == (2, True)
 
 
+def test_a_trial_whose_checkpoint_was_replaced_is_rated_anew_with_its_twins(cli, formula):
+    words = "--set", "tune.optimizer.learning_rate=[0.01]", "--seeds", 1
+    tune(cli, 2, *words)
+    Outcome(score=9, checkpoint="old").write(Path("out/trial-0/seed-0", OUTCOME))
+    Path("out/trial-0/seed-0/best.keras").write_text("new")
+    study = json.loads(Path("out/study.json").read_text())
+    study["trials"] = [trial | {"value": 9, "merit": 9} for trial in study["trials"]]
+    Path("out/study.json").write_text(json.dumps(study))
+    formula.done.clear()
+    assert [trial["value"] for trial in tune(cli, 2, *words)["trials"]] == [-1, -1]
+    assert [job.name for job in formula.done] == ["trial-0"]
+
+
+def test_a_best_toml_that_the_user_edited_is_kept(cli, formula):
+    tune(cli, 1)
+    tune(cli, 2)
+    assert not list(Path("out").glob("earlier-*"))
+    Path("out/best.toml").write_text(edited := Path("out/best.toml").read_text() + "# mine")
+    tune(cli, 2)
+    assert Path("out/earlier-1/best.toml").read_text() == edited
+    assert "# mine" not in Path("out/best.toml").read_text()
+
+
 def test_it_can_seek_the_fewest_steps_and_leave_pruning_out(cli, formula):
     found = tune(cli, 14, "--objective", "steps", "--set", "eval.stop_at=9", "--no-pruning")
     values = [trial["value"] for trial in found["trials"] if trial["state"] == "complete"]

@@ -13,7 +13,8 @@ import pytest
 from PIL import Image
 
 import qtool
-from qtool.reports import curves, plots
+from qtool.experiments.jobs import OUTCOME, Outcome
+from qtool.reports import curves, notes, plots
 from qtool.reports.logs import find_groups, read_logs
 from tests.helpers import QUICK, rows
 
@@ -167,6 +168,48 @@ def test_a_run_that_has_only_begun_gets_a_page(cli, lake):
     shutil.copy(lake / "recipe.toml", "run")
     assert cli("report", "run").exit_code == 0
     assert "Nothing has been logged yet" in Page("run/report.html").text
+
+
+def test_it_names_the_environment_and_random_play_and_keeps_the_users_files(cli, lake, monkeypatch):
+    monkeypatch.setattr(plots, "_METRICS", {})  # fewer figures, to save time
+    monkeypatch.setattr(plots, "median_runs", lambda *_: ())
+    monkeypatch.setattr(plots, "own_metrics", lambda *_: ())
+    copy(lake, "run")
+    Outcome(score=123.0, steps=200).write(Path("run", OUTCOME))  # the run has 400 steps
+    Path("run/figures").mkdir()
+    mine = ["report.html", "figures/seeds.png", "figures/mine.png"]
+    for name in mine:
+        Path("run", name).write_text("mine")
+    result, text = cli("report", "run"), Page("run/report.html").text
+    for said in (text, result.stdout):
+        assert "Environment: FrozenLake-v1. Random play scores 0." in said
+    for said in (text, result.stderr):
+        assert "seed 0 has changed since it was scored" in said
+    assert "123" not in text
+    assert "earlier-1" in result.stderr
+    kept = [f"earlier-1/{mine[0]}", f"earlier-1/{mine[1]}", mine[2]]
+    assert [Path("run", name).read_text() for name in kept] == ["mine"] * 3
+    assert cli("report", "run", "--window", 3).exit_code == 0
+    assert not Path("run/earlier-2").exists()
+
+
+def test_random_play_is_a_line_in_the_figure(lake):
+    (group,) = find_groups([lake])
+    runs = [replace(group.runs[0], random_return=value) for value in (2, None, 4)]
+    (axes,) = next(plots.learning_curves([replace(group, runs=runs, colour="red")], 2)).figure.axes
+    assert [list(line.get_ydata()) for line in axes.lines if line.get_ls() == "--"] == [[3, 3]]
+
+
+def test_values_are_in_the_environments_units_and_shaping_is_named(lake):
+    copy(lake, "run", reward_scale=0.01, reward_clip="true")
+    plain, scaled = read_logs(lake), read_logs(Path("run"))
+    for log, column in {"values": "value", "map": "value", "progress": "mean_q"}.items():
+        expected = 100 * getattr(plain, log)[column].dropna().to_numpy()
+        assert expected.any()
+        assert getattr(scaled, log)[column].dropna().to_numpy() == pytest.approx(expected)
+    units = notes.units_of_values(find_groups([Path("run")]))
+    assert "divided by env.reward_scale. The rewards are shaped by env.reward_clip," in units
+    assert "shaped" not in notes.units_of_values(find_groups([lake]))
 
 
 def test_loose_runs_are_sorted_into_recipes_and_a_damaged_one_is_left_out(lake):

@@ -97,10 +97,11 @@ def _compare(first: Environment, second: Environment, most_steps: int) -> Verdic
         alone.append(step)
         if len(alone) >= _FEWEST_STEPS and perf_counter() > deadline:
             break
-    for _ in range(_CONFIRMATIONS if len(alone) == most_steps else 2):
+    for attempt in range(_CONFIRMATIONS if len(alone) == most_steps else 2):
         if not differs_if_disturbed():
             return Verdict()
-        if list(islice(replay(), len(alone))) != alone:
+        # Twice at first, or levels that come in turn could keep step with the test.
+        if any(list(islice(replay(), len(alone))) != alone for _ in range(1 if attempt else 2)):
             return Verdict(is_known=False)
     return Verdict(_SHARED)
 

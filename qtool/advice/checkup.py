@@ -15,13 +15,14 @@ from qtool.advice.probe import Probe, probe
 from qtool.backend import choose_backend, prepare_for_keras
 from qtool.errors import QtoolWarning, suggest
 from qtool.experience.spaces import outside_the_bounds
+from qtool.memory import memory_limit
 from qtool.plugin.references import names_a_file
 from qtool.recipe.kinds import SLOTS
 from qtool.recipe.recipe import Recipe
 from qtool.recipe.tables import info_objective
 from qtool.training.callbacks.limits import NO_UPDATES, unfinished_schedules
 from qtool.training.launch import build_loop, make_callbacks
-from qtool.training.preflight import ReplayTooLarge, memory_limit, preflight, with_a_single_instance
+from qtool.training.preflight import ReplayTooLarge, preflight, with_a_single_instance
 from qtool.training.timing import updates_by
 from qtool.training.trainer import discounted_returns
 

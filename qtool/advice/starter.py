@@ -9,10 +9,11 @@ from typing import Any
 
 from qtool.advice import checkup
 from qtool.advice.probe import Probe
+from qtool.memory import memory_limit
 from qtool.recipe.inline import inline_toml
 from qtool.recipe.recipe import Choice
 from qtool.recipe.tables import EnvTable
-from qtool.training.preflight import memory_limit, text_left_out
+from qtool.training.preflight import text_left_out
 
 Line = tuple[str, Any, str]
 """A key, its value, and why."""
@@ -21,6 +22,8 @@ _COMMENT_COLUMN = 28
 _LARGEST_TABLE = 1000
 _ENVIRONMENTS = 8
 _LONG_EPISODE = 10_000
+_ATARI_ID = re.compile(r"(?:ale_py:)?(?:ALE/)?(\w+?)(?:NoFrameskip|Deterministic)?-v\d")
+_ATARI_ROW = (160, 3)
 
 
 def starter_recipe(env: dict[str, Any], found: Probe) -> str:
@@ -78,13 +81,11 @@ def starter_notes(choice: Choice[EnvTable], found: Probe) -> Iterator[str]:
         yield f"The recipe uses a single instance of the environment, as {fault}."
     for key, value in found.suggested_options.items():
         yield f"The recipe has env.{key} = {inline_toml(value)}. That is a guess, so check it."
-    if game := re.fullmatch(
-        r"(?:ale_py:)?(?:ALE/(\w+)|(\w+?)(?:NoFrameskip|Deterministic))-v\d",
-        getattr(choice.options, "id", ""),
-    ):
+    game = _ATARI_ID.fullmatch(getattr(choice.options, "id", ""))
+    if game and found.spaces.leaves[0].shape[1:] == _ATARI_ROW:
         yield (
             "This recipe learns from the game's raw frames. For the usual preprocessing and "
-            f"settings, run instead: qtool train atari-nature --set env.id={game[1] or game[2]}"
+            f"settings, run instead: qtool train atari-nature --set env.id={game[1]}"
         )
 
 
@@ -134,7 +135,7 @@ def _guessed_limit(found: Probe) -> int:
     # Where rewards come along the way, the better the policy, the longer its episodes may be.
     steps = zip(found.rewards, found.terminal, strict=True)
     pays_to_go_on = any(reward > 0 and not is_terminal for reward, is_terminal in steps)
-    return max(limit, _LONG_EPISODE) if found.returns and pays_to_go_on else limit
+    return (max if found.returns and pays_to_go_on else min)(limit, _LONG_EPISODE)
 
 
 def _network(found: Probe, *, is_table: bool, has_images: bool) -> list[Line]:

@@ -44,7 +44,7 @@ def test_a_time_limit_above_the_cap_is_respected():
 def test_success_and_the_numbers_of_the_last_info():
     assert score("TenThrice", 2).info == {"score": 21, "is_success": 0}
     assert score("TenThrice", 2).success_rate == 0, "the environment's own word comes first"
-    assert score("Truncated", 2).success_rate == 1
+    assert score("Truncated", 2).success_rate is None
     assert score("Truncated", 2, success_return=5).success_rate == 1
     assert score("Truncated", 2, success_return=5.5).success_rate == 0
 

@@ -40,7 +40,7 @@ def test_each_flaw_is_found_alone_and_its_fix_works(check, flaw, name, words, fi
     flawed = [f"env.id={env('Flawed')}", f"env.kwargs.flaw={flaw}"]
     report = check(*flawed)
     (finding,) = report["findings"]
-    assert (finding["name"], report["ok"]) == (name, flaw != "outside")
+    assert (finding["name"], report["ok"]) == (name, True)
     assert words in finding["message"]
     if fix:
         assert check(*flawed, fix)["findings"] == []

@@ -12,7 +12,7 @@ from tests.helpers import ENVS
     ("env_id", "expected"),
     [
         ("CartPole-v1", {"network.kind": "mlp", "eval.stop_at": 475}),
-        ("CliffWalking-v1", {"network.kind": "linear", "env.max_episode_steps": 1000}),
+        ("CliffWalking-v1", {"network.kind": "linear", "env.max_episode_steps": 10_000}),
         ("mine.py:FarFromZero", {"network.normalize_inputs": True}),
         ("mine.py:Loud", {"env.reward_scale": 0.001, "env.id": "../mine.py:Loud"}),
         ("mine.py:picture", {"train.updates": 4}),

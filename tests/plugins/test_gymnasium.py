@@ -1,5 +1,6 @@
 import sys
 
+import gymnasium
 import numpy as np
 import pytest
 
@@ -36,6 +37,7 @@ def test_an_environment_that_cannot_be_made(table, words):
 
 def test_a_missing_package_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "ale_py", None)
+    monkeypatch.delitem(gymnasium.registry, "ALE/Pong-v5", raising=False)
     with pytest.raises(InputError, match="pip install ale-py"):
         make(id="ALE/Pong-v5")
 

@@ -2,11 +2,12 @@
 
 import difflib
 import importlib
-import importlib.util
 import re
 import sys
 from collections.abc import Iterator
+from importlib.machinery import PathFinder
 from importlib.metadata import distributions, packages_distributions
+from importlib.util import find_spec as find_module
 from pathlib import Path
 
 import gymnasium
@@ -24,6 +25,8 @@ _WELL_KNOWN = {
 """By a pattern of ids: the module that registers them, and its name for pip."""
 _BUILT_IN = ("gymnasium.envs.", "ale_py.", "minatar.")
 _REGISTERS = re.compile(rb"register\w*\(")
+_RUNS = re.compile(r"\b(tests?|examples?|scripts?|__main__|test_\w+)\b")
+"""Names of modules that do something when they are imported."""
 _MOST_BYTES = 2**20
 
 
@@ -81,21 +84,18 @@ def _modules_that_may_register(env_id: str) -> Iterator[str]:
             require_packages(f"`{env_id}`", {module: package})
             yield module
             return
-    packages = _packages_for_gym()
-    for package, place in packages.items():
-        for file in _files_that_register(env_id, [place, *place.rglob("*.py")]):
+    places, for_gym = _installed_modules()
+    for package, place in places.items():
+        files = [place, place / "__init__.py", *(place.rglob("*.py") if package in for_gym else ())]
+        for file in _files_that_register(env_id, files):
             yield package  # most register all their ids when they are imported
             parts = file.relative_to(place.parent).with_suffix("").parts
             if len(parts) > 1 and parts[-1].isidentifier() and not _RUNS.search(" ".join(parts)):
                 yield ".".join(parts).removesuffix(".__init__")
     first_word = _letters(re.split(r"[-/]", env_id)[0])
-    yield from (package for package in packages if _letters(package) == first_word != "")
+    yield from (package for package in sorted(for_gym) if _letters(package) == first_word != "")
     if re.fullmatch(r"[A-Z]\w+(-ram)?-v[04]", env_id) and _is_an_atari_game(first_word):
         yield "ale_py"
-
-
-_RUNS = re.compile(r"\b(tests?|examples?|scripts?|__main__|test_\w+)\b")
-"""Names of modules that do something when they are imported."""
 
 
 def _letters(name: str) -> str:
@@ -108,22 +108,27 @@ def _is_an_atari_game(letters: str) -> bool:
     return place is not None and any(_letters(r.stem) == letters for r in place.glob("roms/*.bin"))
 
 
-def _packages_for_gym() -> dict[str, Path]:
-    """Return the top-level modules of the installed packages that build on Gymnasium or Gym."""
-    names = {
+def _installed_modules() -> tuple[dict[str, Path], set[str]]:
+    """Return the places of all top-level modules, and the names of those built on Gym(nasium)."""
+    users = {
         distribution.name
         for distribution in distributions()
         if "gym" in (distribution.name or "").lower()
         or any(re.match(r"(?i)gym(nasium)?\b", need) for need in distribution.requires or ())
-    } - {"gym", "gymnasium", "qtool"}
-    modules = sorted(m for m, owners in packages_distributions().items() if names & set(owners))
-    places = {m: _place_of(m) for m in modules if m.isidentifier() and not _RUNS.fullmatch(m)}
-    return {module: place for module, place in places.items() if place}
+    }
+    owners = {
+        module: set(names)
+        for module, names in sorted(packages_distributions().items())
+        if module.isidentifier()
+        and not (_RUNS.fullmatch(module) or {"gym", "gymnasium", "qtool"} & set(names))
+    }
+    places = {module: place for module in owners if (place := _place_of(module))}
+    return places, {module for module in places if owners[module] & users}
 
 
 def _place_of(module: str) -> Path | None:
     """Return a top-level package's folder, or a module's file, without importing it."""
-    spec = importlib.util.find_spec(module)
+    spec = PathFinder.find_spec(module) if module in sys.modules else find_module(module)
     place = spec and next(iter(spec.submodule_search_locations or ()), spec.origin)
     return Path(place) if place else None
 
@@ -146,7 +151,7 @@ def _advice(env_id: str) -> str:
     stem = re.sub(r"-v\d+$", "", env_id).lower()
     versions = [spec for spec in registry.values() if spec.name.lower() == stem]
     newest = max(versions, key=lambda spec: (not spec.namespace, spec.version or 0), default=None)
-    near = [newest.id] if newest else difflib.get_close_matches(env_id[:100], registry, n=1)
+    near = [newest.id] if newest else difflib.get_close_matches(env_id[:100], registry, 1, 0.7)
     by_module = f"If a package registers it, install that, and write `MODULE:{env_id}`."
     if near:
         return f"Did you mean `{near[0]}`?" + f" {by_module}" * (not newest)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import replace
 from functools import wraps
+from pathlib import Path
 from typing import Any
 
 import gymnasium
@@ -45,7 +46,9 @@ def make(options: GymnasiumOptions, render_mode: str | None) -> Any:
         else:
             if place:
                 import_reference(f"{place}:__name__")  # importing it registers its environments
-            env = _from_registry(find_spec(name), options.kwargs, limit, render_mode)
+            env = _from_registry(
+                _in_its_own_file(find_spec(name), place), options.kwargs, limit, render_mode
+            )
             if name.startswith("MinAtar/"):
                 env = _MinAtarAdapter(env)
         for wrapper in options.wrappers:
@@ -135,6 +138,13 @@ def _create(factory: Any, kwargs: dict[str, Any], render_mode: str | None) -> An
             f"instance of one, but gives {type(env).__name__}."
         )
     return _OldApiAdapter(env, render_mode)
+
+
+def _in_its_own_file(spec: EnvSpec, file: str) -> EnvSpec:
+    """Keep a file that registers its own class from being imported again, under its own name."""
+    module, _, name = str(spec.entry_point).partition(":")
+    is_own = file.endswith(".py") and Path(file).stem == module
+    return replace(spec, entry_point=import_reference(f"{file}:{name}")) if is_own else spec
 
 
 def _from_registry(

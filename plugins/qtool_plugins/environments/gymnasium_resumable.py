@@ -15,6 +15,10 @@ from qtool_plugins.environments.gymnasium_masks import MaskReader
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _MISSING = object()
+_SEVERAL_REWARDS = (
+    " To learn from several rewards, add them up in a wrapper, such as "
+    "TransformReward(env, numpy.sum)."
+)
 _TRUNCATED = (
     " This step was truncated, so the value of its observation is needed. If the task itself is "
     "over there, return terminated=True instead, and the observation may be anything."
@@ -87,6 +91,8 @@ class ResumableEnv:
             raise RunError(
                 "The environment's `step` must give one number as the reward and two booleans "
                 f"after it, but gave {repr(result[1:4])[:200]}."
+                + _SEVERAL_REWARDS
+                * (isinstance(reward, np.ndarray) and reward.size > 1)
             ) from error
         self._total_reward += reward
         if terminated:

@@ -23,7 +23,7 @@ DEFAULT_RUN_STEPS = 100_000
 PERCENT = r"(\d{1,6}(?:\.\d+)?) ?%"
 KEEP_THE_TYPE = ("_read_booleans", "_refuse_boolean")
 """The "before" validators that accept no short form, so the schema keeps the field's type."""
-TIGHTEST: dict[str, Callable[[Any, Any], Any]] = {
+TIGHTEST: dict[str, Callable[..., Any]] = {
     "gt": max,
     "ge": max,
     "min_length": max,

@@ -45,6 +45,9 @@ class Learner:
         self.metric_totals: dict[str, float] = {}
         """Each metric, summed over all updates so far."""
         self._q_model, self._noise, self._centerings = models.q, models.noise, models.centerings
+        self._scaler = models.value_scaler
+        self.value_scale = self._read_the_value_scale()
+        """What `q` multiplies the outputs that the loss trains by."""
         self._update = update = Update(models, agent, optimizer, rules)
         self._driver = driver_class()(update, with_lookups(models.acting))
         self._learn: Callable[[list[Tensor]], Array] | None = None
@@ -86,6 +89,15 @@ class Learner:
                 centering.layer.moving_mean.assign(centering.mean_frame(ring))
                 self._read_variables()
 
+    def set_value_scale(self, scale: float) -> None:
+        self._driver.write_variables()
+        variance = self._scaler.moving_variance
+        variance.assign(np.full(variance.shape, scale**-2, np.float32))
+        self._read_variables()
+
+    def _read_the_value_scale(self) -> float:
+        return float(self._scaler.moving_variance.numpy()[0]) ** -0.5 if self._scaler else 1.0
+
     def keep_frames_on_device(self, ring: Ring) -> None:
         """Keep a copy of the replay buffer's frames on the GPU, where that makes updates faster."""
         if self._may_convolve:
@@ -123,7 +135,7 @@ class Learner:
             raise _diverged(f"The loss is {totals[0]}")
         earlier = self.metric_totals  # replaced whole, as another thread may be reading it
         self.metric_totals = {
-            name: earlier.get(name, 0.0) + total
+            name: earlier.get(name, 0.0) + total * (self.value_scale if name == "mean_q" else 1)
             for name, total in zip(self._update.metric_names, totals, strict=True)
         }
         return reports[:updates, :batch_size]
@@ -155,6 +167,7 @@ class Learner:
     def _read_variables(self) -> None:
         self._driver.read_variables()
         self._snapshot[:] = self._snapshot_values()
+        self.value_scale = self._read_the_value_scale()
 
     def _snapshot_values(self) -> Array:
         return flatten([_zeros(0), *(variable.numpy() for variable in self._in_snapshot)], np)

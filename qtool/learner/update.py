@@ -7,8 +7,9 @@ from typing import Any
 import keras
 from keras import ops
 
+from qtool.learner.encoder import Inputs
 from qtool.learner.lookup import with_lookups
-from qtool.learner.model import Inputs, Models, with_noise
+from qtool.learner.model import Models, with_noise
 from qtool.learner.packing import FlatParams
 from qtool.plugin import Agent, Batch, Observations, Tensor
 
@@ -65,6 +66,7 @@ class Update:
         # The target network is the same layers with other weights and moving statistics. It shares
         # their seeds, and the statistics of the observations, so that both see the same inputs.
         statistics = [n.layer for n in models.normalisers] + [c.layer for c in models.centerings]
+        statistics += [models.value_scaler] if models.value_scaler else []
         shared = {id(v) for layer in statistics for v in layer.weights}
         copied = [v for v in self._model.weights if id(v) not in shared]
         self.target = WeightCopy(copied if rules.target_sync_updates else (), flat)

@@ -1,8 +1,9 @@
 """The keys that qtool itself declares in each table. All other keys are a plugin's options."""
 
 import re
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
+import numpy as np
 from pydantic import Field, NonNegativeFloat, ValidationInfo, field_validator, model_validator
 
 from qtool.backend import Backend
@@ -12,6 +13,7 @@ from qtool.plugin.options import DEFAULT_RUN_STEPS
 MAX_SEED = 2**63 - 1
 ENV_ALIASES = {"num_envs": "count", "frame_stack": "history"}
 """Other spellings of keys of [env], each with its canonical key."""
+_Code = Annotated[float, Field(ge=-1e30, le=1e30)]
 
 
 def info_objective(text: str) -> tuple[str, int] | None:
@@ -78,6 +80,16 @@ class NetworkTable(Options):
     A bound beyond ±10⁶ counts as infinite."""
     normalize_inputs: bool = False
     """Standardise observations, except images, by their running mean and variance."""
+    normalize_epsilon: float = Field(default=1e-8, ge=1e-30, le=1e30)
+    """What `normalize_inputs` adds to the variance. Inputs that vary by less than its square root
+    stay faint."""
+    codes: dict[str, Annotated[list[_Code], Field(min_length=2, max_length=64)]] = Field(default={})
+    """Read the numbers of an observation as categories, as on a board: { observation = [0, 1, 2] }.
+    The key is the name of a part of the observation, and the first code is the background. A
+    number that is not listed counts as a mix of the two codes around it."""
+    normalize_values: bool = False
+    """Learn Q-values divided by the spread of recent returns, so that the rewards' units do not
+    matter. The agent's options are then in those units, and its Q-values in the rewards'."""
     convolve: bool = True
     """Pass images through the network's convolutions. false: treat them as flat vectors."""
     center_pictures: bool = False
@@ -86,6 +98,14 @@ class NetworkTable(Options):
     """Multiply images by this after any centering, to strengthen small moving objects."""
     mixed_precision: bool = False
     """Compute the hidden layers in bfloat16, for a GPU. Weights and Q-values stay float32."""
+
+    @field_validator("codes")
+    @classmethod
+    def _check_codes(cls, codes: dict[str, list[float]]) -> dict[str, list[float]]:
+        for name, values in codes.items():
+            if np.diff(np.sort(np.array(values, np.float32))).min() < 1e-30:
+                raise ValueError(f"has a code twice for `{name}`. List each code once")
+        return codes
 
 
 class ReplayTable(Options):
@@ -238,6 +258,12 @@ class EvalTable(Options):
     """The probability of a random action in an evaluation. `qtool eval` has its own --epsilon."""
     stop_at: float | None = None
     """Stop once an evaluation reaches this mean return and a second one confirms it."""
+    patience_steps: StepCount | None = None
+    """Stop once the evaluations have not improved for this many steps, nor in the second half of
+    the run. While they are no better than random play, wait eight times as long."""
+    time_share: float | None = Field(default=None, gt=0, lt=1)
+    """Skip and shorten evaluations so that they take at most about this share of the time. Which
+    steps are evaluated then depends on the machine's speed."""
     best_by: str | None = None
     """The measure that chooses best.keras. Left out, or "return": the mean return. "info.NAME": the
     mean of `info["NAME"]` at the ends of the episodes. "min:info.NAME": the same, lowest first."""
@@ -260,7 +286,7 @@ class EvalTable(Options):
             )
         return text
 
-    @field_validator("stop_at", "final_episodes")
+    @field_validator("stop_at", "final_episodes", "patience_steps")
     @classmethod
     def _off_without_evaluation(cls, value: float | None, info: ValidationInfo) -> float | None:
         # `every_steps = 0` also turns these off, as a recipe may have inherited them.

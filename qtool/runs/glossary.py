@@ -46,6 +46,7 @@ CORE = {
     ),
     "loss": Metric(help="The mean weighted loss since the last row.", is_headline=True),
     "learning_rate": Metric(help="The optimizer's current learning rate."),
+    "value_scale": Metric(help="What `network.normalize_values` divides the rewards by."),
     "skipped_updates": Metric(help="Gradient updates skipped so far to keep up with real time."),
     "solved_at_step": Metric(help="The step that first met `train.solved_at` or `eval.stop_at`."),
     "solved_at_episode": Metric(
@@ -61,7 +62,7 @@ CORE = {
 SUCCESS = ("success_rate", "successes", "failures", "sampled_successes", "sampled_failures")
 """The metrics that are shown only where success is defined."""
 
-RESERVED = CORE.keys() - {"loss", "learning_rate", "skipped_updates"}
+RESERVED = CORE.keys() - {"loss", "learning_rate", "value_scale", "skipped_updates"}
 """The metrics that come from neither the loop nor the learner, and that no plugin may replace."""
 
 

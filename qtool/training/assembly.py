@@ -74,6 +74,7 @@ def assemble(
             spaces.leaves, recipe.train.random_shift, seeds.generator(recipe.seed, "shift")
         ),
         progress=progress,
+        normalizes_values=recipe.network.core.normalize_values,
     )
     policy = _training_policy(exploration, setup, progress)
     actor = Actor(spaces, learner.exploring_q, policy, count=setup.count, history=setup.history)

@@ -17,7 +17,7 @@ from qtool.acting.evaluation import Evaluator
 from qtool.acting.independence import needs_the_test, one_instance, try_a_second_instance
 from qtool.acting.rollout import random_rollout
 from qtool.backend import choose_backend, prepare_for_keras
-from qtool.errors import InputError, QtoolError, warn
+from qtool.errors import InputError, QtoolError, suggest, warn
 from qtool.extras import require_packages
 from qtool.memory import memory_limit
 from qtool.plugin import Environment, Setup, Spaces
@@ -240,6 +240,10 @@ def network_misfits(recipe: Recipe, spaces: Spaces) -> Iterator[str]:
                 f"network.center_pictures and network.picture_gain are for images, {lack}. "
                 "Set them to false and 1."
             )
+    numeric = [leaf.name for leaf in spaces.leaves if not leaf.categorical]
+    for name in (name for name in core.codes if name not in numeric):
+        fix = suggest(name, numeric) if numeric else "Its categories need no codes."
+        yield f"network.codes names `{name}`, which is no array of numbers in the observation. {fix}"
     yield from kind.plugin.misfits(recipe.network.options, spaces)
 
 

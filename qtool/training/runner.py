@@ -56,7 +56,7 @@ class Runner:
         if self.mode == "background":
             self.submit(self._catch_up, steps, self._scheduled(), perf_counter())
             return
-        self._trainer.replay.add(steps)
+        self._trainer.store(steps)
         self._lap("replay")
         if self.mode == "inline" and (due := self._updates_due(self._scheduled())) > 0:
             self._trainer.learn(due, self._lap)
@@ -98,7 +98,7 @@ class Runner:
 
     def _catch_up(self, steps: Steps, scheduled: int, submitted_at: float) -> None:
         is_late = perf_counter() - submitted_at > MAX_DELAY_SECONDS
-        self._trainer.replay.add(steps)
+        self._trainer.store(steps)
         due = self._updates_due(scheduled)
         if due > 0 and is_late:
             self._trainer.skipped_updates += due

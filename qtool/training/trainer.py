@@ -8,17 +8,19 @@ import numpy as np
 
 from qtool.errors import warn
 from qtool.experience.spaces import outside_the_bounds
-from qtool.plugin import Agent, Array, Network, Plan, Progress, Replay, Schedule, State
+from qtool.plugin import Agent, Array, Network, Plan, Progress, Replay, Ring, Schedule, State, Steps
 from qtool.plugin.base import Part
 from qtool.seeds import get_generators, set_generators
 from qtool.training.timing import chunks
-from qtool.training.transforms import RandomShift
+from qtool.training.transforms import RandomShift, divided
 
 if TYPE_CHECKING:
     from qtool.learner.learner import Learner
 
 _STEPS_CHECKED, _FEWEST_STEPS_PER_ENVIRONMENT = 8192, 256
 _BYTES_CHECKED = 2**22
+_UPDATES_PER_SCALE, _SCALE_SLACK, _LARGEST_SCALED_RETURN = 2000, 2, 5
+_LARGEST_SCALE = 1e18  # its square must fit in float32
 
 
 @dataclass(kw_only=True)
@@ -33,22 +35,32 @@ class Trainer:
     learning_rate: Schedule
     shift: RandomShift
     progress: Progress
+    normalizes_values: bool = False
     skipped_updates: int = 0
     _next_check_step: float = 0
     _has_doubted: bool = False
     _has_seen_an_outlier: bool = False
+
+    def store(self, steps: Steps) -> None:
+        self.replay.add(steps)
+        if self.normalizes_values and self.progress.updates:
+            scale, largest = self.learner.value_scale, np.abs(steps.learning_rewards).max()
+            if largest > (0 if scale == 1 else _LARGEST_SCALED_RETURN * _SCALE_SLACK * scale):
+                self._fit_the_value_scale()
 
     def learn(self, updates: int, lap: Callable[[str], None] = lambda phase: None) -> None:
         """Make this many gradient updates, up to K of them in each compiled call."""
         learner, progress = self.learner, self.progress
         if not progress.updates:
             learner.center_images_on(self.replay.ring)
+        if self.normalizes_values and -progress.updates % _UPDATES_PER_SCALE < updates:
+            self._fit_the_value_scale()
         if progress.steps >= self._next_check_step:
             self._check_recent_steps()
         rate = self.learning_rate.at(progress)
         sizes = chunks(updates, learner.fused_updates)
         for ids, batch in self.replay.batches(sizes, learner.q, progress):
-            batch = self.shift.apply(batch)
+            batch = divided(self.shift.apply(batch), learner.value_scale)
             lap("replay")
             phase = "learning" if learner.is_compiled else "compiling"
             errors = learner.update(batch, rate)
@@ -56,15 +68,27 @@ class Trainer:
             lap(phase)
             self.replay.feedback(ids, errors)
 
+    def _returns_from(self, slots: Array) -> tuple[Array, Array]:
+        ring = self.replay.ring
+        steps = ring.rewards[slots], ring.terminal[slots], ring.continues(slots)
+        return discounted_returns(*steps, self.plan.gamma)
+
+    def _fit_the_value_scale(self) -> None:
+        """Follow the spread of recent returns. Only large changes count, as each upsets Q."""
+        ring, scale = self.replay.ring, self.learner.value_scale
+        returns, _ = self._returns_from(recent_slots(ring))
+        spread = spread_of(returns, largest_reward=float(np.abs(ring.rewards).max()))
+        if spread and (scale == 1 or not 1 / _SCALE_SLACK <= spread / scale <= _SCALE_SLACK):
+            # A scale of exactly 1 stands for none yet.
+            self.learner.set_value_scale(spread * 1.001 if abs(spread - 1) < 1e-6 else spread)
+
     def _check_recent_steps(self) -> None:
         """Warn of observations outside their bounds, and of returns that do not suit the agent."""
         # Again each time that the run has doubled, since better play brings other returns.
         self._next_check_step, ring = 2 * self.progress.steps, self.replay.ring
-        span = max(_STEPS_CHECKED // ring.count, _FEWEST_STEPS_PER_ENVIRONMENT) * ring.count
-        slots = ring.between(np.maximum(ring.cursors - span, ring.oldest), ring.cursors)
-        slots = slots[ring.is_step[slots]]
-        steps = ring.rewards[slots], ring.terminal[slots], ring.continues(slots)
-        returns = discounted_returns(*steps, self.plan.gamma)
+        slots = recent_slots(ring)
+        known, discounts = self._returns_from(slots)
+        returns = known / self.learner.value_scale, discounts
         for message in () if self._has_doubted else self.agent.doubts(self.agent.options, *returns):
             self._has_doubted = True
             warn(message)
@@ -81,6 +105,8 @@ class Trainer:
         for plugin in self._plugins().values():
             metrics |= plugin.metrics(self.progress)
         metrics["learning_rate"] = self.learning_rate.at(self.progress)
+        if self.normalizes_values:
+            metrics["value_scale"] = self.learner.value_scale
         if self.skipped_updates:
             metrics["skipped_updates"] = self.skipped_updates
         return metrics
@@ -107,6 +133,23 @@ class Trainer:
     def _generators(self) -> dict[str, np.random.Generator]:
         own = {"shift": self.shift.rng, "noise": self.learner.rng}
         return own | {name: plugin.setup.rng for name, plugin in self._plugins().items()}
+
+
+def recent_slots(ring: Ring) -> Array:
+    """Return the slots of some thousands of the latest steps, each environment's in time order."""
+    span = max(_STEPS_CHECKED // ring.count, _FEWEST_STEPS_PER_ENVIRONMENT) * ring.count
+    slots = ring.between(np.maximum(ring.cursors - span, ring.oldest), ring.cursors)
+    return slots[ring.is_step[slots]]
+
+
+def spread_of(returns: Array, largest_reward: float = 0) -> float:
+    """Return the unit for `network.normalize_values`, or 0 if there has been no reward.
+
+    It is the returns' standard deviation, unless a rare reward would then be too large (SimbaV2).
+    """
+    largest = max(float(np.abs(returns).max(initial=0)), largest_reward)
+    spread = max(float(returns.std()), largest / _LARGEST_SCALED_RETURN) if largest else 0.0
+    return spread and min(max(spread, 1 / _LARGEST_SCALE), _LARGEST_SCALE)
 
 
 def discounted_returns(

@@ -33,6 +33,14 @@ def reward_transforms(env: Choice[EnvTable], actions: int) -> list[RewardTransfo
     return transforms
 
 
+def divided(batch: Batch, scale: float) -> Batch:
+    """Divide the batch's rewards or targets by the scale of the values."""
+    if scale == 1:
+        return batch
+    rewards, targets = (None if a is None else a / scale for a in (batch.rewards, batch.targets))
+    return replace(batch, rewards=rewards, targets=targets)
+
+
 class RandomShift:
     """Shifts each sample's images at random. All its frames shift alike, which keeps velocities."""
 

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from qtool.learner.encoder import encode, make_inputs
 from qtool.learner.forward import Untranslatable, translate
-from qtool.learner.model import build_models, encode, make_inputs
+from qtool.learner.model import build_models
 from qtool.plugin import Setup, Spaces
 from qtool.recipe.tables import NetworkTable
 from qtool_plugins.agents import Dqn

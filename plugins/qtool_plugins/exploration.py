@@ -20,14 +20,18 @@ from qtool.plugin import (
     Setup,
     State,
     StepCount,
+    Steps,
     View,
     as_written,
     greedy_actions,
     hookimpl,
     random_actions,
 )
+from qtool_plugins.state_hash import StateHash
 
 QTOOL_API = 1
+_TABLE_CELLS = 2**20
+_NOVELTY_GAMMA = 0.99
 
 
 class Greedy(EpsilonGreedy):
@@ -137,7 +141,7 @@ class EzGreedy(Linear):
         left[view.first] = 0
         if masks is not None:
             left[~masks[np.arange(rows), actions]] = 0
-        beginning = (left == 0) & (rng.random(rows) < self.epsilon(progress))
+        beginning = (left == 0) & (rng.random(rows) < self._epsilons(view, progress))
         if new := int(np.count_nonzero(beginning)):
             legal = None if masks is None else masks[beginning]
             actions[beginning] = random_actions(rng, new, self.setup.spaces.actions.count, legal)
@@ -150,11 +154,83 @@ class EzGreedy(Linear):
             return actions
         return np.where(holding, actions, greedy_actions(q(view.observations), masks))
 
+    def _epsilons(self, view: View, progress: Progress) -> float | Array:
+        return self.epsilon(progress)
+
     def get_state(self) -> State:
         return {"held": self._held, "steps_left": self._steps_left}
 
     def set_state(self, state: State) -> None:
         self._held[...], self._steps_left[...] = state["held"], state["steps_left"]
+
+
+class NoveltyOptions(EzGreedyOptions):
+    end: Fraction = 0.3
+    """The probability of a random action once the decay is over, before `spread`."""
+    max_hold_steps: Count = 100
+    """The most steps for which a random action is held."""
+    spread: float = Field(default=4.0, ge=0, le=100)
+    """Each episode raises ε to a power drawn from 1 to 1 + spread, so some explore far less."""
+    share: FractionSchedule = as_written(0.1)
+    """The share of the episodes that seek new states, as a number or a schedule."""
+
+
+class Novelty(EzGreedy):
+    """Like `ez_greedy` with another ε in each episode, and some episodes seek rarely seen states.
+
+    Those follow a table of optimistic values for the reward 1 / √(times that the action was taken
+    in the state), and ignore the network. The agent learns only the environment's rewards, so their
+    units do not matter. States are told apart by a hash of the rounded observation.
+    """
+
+    Options = NoveltyOptions
+
+    def __init__(self, options: NoveltyOptions, setup: Setup) -> None:
+        super().__init__(options, setup)
+        actions = setup.spaces.actions.count
+        rows = max(_TABLE_CELLS // actions, 1)
+        self._counts = np.zeros((rows, actions), np.float32)
+        self._values = np.full((rows, actions), 1 / (1 - _NOVELTY_GAMMA), np.float32)
+        self._powers, self._seeks = np.ones(setup.count), np.zeros(setup.count, bool)
+        self._hash = StateHash(setup.spaces.leaves, rows)
+
+    def _epsilons(self, view: View, progress: Progress) -> float | Array:
+        return self.epsilon(progress) ** self._powers[view.copies]
+
+    def act(self, view: View, q: QFunction, progress: Progress) -> Array:
+        actions = super().act(view, q, progress)
+        if (rows := np.flatnonzero(self._seeks[view.copies])).size:
+            seen = view.observations.take(rows)
+            values = self._values[self._hash.rows_of(seen)]
+            ties = 1 + 1e-5 * self.setup.rng.random(values.shape)
+            actions[rows] = greedy_actions(values * ties, seen.masks)
+        return actions
+
+    def observe(self, steps: Steps, progress: Progress) -> None:
+        if (starting := steps.copies[steps.first]).size:
+            power, chance = self.setup.rng.random((2, len(starting)))
+            self._powers[starting] = 1 + self.options.spread * power
+            self._seeks[starting] = chance < self.options.share.at(progress)
+        self._hash.measure(steps.observations)
+        taken = self._hash.rows_of(steps.observations), steps.actions
+        following = self._values[self._hash.rows_of(steps.next_observations)]
+        if (masks := steps.next_observations.masks) is not None:
+            following = following * masks
+        np.add.at(self._counts, taken, 1)
+        future = _NOVELTY_GAMMA * following.max(axis=1) * ~steps.terminal
+        self._values[taken] = self._counts[taken] ** -0.5 + future
+
+    def _own_arrays(self) -> dict[str, Array]:
+        episodes = {"powers": self._powers, "seeks": self._seeks}
+        return {"counts": self._counts, "values": self._values, **episodes, **self._hash.arrays}
+
+    def get_state(self) -> State:
+        return super().get_state() | self._own_arrays()
+
+    def set_state(self, state: State) -> None:
+        super().set_state(state)
+        for name, array in self._own_arrays().items():
+            array[...] = state[name]
 
 
 class Temperature(Schedule):
@@ -202,4 +278,5 @@ def qtool_exploration() -> dict[str, type[Exploration]]:
         "on_success": OnSuccess,
         "boltzmann": Boltzmann,
         "ez_greedy": EzGreedy,
+        "novelty": Novelty,
     }

@@ -29,6 +29,25 @@ _MAX_TOP_WIDTH = 1024
 class UniformOptions(Options):
     n_step: Count = Field(default=1, le=1000)
     """The n of n-step returns: how many rewards are summed before bootstrapping."""
+    no_op_weight: Fraction = 0.0
+    """Move the target of a step that left the observation unchanged by this share of the way to
+    the value of repeating it forever, as a greedy policy would. Use it only where such an action
+    always changes nothing, like a move into a wall. The optimal policy then stays the same."""
+
+
+def _transitions(replay: Replay, slots: Array) -> Batch:
+    ring, gamma, options = replay.ring, replay.setup.gamma, replay.options
+    batch = ring.transitions(slots, gamma=gamma, n_step=options.n_step)
+    if options.no_op_weight and gamma < 1:
+        is_no_op, following = ~ring.terminal.take(slots), ring.shift(slots, 1)
+        for frames in ring.frames.values():
+            is_same = frames.take(slots, 0) == frames.take(following, 0)
+            is_no_op &= is_same.reshape(*slots.shape, -1).all(axis=-1)
+        weights = np.float32(options.no_op_weight) * is_no_op
+        forever = ring.rewards.take(slots) / (1 - gamma)
+        batch.rewards = batch.rewards + weights * (forever - batch.rewards)
+        batch.discounts = batch.discounts * (1 - weights)
+    return batch
 
 
 class Uniform(Replay):
@@ -36,16 +55,15 @@ class Uniform(Replay):
 
     Options = UniformOptions
     supported_features = ("extras",)
-    examples = ({}, {"n_step": 3})
+    examples = ({}, {"n_step": 3}, {"no_op_weight": 0.5})
 
     def batches(
         self, sizes: list[int], q: QFunction, progress: Progress
     ) -> Iterator[tuple[Array, Batch]]:
-        gamma, n_step = self.setup.gamma, self.options.n_step
         for size in sizes:
             slots = self.ring.draw(self.setup.rng, (size, self.setup.batch_size))
             self.count_sampled(slots)
-            yield slots, self.ring.transitions(slots, gamma=gamma, n_step=n_step)
+            yield slots, _transitions(self, slots)
 
 
 class Beta(FractionSchedule):
@@ -95,7 +113,7 @@ class Prioritized(Replay):
         for size in sizes:
             shares = (np.arange(strata) + self.setup.rng.random((size, strata))) / strata
             slots = self._tree.find(shares)
-            batch = self.ring.transitions(slots, gamma=self.setup.gamma, n_step=options.n_step)
+            batch = _transitions(self, slots)
             if options.importance_weights:
                 # N and the total cancel out, and the lowest priority has the largest weight.
                 priorities = self._tree.leaves[slots]

@@ -23,6 +23,7 @@ _ENDINGS = {
     "episodes": "Finished its episodes",
     "max_minutes": "Ran out of time",
     "stop_at": "Reached its goal",
+    "plateau": "Stopped improving",
     "callback": "Stopped by a callback",
     "interrupted": "Interrupted and saved",
     "terminated": "Terminated and saved",

@@ -16,8 +16,8 @@ class Run:
     seconds: float
     """The time from building the network to the last update, compilation included."""
     stop_reason: str
-    """A limit ("steps", "episodes", "max_minutes"), "stop_at", "callback", or a signal
-    ("interrupted", "terminated")."""
+    """A limit ("steps", "episodes", "max_minutes"), "stop_at", "plateau" (by
+    eval.patience_steps), "callback", or a signal ("interrupted", "terminated")."""
     solved_at_step: int | None = None
     solved_at_episode: int | None = None
     learning_stopped_at_step: int | None = None

@@ -17,14 +17,14 @@ from qtool.experience.records import Episode, Evaluation, Progress, Score, State
 from qtool.plugin.callback import Callback
 from qtool.recipe.tables import EvalTable, info_objective
 from qtool.training.callbacks.values import ValueTrace
+from qtool.training.curve import NOISE_MARGIN, Curve, Point
 
 if TYPE_CHECKING:
     from qtool.training.session import Session
 
-NOISE_MARGIN = 2.0
-"""How many standard errors of an evaluation's mean may be due to chance."""
 _SHARE_OF_THE_TIME, _LEAST_SECONDS = 0.1, 2.0
 """How much of `train.max_minutes` one evaluation may take."""
+_FEWEST_EVALUATIONS = 16
 
 
 class Latest(NamedTuple):
@@ -83,7 +83,9 @@ class EvalCallback(Callback):
         self.best = BestPolicy()
         self.latest: Latest | None = None
         self.random_return: float | None = None
+        self.curve = Curve()
         self._final_play_step: int | None = None
+        self._last_seconds = 0.0
         self._objective = info_objective(settings.best_by or "")
         self._has_warned = self._has_shortened = self._is_waiting = False
 
@@ -97,10 +99,19 @@ class EvalCallback(Callback):
                 self._score_the_baseline()
 
     def on_interval(self) -> None:
-        if self.every_steps and self.run.progress.updates:  # a saved state may have it due anyway
+        # A saved state may have it due even without `every_steps`.
+        if self.every_steps and self.run.progress.updates and self._has_the_time():
             self._is_waiting = self._shares_the_environment
             if not self._is_waiting:
                 self._evaluate()
+
+    def _has_the_time(self) -> bool:
+        """Return whether `eval.time_share` has room for an evaluation, and for the last one."""
+        share, stopwatch = self._settings.time_share, self.run.loop.stopwatch
+        if not share:
+            return True
+        coming = 2 * self._last_seconds
+        return stopwatch.seconds["evaluation"] + coming <= share * (stopwatch.elapsed + coming)
 
     def on_episode(self, episode: Episode) -> None:
         if self._is_waiting:
@@ -134,6 +145,7 @@ class EvalCallback(Callback):
             return
         self._objective_values(episodes)  # so that a misspelt eval.best_by is reported at once
         self.random_return = score.mean
+        self.curve.random = Point(0, score.mean, score.standard_error)
         if (goal := self._settings.stop_at) is not None and score.mean >= goal:
             warn(
                 f"Random play scores {score.mean:g}, which already meets eval.stop_at = {goal:g}, "
@@ -163,6 +175,9 @@ class EvalCallback(Callback):
             run.reporter.note_solved(run.progress.episodes)
             run.stop()
             run.ending["stop_reason"] = "stop_at"  # also at the step where a limit was reached
+        self.curve.points.append(Point(run.progress.steps, score.mean, score.standard_error))
+        if (patience := self._settings.patience_steps) and self.curve.has_plateaued(patience):
+            run.end_training("plateau")
         self._announce(score, purpose, is_best=is_best)
         run.logger.log_values(self._trace.points())
 
@@ -193,7 +208,7 @@ class EvalCallback(Callback):
 
         def after_step(_: object) -> None:
             run.stay_responsive()
-            if purpose == "baseline" and perf_counter() - began > 1.5 * seconds:
+            if purpose == "baseline" and perf_counter() - began > 1.5 * self._most_seconds():
                 raise _OutOfTime
 
         try:
@@ -201,10 +216,11 @@ class EvalCallback(Callback):
                 q = run.loop.learner.q
                 score, episodes = self._evaluator.play(q, policy, fresh, after_step, seconds)
         finally:
+            self._last_seconds = perf_counter() - began
             if self._shares_the_environment:
                 restart = seeds.integers(run.recipe.seed, "restart", 1, run.progress.steps)
                 run.loop.environment.reset(restart)
-        if score.episodes < count and not self._has_shortened:
+        if score.episodes < count and not (self._has_shortened or self._settings.time_share):
             self._has_shortened = True
             warn(
                 f"An evaluation of {count:,} episodes would take more than a tenth of "
@@ -213,8 +229,17 @@ class EvalCallback(Callback):
         return score, episodes
 
     def _seconds_allowed(self, purpose: str) -> float:
+        """Return the time after which an evaluation begins no more episodes."""
+        if purpose == "final" or self.run.loop.environment.is_real_time:
+            return math.inf
+        if not (share := self._settings.time_share):
+            return self._most_seconds()
+        own = share * self.run.loop.stopwatch.elapsed / _FEWEST_EVALUATIONS
+        return min(max(own, _LEAST_SECONDS / 2), self._most_seconds())
+
+    def _most_seconds(self) -> float:
         minutes = self.run.recipe.train.max_minutes
-        if not minutes or purpose == "final" or self.run.loop.environment.is_real_time:
+        if not minutes or self.run.loop.environment.is_real_time:
             return math.inf
         return max(60 * minutes * _SHARE_OF_THE_TIME, _LEAST_SECONDS)
 
@@ -233,11 +258,13 @@ class EvalCallback(Callback):
             "latest": self.latest and self.latest._asdict(),
             "random_return": self.random_return,
             "final_play_step": self._final_play_step,
+            "curve": self.curve.get_state(),
         }
 
     def set_state(self, state: State) -> None:
         self.best = BestPolicy(**state["best"])
         self.best.episodes, self.best.cut_off = state.get("best_counts", (None, None))
+        self.curve = Curve.from_state(state.get("curve", {}))
         self._is_waiting = state.get("is_waiting", False)
         self.latest = state["latest"] and Latest(**state["latest"])
         self.random_return, self._final_play_step = state["random_return"], state["final_play_step"]

@@ -99,19 +99,22 @@ class SuccessCriterion:
     """Tells whether "success" means something, from the episodes seen so far.
 
     It does with `env.success_return`, with `info["is_success"]`, or if each is won, lost or drawn.
+    One must have been won, as returns of 0 and −1 alone may be costs.
     """
 
     def __init__(self, success_return: float | None) -> None:
         self._has_threshold = success_return is not None
-        self.is_in_info = self.has_other_returns = False
+        self.is_in_info = self.has_other_returns = self.has_a_win = False
 
     def see(self, episode: Episode) -> None:
         self.is_in_info |= "is_success" in episode.info
         self.has_other_returns |= episode.total_reward not in (-1, 0, 1)
+        self.has_a_win |= episode.total_reward == 1
 
     @property
     def is_defined(self) -> bool:
-        return self._has_threshold or self.is_in_info or not self.has_other_returns
+        is_a_game = self.has_a_win and not self.has_other_returns
+        return self._has_threshold or self.is_in_info or is_a_game
 
     def is_met_by(self, episode: Episode) -> bool:
         """Judge an episode. An environment may mention `is_success` only when it is true."""

@@ -44,7 +44,7 @@ class EnvTable(Options):
     success_return: float | None = None
     """An episode counts as a success if its return is at least this, unless its `info` has
     `is_success`. Left out: a return above 0, but a success rate is then shown only while all
-    returns are 1, 0 or −1."""
+    returns are 1, 0 or −1, and one is 1."""
     reward_scale: float = Field(default=1.0, gt=0)
     """Multiply the rewards by this for learning. Reported returns are not affected."""
     reward_clip: bool | float = False

@@ -107,6 +107,8 @@ class TrainedAgent:
         """Return the frames, [n, ...], and the number of rows of a batch, or 0 if it is none."""
         spaces = self._spaces
         leaves = spaces.leaves
+        if getattr(observation, "shape", ())[:1] == (0,):
+            raise InputError("The batch is empty. Pass at least one observation.")
         try:
             if _is_a_list_of_observations(leaves, observation):
                 frames, rows = spaces.stack(list(map(spaces.read, observation))), len(observation)

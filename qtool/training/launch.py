@@ -88,18 +88,30 @@ def resume(
             recipe = checked.recipe
             loop = build_loop(recipe, checked, console)
             session = Session(recipe, loop, checked.evaluator, folder, console, named)
+            is_newly_masked = bool(saved) and _is_newly_masked(saved, loop)
             if saved:
                 with waiting(console, "Reading the state, and replaying the unfinished episodes"):
                     live = {"loop": loop.get_state(), "trainer": loop.trainer.get_state()}
                     session.set_state(store.fill(saved["session"], live))
                 _apply_changes(session, changes)
             is_scored_anew = any(key.startswith(("eval.env.", "eval.best_by")) for key in changes)
-            chooses_anew = is_scored_anew or not recipe.eval.every_steps
+            chooses_anew = is_scored_anew or is_newly_masked or not recipe.eval.every_steps
             repair.mend(session, was_saved=bool(saved), chooses_anew=chooses_anew)
             with suppress(InputError):  # an experiment resumes without reading recipe.toml
                 if not trust.unsigned(path, risks_of(read_files(folder.recipe))):
                     _sign(folder, recipe)
             return _run(session)
+
+
+def _is_newly_masked(saved: Mapping[str, Any], loop: Loop) -> bool:
+    """Warn if the run began with a version that did not find its environment's action mask."""
+    ring = saved["session"]["trainer"]["replay"].get("ring")
+    if is_new := bool(ring and loop.setup.masked and "masks" not in ring):
+        warn(
+            "The run has so far ignored the environment's action mask, and uses it from now on. So "
+            "its open episodes may begin anew, and so does the choice of best.keras."
+        )
+    return is_new
 
 
 def build_loop(recipe: Recipe, checked: Checked, console: Console | None) -> Loop:

@@ -243,7 +243,7 @@ def network_misfits(recipe: Recipe, spaces: Spaces) -> Iterator[str]:
     numeric = [leaf.name for leaf in spaces.leaves if not leaf.categorical]
     for name in (name for name in core.codes if name not in numeric):
         fix = suggest(name, numeric) if numeric else "Its categories need no codes."
-        yield f"network.codes names `{name}`, which is no array of numbers in the observation. {fix}"
+        yield f"network.codes names `{name}`, but the observation has no such numbers. {fix}"
     yield from kind.plugin.misfits(recipe.network.options, spaces)
 
 

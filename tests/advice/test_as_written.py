@@ -114,15 +114,16 @@ def test_a_faint_image_is_warned_of_and_init_strengthens_it(cli):
     [
         ({"id": "CartPole-v1"}, False),
         ({"id": "CartPole-v1", "success_return": 15}, True),
-        ({"id": "FrozenLake-v1"}, True),
+        ({"id": "Blackjack-v1"}, True),
+        ({"id": "FrozenLake-v1", "kwargs": {"reward_schedule": [0, -1, 0]}}, False),
         ({"id": env("TenThrice")}, True),
     ],
 )
 def test_a_success_rate_is_shown_only_where_it_is_defined(cli, table, is_defined):
-    folder = qtool.train(QUICK, overrides={"env": table}, quiet=True).run_dir
+    folder = qtool.train(QUICK, overrides={"env": table, "eval.episodes": 30}, quiet=True).run_dir
     cells = [rows(folder / f"{log}.csv")[-1]["success_rate"] for log in ("progress", "evaluations")]
     assert list(map(bool, cells)) == [is_defined] * 2
-    assert ("success" in cli("eval", folder, "--trust", "--episodes", 2).stdout) == is_defined
+    assert ("success" in cli("eval", folder, "--trust", "--episodes", 30).stdout) == is_defined
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ NO_UPDATES = (
     "Make it longer, or lower train.warmup_steps or train.every_steps."
 )
 _AT_ONCE = 1e-9  # seconds; 0 would mean never
-_SECONDS_TO_A_FORECAST = 60
+_SECONDS_TO_A_FORECAST = 10, 60
 _NEARLY_DONE = 0.9
 
 
@@ -42,8 +42,9 @@ class Limits(Callback):
             self.run.end_training(limit)
         if train.max_minutes:
             elapsed, allowed = loop.stopwatch.elapsed, 60 * train.max_minutes
-            self.every_seconds = min(max(allowed - elapsed, _AT_ONCE), _SECONDS_TO_A_FORECAST)
-            if limit == "max_minutes" or elapsed >= max(allowed / 10, _SECONDS_TO_A_FORECAST):
+            wait = min(max(allowed / 4, _SECONDS_TO_A_FORECAST[0]), _SECONDS_TO_A_FORECAST[1])
+            self.every_seconds = min(max(allowed - elapsed, _AT_ONCE), wait)
+            if limit == "max_minutes" or elapsed >= max(allowed / 10, wait):
                 self._check_the_schedules(max(allowed / elapsed, 1))
 
     def _check_the_schedules(self, factor: float) -> None:
@@ -65,6 +66,8 @@ def unfinished_schedules(recipe: Recipe, steps: int, episodes: int) -> Iterator[
     train = recipe.train
     minutes, planned = train.max_minutes or 0, train.steps or DEFAULT_RUN_STEPS
     if steps >= (train.steps or steps + 1) or episodes >= (train.episodes or episodes + 1):
+        return
+    if recipe.eval.patience_steps:  # its schedules cannot be meant to end with it
         return
     end = Progress(steps=steps, episodes=episodes, seconds=60 * minutes)
     for key, schedule in _schedules(recipe):

@@ -275,6 +275,7 @@ class RecentEpisodes:
 
     def get_state(self) -> State:
         counts = {"episodes": self.count, "best_mean": self._best_mean}
+        counts["has_a_win"] = self.success.has_a_win
         seen = [self.success.is_in_info, self.success.has_other_returns]
         return {"window": self._window, "info": self._info, "success": seen, **counts}
 
@@ -283,6 +284,7 @@ class RecentEpisodes:
         self.count, self._best_mean = state["episodes"], state["best_mean"]
         seen = state.get("success", [False, not np.isin(self._window[0], (-1, 0, 1)).all()])
         self.success.is_in_info, self.success.has_other_returns = seen
+        self.success.has_a_win = state.get("has_a_win", 1 in self._window[0])
 
 
 class RecentMeans:

@@ -1,13 +1,15 @@
 """The public functions: train, resume and load."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from os import PathLike, fspath
 from os.path import expanduser
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
+from qtool.advice.choosing import read_or_choose, reference_to
 from qtool.errors import warn
 from qtool.plugin.callback import Callback
-from qtool.recipe.reader import read_recipe, read_sources
+from qtool.recipe.reader import read_sources
 from qtool.recipe.sources import Source, from_overrides, from_tables
 from qtool.runs.checkpoint import locate
 from qtool.runs.console import Console
@@ -18,8 +20,12 @@ from qtool.runs.trust import unsigned
 from qtool.training import launch
 
 
+class _HasSteps(Protocol):
+    def step(self, action: Any, /) -> Any: ...
+
+
 def train(
-    recipe: str | Path | Mapping[str, Any],
+    recipe: str | Path | Mapping[str, Any] | Callable[..., Any] | _HasSteps,
     *,
     out: str | Path | None = None,
     overrides: Mapping[str, Any] | None = None,
@@ -33,7 +39,9 @@ def train(
 
     Args:
         recipe: a TOML file, the name of a shipped recipe, or its tables as a dict. There, and in
-            `overrides`, a class or a function stands for its "module:name".
+            `overrides`, a class or a function stands for its "module:name". Or an environment,
+            for which qtool chooses a recipe: its id, its class, a function that makes it, or an
+            instance, of which copies are trained on.
         out: the run folder. By default a new one under `runs/`.
         overrides: dotted keys and their values, such as `{"train.steps": 20_000}`.
         seed: replaces the recipe's seed.
@@ -52,10 +60,10 @@ def train(
     if isinstance(recipe, Mapping):
         settings = read_sources("recipe", from_tables(recipe), sources)
     else:
-        settings = read_recipe(recipe, sources)
-    run = launch.train(settings, folder, None if quiet else Console(stderr=True), callbacks)
-    pass_on(run.stop_reason)
-    return run
+        name = fspath(recipe) if isinstance(recipe, str | PathLike) else reference_to(recipe)
+        settings = read_or_choose(name, sources)
+    console = None if quiet else Console(stderr=True)
+    return _finish(launch.train(settings, folder, console, callbacks), console)
 
 
 def resume(
@@ -78,9 +86,8 @@ def resume(
             warn(f"Resuming {folder} will {' and '.join(risks)}.")
 
     recipe = launch.read_run(folder, _sources(overrides, {"backend": backend}), name_the_code)
-    run = launch.resume(recipe, folder, None if quiet else Console(stderr=True), callbacks)
-    pass_on(run.stop_reason)
-    return run
+    console = None if quiet else Console(stderr=True)
+    return _finish(launch.resume(recipe, folder, console, callbacks), console)
 
 
 def load(
@@ -91,6 +98,14 @@ def load(
     If its network has layers from a user's file, that file is imported only with `trust`.
     """
     return TrainedAgent(locate(checkpoint), backend, trust=trust)
+
+
+def _finish(run: Run, console: Console | None) -> Run:
+    if console:
+        for found in run.diagnosis:
+            console.say(("diagnosis: ", "bold yellow"), found.advice(run.run_dir))
+    pass_on(run.stop_reason)
+    return run
 
 
 def _sources(overrides: Mapping[str, Any] | None, arguments: dict[str, Any]) -> list[Source]:

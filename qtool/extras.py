@@ -35,6 +35,21 @@ def pip(*words: str) -> str:
     return shell_line(*(["pip"] if is_ours else [sys.executable, "-m", "pip"]), *words)
 
 
+def command_line(name: str, path: Path, *flags: str) -> str:
+    """Return a qtool command that takes a path, quoted for this system's shell."""
+    place = f".{os.sep}{path}" if str(path)[0] == "-" else str(path)
+    return shell_line(*_program(), *name.split(), place, *flags)
+
+
+def _program() -> list[str]:
+    """Return the words that start qtool. An inactive virtual environment is not on PATH."""
+    started_as, on_path = Path(sys.argv[0]), shutil.which("qtool")
+    if started_as.stem == "qtool":
+        is_on_path = on_path and Path(on_path).resolve().parent == started_as.resolve().parent
+        return ["qtool" if is_on_path else sys.argv[0]]
+    return ["qtool"] if on_path else [sys.executable, "-m", "qtool"]
+
+
 def shell_line(*words: str) -> str:
     return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
 

@@ -11,6 +11,7 @@ from typing import Literal
 import numpy as np
 
 from qtool import seeds
+from qtool.advice.duration import seconds_to_a_limit, steps_per_second
 from qtool.advice.probe import Probe, probe
 from qtool.backend import choose_backend, prepare_for_keras
 from qtool.errors import QtoolWarning, suggest
@@ -19,12 +20,12 @@ from qtool.memory import memory_limit
 from qtool.plugin.references import names_a_file
 from qtool.recipe.kinds import SLOTS
 from qtool.recipe.recipe import Recipe
-from qtool.recipe.tables import info_objective
+from qtool.recipe.tables import NetworkTable, info_objective
 from qtool.training.callbacks.limits import NO_UPDATES, unfinished_schedules
 from qtool.training.launch import build_loop, make_callbacks
 from qtool.training.preflight import ReplayTooLarge, preflight, with_a_single_instance
 from qtool.training.timing import updates_by
-from qtool.training.trainer import discounted_returns
+from qtool.training.trainer import discounted_returns, spread_of
 
 SLOW_STEP_SECONDS = 1e-3
 _LARGE_INPUT = 100
@@ -58,6 +59,10 @@ class Checkup:
     """None in real time, where nothing is played."""
     updates: int | None
     """The number of gradient updates in a run that reaches train.steps."""
+    steps_per_second: float | None
+    """The speed of training, without evaluations. None if it was not timed."""
+    seconds: float | None
+    """The time in which training would reach its first limit, at that speed."""
     replay_bytes: int
     memory_bytes: int
     findings: list[Finding]
@@ -67,10 +72,10 @@ class Checkup:
         return all(finding.level != "error" for finding in self.findings)
 
 
-def check_up(recipe: Recipe) -> Checkup:
+def check_up(recipe: Recipe, *, times_it: bool = False) -> Checkup:
     """Probe the environment, and make the checks that training makes before it starts.
 
-    Keras is imported only to try the user's own plugins, or a checkpoint to start from.
+    Keras is imported only to time training, or to try the user's plugins or `train.init_from`.
     """
     prepare_for_keras(choose_backend(recipe.backend))
     with warnings.catch_warnings(record=True) as caught, ExitStack() as stack:
@@ -80,13 +85,16 @@ def check_up(recipe: Recipe) -> Checkup:
         named = list(_warnings(found, recipe)) if found.rewards else []
         findings = [Finding("warning", name, text) for name, text in named]
         make_callbacks(recipe)
+        rate = None
         tested = replace(recipe, env=recipe.env.with_core(single_instance=False))
         recipe = with_a_single_instance(recipe) if single else tested
         try:
             with preflight(recipe, single=single) as checked:
                 recipe, replay_bytes = checked.recipe, checked.replay_bytes
                 kinds = (getattr(recipe, table).kind.name for table in SLOTS if table != "env")
-                if recipe.train.init_from or any(map(names_a_file, kinds)):
+                if times_it and found.rewards:
+                    rate = steps_per_second(checked, found.seconds_per_step)
+                if not rate and (recipe.train.init_from or any(map(names_a_file, kinds))):
                     build_loop(recipe, checked, None)
         except ReplayTooLarge as error:
             replay_bytes = error.needed_bytes
@@ -110,6 +118,8 @@ def check_up(recipe: Recipe) -> Checkup:
         random_return=fmean(found.returns) if found.returns else None,
         env_steps_per_second=1 / found.seconds_per_step if found.rewards else None,
         updates=updates,
+        steps_per_second=rate,
+        seconds=rate and seconds_to_a_limit(recipe, rate, found.lengths),
         replay_bytes=replay_bytes,
         memory_bytes=memory_limit(),
         findings=findings,
@@ -165,7 +175,8 @@ def _warnings(found: Probe, recipe: Recipe) -> Iterator[tuple[str, str]]:
     rewards = np.array(found.rewards) * env.reward_scale
     if limit := float(env.reward_clip):
         rewards = rewards.clip(-limit, limit)
-    if (scale := fitting_scale(rewards)) != 1:
+    network = recipe.network.core
+    if (scale := fitting_scale(rewards)) != 1 and not network.normalize_values:
         yield (
             "reward_scale",
             f"The rewards that are learned from reach ±{abs(rewards).max():.3g}, and a network "
@@ -173,11 +184,12 @@ def _warnings(found: Probe, recipe: Recipe) -> Iterator[tuple[str, str]]:
         )
     terminal = np.array(found.terminal)
     continues = ~(terminal | found.episode_over)
-    returns = discounted_returns(rewards, terminal, continues, recipe.agent.core.gamma)
-    for doubt in recipe.agent.kind.plugin.doubts(recipe.agent.options, *returns):
+    returns, discounts = discounted_returns(rewards, terminal, continues, recipe.agent.core.gamma)
+    if network.normalize_values:
+        returns = returns / (spread_of(returns) or 1)
+    for doubt in recipe.agent.kind.plugin.doubts(recipe.agent.options, returns, discounts):
         yield "returns", doubt
-    network = recipe.network.core
-    if not network.normalize_inputs and (fault := badly_scaled(found, network.scale_inputs)):
+    if not network.normalize_inputs and (fault := _badly_scaled(found, network)):
         yield (
             "input_scale",
             f"{fault}, and a network learns best from inputs that vary by about 1. "
@@ -185,7 +197,7 @@ def _warnings(found: Probe, recipe: Recipe) -> Iterator[tuple[str, str]]:
         )
     is_flat = not network.convolve and network.normalize_inputs
     for name, contrast in () if is_flat else contrasts(found, network.scale_inputs).items():
-        if gain := fitting_gain(contrast * network.picture_gain):
+        if name not in network.codes and (gain := fitting_gain(contrast * network.picture_gain)):
             yield (
                 "input_scale",
                 f"The image `{name}` varies by {contrast * network.picture_gain:.2g} once it is "
@@ -207,14 +219,14 @@ def fitting_scale(rewards: Iterable[float]) -> float:
     return 10.0 ** -round(math.log10(sizes.max()))
 
 
-def badly_scaled(found: Probe, is_scaled_by_bounds: bool = True) -> str | None:
+def _badly_scaled(found: Probe, network: NetworkTable) -> str | None:
     """Describe the first input that is far too large or varies far too little, if any."""
     for leaf in found.spaces.leaves:
-        if leaf.categorical or leaf.picture_axis is not None:
+        if leaf.categorical or leaf.picture_axis is not None or leaf.name in network.codes:
             continue
         extremes = np.array(found.extremes[leaf.name], float)
         seen, width = np.ptp(extremes, axis=0), np.ptp(leaf.bounds, axis=0)
-        scaled = np.isfinite(width) & is_scaled_by_bounds
+        scaled = np.isfinite(width) & network.scale_inputs
         if (largest := np.abs(extremes)[:, ~scaled].max(initial=0)) > _LARGE_INPUT:
             return f"`{leaf.name}` reaches ±{largest:.3g} unscaled"
         for index in np.flatnonzero(scaled & (seen > 0) & (seen < _LEAST_SHARE_OF_BOUNDS * width)):

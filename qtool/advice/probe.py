@@ -1,6 +1,7 @@
 """Probing an environment with a few seconds of random play."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field, replace
@@ -27,6 +28,7 @@ from qtool.recipe.tables import EnvTable
 
 MOST_STEPS = 3000
 MOST_SECONDS = 4.0
+MOST_CODES = 16
 _MOST_STEPS_TO_AN_END = 25_000
 _SEEDS_REPEATED = (11, 12, 13)
 _STEPS_REPEATED, _STEPS_COMPARED = 30, 300
@@ -50,6 +52,13 @@ class Probe:
     seconds_per_step: float = 0.0
     extremes: dict[str, tuple[Array, Array]] = field(default_factory=dict)
     """The lowest and the highest value of each element of each leaf, flat."""
+    values: dict[str, Counter[float]] = field(default_factory=dict)
+    """How often each leaf had each value, for the leaves that had few different ones."""
+    no_op_rewards: list[float] = field(default_factory=list)
+    """The reward of each step that left the observation unchanged."""
+    repeated_no_ops: list[bool] = field(default_factory=list)
+    """Whenever such a step's action was repeated at once: whether it changed nothing again."""
+    lengths: list[int] = field(default_factory=list)
     unrepeatable: str | None = None
     """What differed when repeated from the same seed: "reset", "step", or "resume"."""
     instances: Verdict = field(default_factory=Verdict)
@@ -60,8 +69,17 @@ class Probe:
         self.is_masked = observations.masks is not None
         for name, frames in observations.frames.items():
             values = frames.ravel()
+            if name not in self.extremes or name in self.values:
+                self._count(name, values)
             low, high = self.extremes.get(name, (values, values))
             self.extremes[name] = np.minimum(low, values), np.maximum(high, values)
+
+    def _count(self, name: str, values: Array) -> None:
+        counts = self.values.setdefault(name, Counter())
+        distinct, times = np.unique(values, return_counts=True)
+        counts.update(dict(zip(distinct.tolist(), times.tolist(), strict=True)))
+        if len(counts) > MOST_CODES:
+            del self.values[name]
 
 
 @contextmanager
@@ -120,11 +138,20 @@ def _repeat(env: Environment, choice: Choice[EnvTable], found: Probe, stack: Exi
 
 def _play(env: Environment, found: Probe) -> None:
     env.reset([0])
-    rollout, started = random_rollout(env, 0), perf_counter()
+    rollout, started, stepping = random_rollout(env, 0), perf_counter(), 0.0
+    no_op: int | None = None
     while perf_counter() - started < MOST_SECONDS and len(found.rewards) < (
         MOST_STEPS if len(found.returns) > 1 or env.max_episode_steps else _MOST_STEPS_TO_AN_END
     ):
+        began = perf_counter()
         steps, episodes = rollout.step()
+        stepping += perf_counter() - began
+        before, after = steps.observations.frames, steps.next_observations.frames
+        is_no_op = not episodes and all(np.array_equal(before[n], after[n]) for n in before)
+        if no_op == steps.actions[0] and (not episodes or steps.terminal[0]):
+            found.repeated_no_ops.append(is_no_op)
+        no_op = steps.actions[0] if is_no_op else None
+        found.no_op_rewards += steps.learning_rewards.tolist() * is_no_op
         if steps.first.any():
             found.see(steps.observations)
         if not steps.terminal.any():  # the network never sees a terminal observation
@@ -134,8 +161,9 @@ def _play(env: Environment, found: Probe) -> None:
         found.terminal += steps.terminal.tolist()
         found.episode_over += steps.episode_over.tolist()
         found.returns += [episode.total_reward for episode in episodes]
+        found.lengths += [episode.length for episode in episodes]
         found.info_keys.update(info_by_key(episodes))
-    found.seconds_per_step = (perf_counter() - started) / len(found.rewards)
+    found.seconds_per_step = stepping / len(found.rewards)
 
 
 def _first_difference(env: Environment, steps: int) -> str | None:

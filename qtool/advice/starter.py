@@ -1,15 +1,20 @@
-"""`qtool init`: writing a first recipe for an environment, with a comment on each choice."""
+"""Writing a first recipe for an environment, with a comment on each choice."""
 
 import math
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from qtool.advice import checkup
 from qtool.advice.probe import Probe
 from qtool.memory import memory_limit
+from qtool.plugin import Leaf
+from qtool.plugin.references import is_in_this_process_only
 from qtool.recipe.inline import inline_toml
 from qtool.recipe.recipe import Choice
 from qtool.recipe.tables import EnvTable
@@ -20,50 +25,29 @@ Line = tuple[str, Any, str]
 
 _COMMENT_COLUMN = 28
 _LARGEST_TABLE = 1000
-_ENVIRONMENTS = 8
 _LONG_EPISODE = 10_000
+_MINUTES = 9  # starting and the last evaluation must fit in ten
+_FEWEST_CODED_NUMBERS, _MOST_CODED_FEATURES = 9, 20_000
+_LARGEST_BOARD_SIDE = 24
+_CAPACITIES = (100, 300, 1000, 3000, 10_000, 30_000, 100_000, 300_000)
+_FEWEST_REPEATED_NO_OPS = 20
 _ATARI_ID = re.compile(r"(?:ale_py:)?(?:ALE/)?(\w+?)(?:NoFrameskip|Deterministic)?-v\d")
 _ATARI_ROW = (160, 3)
 
 
 def starter_recipe(env: dict[str, Any], found: Probe) -> str:
     """Return the recipe's text. `env` has the keys of [env] that the user gave."""
-    leaves = found.spaces.leaves
-    has_images = any(leaf.picture_axis is not None for leaf in leaves)
-    is_table = len(leaves) == 1 and leaves[0].categorical and not leaves[0].shape
-    is_table = is_table and int(leaves[0].bounds[1][0] - leaves[0].bounds[0][0]) < _LARGEST_TABLE
-    goal = _goal(found)
-    rate = 1e-2 if is_table else 5e-4 if has_images else 1e-3
+    task = _Task(found, env)
     tables: dict[str, list[Line]] = {
         "env": [(key, value, "") for key, value in env.items()]
-        + [line for line in _env(found, env, goal) if line[0] not in env],
-        "network": _network(found, is_table=is_table, has_images=has_images),
-        "replay": [
-            ("capacity", _capacity(found), "steps in the replay buffer"),
-            ("n_step", 1 if is_table else 3, "higher spreads rewards sooner, with more bias"),
-        ],
-        "exploration": [
-            ("kind", "ez_greedy", "holds random actions, as random play found no reward")
-            if len(set(found.rewards)) == 1 and not any(found.terminal)
-            else ("kind", "linear", 'for a goal that is far away, try "ez_greedy"'),
-            ("start", 1.0, "ε, the chance of a random action"),
-            ("end", 0.2 if is_table else 0.03, "the final ε"),
-            ("decay_steps", "20%", "the share of the run over which ε falls"),
-        ],
-        "agent": [
-            ("gamma", 0.99, "looks about 1 / (1 − γ) = 100 steps ahead"),
-            ("double", True, "double DQN, against overestimated values"),
-            ("loss", "mse", 'learns the mean outcome; "huber" limits the effect of large errors'),
-        ],
-        "optimizer": [("learning_rate", {"start": rate, "end": rate / 50}, "")],
-        "train": [
-            ("steps", 100_000, "summed over the parallel environments"),
-            ("batch_size", 32 if has_images else 64, "samples in one gradient update"),
-            ("every_steps", 32, "steps between two rounds of updates"),
-            ("updates", 4 if has_images else 16, "gradient updates in each round"),
-            ("target_sync_updates", 20 if is_table else 100, "updates between two target syncs"),
-        ],
-        "eval": _eval(goal),
+        + [line for line in _env(task, env) if line[0] not in env],
+        "network": _network(task),
+        "replay": _replay(task),
+        "exploration": _exploration(task),
+        "agent": _agent(task),
+        "optimizer": [("learning_rate", _learning_rate(task), "at these steps")],
+        "train": _train(task),
+        "eval": _eval(task),
     }
     masks = ", of which a mask gives the legal ones" if found.is_masked else ""
     spaces = " ".join(found.spaces.describe().split())[:400]
@@ -95,13 +79,78 @@ def _write(line: Line) -> str:
     return f"{text:{_COMMENT_COLUMN - 2}}  # {why}" if why else text
 
 
-def _goal(found: Probe) -> float | None:
-    """Return the environment's threshold for solved, unless random play already meets it."""
-    goal = found.solved_return
-    return None if goal is None or (found.returns and fmean(found.returns) >= goal) else goal
+class _Task:
+    """What the choices go by. None of it depends on the units of rewards or observations."""
+
+    def __init__(self, found: Probe, given: dict[str, Any]) -> None:
+        self.found, leaves = found, found.spaces.leaves
+        is_one_category = len(leaves) == 1 and leaves[0].categorical and not leaves[0].shape
+        is_stacked = max(given.get("history", 1), given.get("frame_stack", 1)) > 1
+        is_small = np.ptp(leaves[0].bounds) < _LARGEST_TABLE if is_one_category else False
+        self.is_table = bool(is_small) and not is_stacked
+        self.codes = {leaf.name: codes for leaf in leaves if (codes := _codes(leaf, found))}
+        self.images = [leaf for leaf in leaves if leaf.picture_axis is not None]
+        sides = [max(leaf.shape[leaf.picture_axis :][:2]) for leaf in self.images]
+        self.has_photos = any(side > _LARGEST_BOARD_SIDE for side in sides)
+        self.convolves = bool(self.images) and (self.has_photos or bool(os.environ.get("CONV")))
+        self.inputs = sum(self._features(leaf) for leaf in leaves)
+        self.is_slow = found.seconds_per_step > checkup.SLOW_STEP_SECONDS
+        self.limit = found.max_episode_steps or (max(found.lengths) if found.truncates else None)
+        """The environment's own time limit."""
+        self.steps_per_update = 2 if self.is_slow else 8 if self.inputs > 64 else 4
+        if self.convolves:
+            self.steps_per_update = 8 if self.is_slow else 16
+        if self.is_table:
+            self.steps_per_update = 4
+
+    def _features(self, leaf: Leaf) -> int:
+        if leaf.categorical:
+            return int((leaf.bounds[1] - leaf.bounds[0] + 1).sum())
+        return math.prod(leaf.shape) * (len(self.codes.get(leaf.name, (0, 1))) - 1)
+
+    @property
+    def gamma(self) -> float:
+        """Look about half an episode ahead."""
+        return round(min(max(1 - 2 / self.limit, 0.97), 0.995), 3) if self.limit else 0.99
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether nearly all steps of random play had one reward, and most episodes one return."""
+        shares = ((self.found.rewards, 0.995), (self.found.returns, 0.5))
+        return all(max(Counter(of).values(), default=1) > most * len(of) for of, most in shares)
+
+    @property
+    def has_no_ops(self) -> bool:
+        """Whether some actions are sure to change nothing, with no reward to warn of that."""
+        found = self.found
+        repeats, usual = found.repeated_no_ops, max(map(abs, found.rewards), default=0)
+        is_sure = len(repeats) >= _FEWEST_REPEATED_NO_OPS and all(repeats)
+        return is_sure and max(map(abs, found.no_op_rewards)) <= usual / 10
 
 
-def _env(found: Probe, given: dict[str, Any], goal: float | None) -> list[Line]:
+def _codes(leaf: Leaf, found: Probe) -> list[float] | None:
+    """Return the codes of an array that had few different values, with the commonest first."""
+    counts, size = found.values.get(leaf.name, {}), math.prod(leaf.shape)
+    if leaf.categorical or len(counts) < 2 or size < _FEWEST_CODED_NUMBERS:
+        return None
+    if leaf.picture_axis is not None and max(leaf.shape) > _LARGEST_BOARD_SIDE and len(counts) > 4:
+        return None
+    codes = sorted(counts)
+    # Better play may go further along a series such as 1, 2, 3 or 2, 4, 8.
+    gaps = np.diff(codes[-5:])
+    if len(gaps) == 4 and np.allclose(ratios := gaps[1:] / gaps[:-1], ratios[-1], rtol=0.01):
+        for _ in range(4):
+            following = codes[-1] + (codes[-1] - codes[-2]) * round(ratios[-1], 1)
+            codes += [following] * bool(following <= leaf.bounds[1].max())
+    if size * (len(codes) - 1) > _MOST_CODED_FEATURES:
+        return None
+    codes.sort(key=lambda code: counts.get(code, 0) < max(counts.values()))
+    shortest = (float(str(np.float32(code))) for code in codes)
+    return [int(code) if code.is_integer() and abs(code) < 1e15 else code for code in shortest]
+
+
+def _env(task: _Task, given: dict[str, Any]) -> list[Line]:
+    found = task.found
     lines: list[Line] = [
         (key, value, "a guess; set it to false if that is wrong")
         for key, value in found.suggested_options.items()
@@ -114,17 +163,17 @@ def _env(found: Probe, given: dict[str, Any], goal: float | None) -> list[Line]:
         why = "to be safe; if its instances are independent, set false here and count = 8"
         lines += [("count", 1, ""), ("single_instance", True, why)]
     else:
-        lines.append(("count", _ENVIRONMENTS, "parallel environments"))
-        if found.seconds_per_step > checkup.SLOW_STEP_SECONDS:
+        if "num_envs" not in given:
+            lines.append(("count", 8 if task.is_slow else 16, "parallel environments"))
+        if task.is_slow and not is_in_this_process_only(given["id"]):
             why = f"processes, as a step takes {1000 * found.seconds_per_step:.1f} ms"
-            lines.append(("workers", min(os.cpu_count() or 1, _ENVIRONMENTS), why))
+            lines.append(("workers", min(os.cpu_count() or 1, 8), why))
     if checkup.lacks_a_step_limit(found):
         why = "a guess, as random play met no time limit; evaluations count what it cuts off"
         lines.append(("max_episode_steps", _guessed_limit(found), why))
-    if (scale := checkup.fitting_scale(found.rewards)) != 1:
-        lines.append(("reward_scale", scale, "brings rewards near 1, for learning only"))
-    if goal is not None:
-        lines.append(("success_return", goal, "what the table counts as a success"))
+    goal = found.solved_return
+    if goal is not None and not (found.returns and fmean(found.returns) >= goal):
+        lines.append(("success_return", goal, "the environment's own threshold for solved"))
     return lines
 
 
@@ -138,36 +187,110 @@ def _guessed_limit(found: Probe) -> int:
     return (max if found.returns and pays_to_go_on else min)(limit, _LONG_EPISODE)
 
 
-def _network(found: Probe, *, is_table: bool, has_images: bool) -> list[Line]:
-    if is_table:
+def _network(task: _Task) -> list[Line]:
+    values: Line = ("normalize_values", True, "so that the rewards' units do not matter")
+    if task.is_table:
         return [
             ("kind", "linear", "one dense layer on the one-hot state"),
             ("bias", False, "so that its weights are a table of Q-values"),
+            values,
         ]
-    lines: list[Line] = [
-        ("kind", "mlp", "an image goes through a small CNN first" if has_images else ""),
-        ("hidden", [128] if has_images else [64, 64], ""),
+    lines: list[Line] = [("kind", "mlp", ""), ("hidden", [128, 128], "")]
+    if task.has_photos:
+        lines = [("kind", "mlp", "an image goes through a small CNN first"), ("hidden", [256], "")]
+    elif task.convolves:
+        lines = [
+            ("kind", "cnn", ""),
+            ("convolutions", [[16, 3, 1]], "filters, kernel, stride"),
+            ("normalize_convolutions", False, ""),
+            ("hidden", [128], ""),
+        ]
+    elif task.images:
+        lines.append(("convolve", False, "on so small an image, dense layers learn sooner"))
+    lines += [
         ("layer_norm", True, "steadies learning"),
+        ("dueling", True, "separate outputs for the state's value and the actions' advantages"),
+        values,
     ]
-    if checkup.badly_scaled(found):
-        lines.append(("normalize_inputs", True, "the space's bounds do not give the scale"))
-    gains = [checkup.fitting_gain(contrast) for contrast in checkup.contrasts(found).values()]
-    if gains and all(gains):  # the keys apply to all images alike
+    if task.codes:
+        lines.append(("codes", task.codes, "read as categories"))
+    others = [
+        leaf
+        for leaf in task.found.spaces.leaves
+        if not (leaf.categorical or leaf.name in task.codes)
+    ]
+    photos = [leaf.name for leaf in others if leaf in task.images and task.convolves]
+    if len(others) > len(photos):
+        lines += [
+            ("normalize_inputs", True, "so that the observations' units do not matter"),
+            ("normalize_epsilon", 1e-30, "however small they are"),
+        ]
+    if photos:
+        contrast = max(checkup.contrasts(task.found).get(name, 1) for name in photos) or 1
         lines.append(("center_pictures", True, "subtracts the mean image"))
-        lines.append(("picture_gain", min(filter(None, gains)), "the bounds do not give the scale"))
+        gain = min(float(f"{2 / contrast:.1e}"), 1e6)
+        lines.append(("picture_gain", gain, "brings the contrast near 1"))
     return lines
 
 
-def _capacity(found: Probe) -> int:
-    fitting = memory_limit() / 4 / found.spaces.frame_bytes
-    return min(100_000, 10 ** max(math.floor(math.log10(fitting)), 2))
-
-
-def _eval(goal: float | None) -> list[Line]:
+def _replay(task: _Task) -> list[Line]:
+    fitting = min(memory_limit() / 4, 1e9) / task.found.spaces.frame_bytes
+    capacity = max(steps for steps in _CAPACITIES if steps <= max(fitting, _CAPACITIES[0]))
     lines: list[Line] = [
-        ("every_steps", "5%", "score the greedy policy, and keep the best as best.keras"),
-        ("episodes", 24, ""),
+        ("capacity", capacity, "steps in the replay buffer"),
+        ("n_step", 1 if task.is_table else 3, "higher spreads rewards sooner, with more bias"),
     ]
-    if goal is not None:
-        lines.append(("stop_at", goal, "the environment's own threshold for solved"))
+    if task.has_no_ops and not task.is_table:
+        lines.append(("no_op_weight", 0.3, "some actions change nothing, and would be repeated"))
     return lines
+
+
+def _exploration(task: _Task) -> list[Line]:
+    return [
+        ("kind", "novelty", "ε-greedy that holds its random actions, and seeks new states"),
+        ("decay_steps", 20_000, "steps over which ε falls"),
+        ("share", 0.3, "of the episodes seek new states, as random play met few rewards")
+        if task.is_sparse
+        else ("share", 0.05, "of the episodes seek new states; raise it for a far goal"),
+    ]
+
+
+def _agent(task: _Task) -> list[Line]:
+    horizon = round(1 / (1 - task.gamma))
+    return [
+        ("gamma", task.gamma, f"looks about 1 / (1 − γ) = {horizon} steps ahead"),
+        ("double", True, "double DQN, against overestimated values"),
+        ("loss", "mse", 'learns the mean outcome; "huber" limits the effect of large errors'),
+        ("advantage", 0.0 if task.is_table else 0.5, "widens the gap to the best action"),
+    ]
+
+
+def _learning_rate(task: _Task) -> list[list[float]]:
+    """Fall with the updates, as the length of the run is not known."""
+    rate = 2e-2 if task.is_table else 5e-4 if task.convolves else 1e-3
+    falls = ((0, 1), (20_000, 2), (100_000, 5), (500_000, 10))
+    return [[updates * task.steps_per_update, rate / fall] for updates, fall in falls]
+
+
+def _train(task: _Task) -> list[Line]:
+    return [
+        ("max_minutes", _MINUTES, "at most; eval.patience_steps usually ends it sooner"),
+        ("batch_size", 32 if task.has_photos else 128, "samples in one gradient update"),
+        ("every_steps", 64, "steps between two rounds of updates"),
+        ("updates", 64 // task.steps_per_update, "gradient updates in each round"),
+        ("target_sync_updates", 20 if task.is_table else 50, "updates between two target syncs"),
+        ("average_tau", 0.01, "acts with a moving average of the weights"),
+        ("report_every_steps", 2000, ""),
+        ("checkpoint_every_steps", 0, "saves by the clock instead"),
+        ("checkpoint_every_minutes", 2, ""),
+    ]
+
+
+def _eval(task: _Task) -> list[Line]:
+    patience = 25_000 * task.steps_per_update
+    return [
+        ("every_steps", 5000, "score the greedy policy, and keep the best as best.keras"),
+        ("episodes", 64, "at most"),
+        ("time_share", 0.15, "of the run at most goes to evaluations"),
+        ("patience_steps", patience, "stop when they have not improved for at least this long"),
+    ]

@@ -13,11 +13,12 @@ from qtool.backend import allow_lean_imports
 from qtool.cli import flags, plugins
 from qtool.cli.checkpoints import evaluate, export
 from qtool.cli.experiments import experiment, report, tune
-from qtool.cli.output import command, command_line
+from qtool.cli.output import command
 from qtool.cli.recipes import check, init, recipes, schema
 from qtool.cli.streams import guarding_the_streams
 from qtool.cli.training import resume, train
 from qtool.errors import printable, warn
+from qtool.extras import command_line
 from qtool.plugin import Environment, Options
 from qtool.recipe.reader import read_recipe
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict
 from functools import partial
 from os.path import expanduser
@@ -19,7 +19,7 @@ from rich.table import Table
 from rich.text import Text
 
 from qtool.cli import flags
-from qtool.cli.output import Output, command, command_line
+from qtool.cli.output import Output, command
 from qtool.errors import InputError, RunError, warn
 from qtool.experiments import planning, statistics
 from qtool.experiments.executor import Executor, Task
@@ -30,15 +30,17 @@ from qtool.experiments.jobs import (
     Job,
     Outcome,
     check_folder_is_for,
+    final_result,
     has_a_goal,
     has_a_stale_outcome,
 )
 from qtool.experiments.search import BEST, MAX_TRIALS, SEEDS, Search, Study, Trial, check_objective
 from qtool.experiments.space import SearchSpace
-from qtool.extras import require_packages
+from qtool.extras import command_line, require_packages
 from qtool.recipe.inline import brief_toml
 from qtool.runs.folder import RunFolder
 from qtool.runs.formatting import number
+from qtool.runs.result import stored_advice
 from qtool.runs.signals import SIGNALS
 
 _MAX_LIVE_ROWS = 8
@@ -65,7 +67,9 @@ Episodes = Annotated[
 
 
 def experiment(
-    recipes: Annotated[list[str], flags.recipe("TOML files, or shipped recipes.", "RECIPE...")],
+    recipes: Annotated[
+        list[str], flags.recipe("TOML files, shipped recipes, or environments.", "RECIPE...")
+    ],
     seeds: Annotated[int, typer.Option(metavar="N", help="Train each recipe on N seeds.")],
     folder: Out,
     set_: flags.Set = None,
@@ -81,14 +85,15 @@ def experiment(
 ) -> None:
     """Train recipes on many seeds, and compare their scores."""
     with command(as_json=as_json) as output:
-        variants = read_variants(recipes, flags.overrides(set_, {"backend": backend}), vary or [])
+        overrides = flags.overrides(set_, {"backend": backend})
+        variants = read_variants(recipes, overrides, vary or [], folder)
         if (runs := len(variants) * seeds) > planning.MAX_RUNS:
             raise InputError(f"That makes {runs:,} runs, and the limit is {planning.MAX_RUNS:,}.")
         for variant in variants:
             planning.seeds_of(variant, seeds)
         check_folder_is_for(EXPERIMENT, folder)
         executor = planning.make_executor(variants, runs, jobs, scheduler, send or [])
-        monitor = _Monitor(output, executor)
+        monitor = _Monitor(output, executor, diagnoses=True)
         with closing(executor), RunFolder(folder).locked():
             plan = Experiment(folder, variants, seeds, episodes)
             plan.warn_of_changed_code()
@@ -247,7 +252,7 @@ def report(
     with command(as_json=False) as output:
         require_packages("`qtool report`", {n: n for n in ("matplotlib", "pandas", "jinja2")})
         from qtool.reports.logs import find_groups
-        from qtool.reports.notes import environments
+        from qtool.reports.notes import diagnoses, environments
 
         places = [Path(expanduser(folder)) for folder in folders]
         groups = find_groups(places)
@@ -259,6 +264,8 @@ def report(
         output.say((f"{figures} figures of {runs:,} {'run' if runs == 1 else 'runs'}", "bold"))
         for line in environments(groups):
             output.say(line)
+        for line in diagnoses(groups):
+            output.say(("diagnosis: ", "bold yellow"), line)
         output.row("Files", f"{page.with_name('figures')} (each with its data as CSV)", 7)
         output.row("Open", str(page), 7)
 
@@ -266,8 +273,9 @@ def report(
 class _Monitor:
     """Runs tasks on an executor, and shows their progress and results."""
 
-    def __init__(self, output: Output, executor: Executor) -> None:
+    def __init__(self, output: Output, executor: Executor, *, diagnoses: bool = False) -> None:
         self.output, self.executor, self._warned = output, executor, set[str]()
+        self._diagnoses = diagnoses
 
     def run(
         self, tasks: Iterator[Task], on_result: Callable[[Any], None], overview: Overview
@@ -324,6 +332,11 @@ class _Monitor:
         else:
             solved = f", solved at {outcome.solved_at_step:,}" if outcome.solved_at_step else ""
             say(f"{label}: score {number(outcome.score)} after {outcome.steps:,} steps{solved}")
+        with suppress(TypeError, LookupError):  # the report says that such a file is damaged
+            for name, advice in stored_advice(final_result(job.folder), job.folder).items():
+                if (key := f"{job.name} {name}") not in self._warned and self._diagnoses:
+                    self._warned.add(key)
+                    say(("diagnosis: ", "bold yellow"), f"{label}: {advice}")
         for warning in outcome.warnings:  # those that differ only in their numbers are shown once
             if (kind := warning.translate(dict.fromkeys(b"0123456789"))) not in self._warned:
                 self._warned.add(kind)

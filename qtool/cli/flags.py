@@ -88,6 +88,13 @@ Json = Annotated[
     bool, typer.Option("--json", help="Print one JSON document, and send other output to stderr.")
 ]
 Recipe = Annotated[str, recipe("A TOML file, or a shipped recipe such as `frozenlake`.")]
+RecipeOrEnv = Annotated[
+    str,
+    recipe(
+        "A TOML file, a shipped recipe such as `frozenlake`, or an environment such as "
+        "`CartPole-v1` or `my_env.py:MyEnv`.",
+    ),
+]
 Checkpoint = Annotated[
     str,
     typer.Argument(

@@ -3,21 +3,18 @@
 import json
 import os
 import re
-import shutil
 import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any, TextIO
 
 import typer
 
 from qtool.cli.streams import reserve_stdout
 from qtool.errors import InputError, describe_error
-from qtool.extras import shell_line
 from qtool.runs.console import Console
 
 _GYMNASIUMS_STYLE = re.compile(r"\A\x1b\[33m(WARN: )?|\x1b\[0m\Z")
@@ -69,18 +66,3 @@ def command(*, as_json: bool, markup: bool = False) -> Iterator[Output]:
 
 def _report(label: str, colour: str, message: str) -> None:
     Console(stderr=True).say((f"{label}: ", f"bold {colour}"), message)
-
-
-def command_line(name: str, path: Path, *flags: str) -> str:
-    """Return a qtool command that takes a path, quoted for this system's shell."""
-    place = f".{os.sep}{path}" if str(path)[0] == "-" else str(path)
-    return shell_line(*_program(), *name.split(), place, *flags)
-
-
-def _program() -> list[str]:
-    """Return the words that start qtool. An inactive virtual environment is not on PATH."""
-    started_as, on_path = Path(sys.argv[0]), shutil.which("qtool")
-    if started_as.stem == "qtool":
-        is_on_path = on_path and Path(on_path).resolve().parent == started_as.resolve().parent
-        return ["qtool" if is_on_path else sys.argv[0]]
-    return ["qtool"] if on_path else [sys.executable, "-m", "qtool"]

@@ -14,8 +14,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from qtool.cli import flags
-from qtool.cli.output import Output, command, command_line
-from qtool.extras import pip
+from qtool.cli.output import Output, command
+from qtool.extras import command_line, pip
 from qtool.plugin.options import describe
 from qtool.plugin.registry import CONTRACTS, installed
 from qtool.recipe.inline import brief_toml

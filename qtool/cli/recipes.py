@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from contextlib import suppress
 from dataclasses import asdict
 from itertools import takewhile
 from pathlib import Path
@@ -14,21 +13,17 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from qtool.advice.checkup import Checkup, check_up
-from qtool.advice.probe import probe
-from qtool.advice.starter import starter_notes, starter_recipe
-from qtool.backend import choose_backend, prepare_for_keras
+from qtool.advice.choosing import name_for, read_or_choose, recipe_text
 from qtool.cli import flags
-from qtool.cli.output import Output, command, command_line
-from qtool.errors import InputError, suggest, warn
-from qtool.plugin.references import names_a_file
+from qtool.cli.output import Output, command
+from qtool.errors import InputError, suggest
+from qtool.extras import command_line
 from qtool.recipe.kinds import SLOTS
-from qtool.recipe.reader import read_for_evaluation, read_recipe
 from qtool.recipe.recipe import Recipe
 from qtool.recipe.schema import recipe_schema
-from qtool.recipe.sources import from_overrides, shipped_recipes
-from qtool.recipe.tables import ENV_ALIASES
+from qtool.recipe.sources import shipped_recipes
 from qtool.runs.atomic import check_can_write, replacing
-from qtool.runs.formatting import gigabytes, number
+from qtool.runs.formatting import duration, gigabytes, number, waiting
 
 _COLOURS = {"error": "bold red", "warning": "bold yellow"}
 
@@ -50,19 +45,10 @@ def init(
         given = flags.assignments(set_)
         if others := given.tables.keys() - {"env"}:
             raise InputError(f"--set takes only env keys here. Edit `{min(others)}` in the file.")
-        prepare_for_keras(choose_backend(None))
-        choice, _ = read_for_evaluation(from_overrides({"env.id": env}, "qtool init"), [given])
-        name = re.sub(r"-v\d+$", "", re.split("[:/]", env)[-1]).lower()
-        path = out or Path(f"{name}.toml")
+        path = out or Path(re.sub(r"-v\d+$", "", name_for(env)).lower() + ".toml")
         if os.path.lexists(path):
             raise InputError(f"{path} exists, and is never overwritten. Name another with -o.")
-        resolved = choice.to_table()
-        keys = (k if k in resolved else ENV_ALIASES[k] for k in given.tables.get("env", ()))
-        table = {key: resolved[key] for key in ("id", *keys)}
-        with probe(choice.with_core(workers=0), takes_advice=True) as (found, _):
-            text = starter_recipe(table | {"id": _relative_to(path.parent, table["id"])}, found)
-        for note in starter_notes(choice, found):
-            warn(note)
+        text = recipe_text(env, [given], path.parent)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -74,26 +60,20 @@ def init(
             output.say((f"  {command_line(word, path)}", "cyan"))
 
 
-def _relative_to(folder: Path, env: str) -> str:
-    """Make an environment file's path relative to the recipe, so that both can move together."""
-    if not names_a_file(env):
-        return env
-    file, _, name = env.rpartition(":")
-    with suppress(ValueError):  # on Windows, the file may be on another drive
-        file = os.path.relpath(file, folder.resolve())
-    return f"{Path(file).as_posix()}:{name}"
-
-
 def check(
-    recipe: flags.Recipe,
+    recipe: flags.RecipeOrEnv,
     set_: flags.Set = None,
+    no_timing: Annotated[
+        bool, typer.Option("--no-timing", help="Do not start Keras to estimate the duration.")
+    ] = False,
     backend: flags.Backend = None,
     as_json: flags.Json = False,
 ) -> None:
     """Check a recipe and its environment without training."""
     with command(as_json=as_json) as output:
-        settings = read_recipe(recipe, flags.overrides(set_, {"backend": backend}))
-        checkup = check_up(settings)
+        settings = read_or_choose(recipe, flags.overrides(set_, {"backend": backend}))
+        with waiting(output.console, "Checking"):
+            checkup = check_up(settings, times_it=not no_timing)
         _print_checkup(output, settings, checkup)
         output.json({"ok": checkup.ok, **asdict(checkup)})
         if not checkup.ok:
@@ -123,6 +103,18 @@ def _random_play(checkup: Checkup) -> str:
     )
 
 
+def _duration(recipe: Recipe, checkup: Checkup) -> str:
+    rate, seconds = checkup.steps_per_second or 0, checkup.seconds
+    pace = f"at about {float(f'{rate:.2g}'):,g} steps/s"
+    if seconds is None:
+        return f"unknown, {pace}"
+    if (patience := recipe.eval.patience_steps) and patience / rate < seconds:
+        return f"{duration(patience / rate)} to {duration(seconds)}, {pace}"
+    most = "at most " * bool(recipe.eval.stop_at is not None)
+    more = ", plus evaluations" * bool(recipe.eval.every_steps and not recipe.train.max_minutes)
+    return f"{most}{duration(seconds)}{more}, {pace}"
+
+
 def _plan(recipe: Recipe, checkup: Checkup) -> dict[str, str]:
     train, evaluation = recipe.train, recipe.eval
     limits = {"steps": train.steps, "episodes": train.episodes, "minutes": train.max_minutes}
@@ -142,6 +134,7 @@ def _plan(recipe: Recipe, checkup: Checkup) -> dict[str, str]:
         f"every {train.every_steps:,} steps"
         + (f", {checkup.updates:,} in all" if checkup.updates else ""),
         "Evaluation": f"{evaluation.episodes:,} episodes {when}" if when else "none",
+        **({"Duration": _duration(recipe, checkup)} if checkup.steps_per_second else {}),
         "Memory": f"{gigabytes(checkup.replay_bytes)} for the replay buffer, "
         f"of {gigabytes(checkup.memory_bytes)}",
     }

@@ -6,11 +6,12 @@ from typing import Annotated
 
 import typer
 
+from qtool.advice.choosing import read_or_choose
 from qtool.cli import flags
 from qtool.cli.consent import for_a_run
-from qtool.cli.output import Output, command, command_line
+from qtool.cli.output import Output, command
+from qtool.extras import command_line
 from qtool.plugin.references import names_a_file
-from qtool.recipe.reader import read_recipe
 from qtool.recipe.recipe import Recipe
 from qtool.recipe.tables import info_objective
 from qtool.runs.formatting import duration, number
@@ -31,7 +32,7 @@ _ENDINGS = {
 
 
 def train(
-    recipe: flags.Recipe,
+    recipe: flags.RecipeOrEnv,
     set_: flags.Set = None,
     seed: Annotated[int | None, typer.Option(metavar="N", help="Use this seed.")] = None,
     out: Annotated[
@@ -50,7 +51,7 @@ def train(
     with command(as_json=as_json) as output:
         by_flag = {"seed": seed, "backend": backend, "train.init_from": init_from}
         by_flag["train.tensorboard"] = tensorboard or None
-        settings = read_recipe(recipe, flags.overrides(set_, by_flag))
+        settings = read_or_choose(recipe, flags.overrides(set_, by_flag))
         _finish(output, settings, launch.train(settings, out, output.console))
 
 
@@ -114,12 +115,16 @@ def _print_summary(output: Output, recipe: Recipe, run: Run) -> None:
     times = [f"{phase} {duration(seconds)}" for phase, seconds in phases]
     rows["Time"] = f",\n{'':10}".join(", ".join(times[i : i + 3]) for i in range(0, len(times), 3))
     rows["Files"] = f"{run.run_dir} (best.keras, last.keras, recipe.toml and the logs)"
+    if run.stop_reason in ("plateau", "max_minutes") and recipe.eval.patience_steps:
+        rows["Longer"] = command_line("resume", run.run_dir)
     rows["Next"] = _next_command(recipe, run)
 
     counts = f"{run.steps:,} steps, {run.episodes:,} episodes and {run.updates:,} updates"
     output.say((f"{_ENDINGS[run.stop_reason]} after {counts}, in {duration(run.seconds)}.", "bold"))
     for label, text in rows.items():
         output.row(label, text)
+    for found in run.diagnosis:
+        output.say(("diagnosis: ", "bold yellow"), found.advice(run.run_dir))
 
 
 def _next_command(recipe: Recipe, run: Run) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import chain, count, product
 from math import prod
 from pathlib import Path
@@ -10,23 +11,25 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from qtool.advice.choosing import chosen_for, name_for, names_an_environment
 from qtool.backend import choose_backend
 from qtool.errors import InputError
 from qtool.experiments import planning
 from qtool.experiments.jobs import EXPERIMENT, Document, Job, Outcome, jobs_for
 from qtool.experiments.places import check_is_unchanged, with_places_of
 from qtool.experiments.statistics import Results, results_of
-from qtool.recipe.reader import read_recipe
+from qtool.recipe.code import risks_of
+from qtool.recipe.reader import read_sources
 from qtool.recipe.recipe import Recipe
 from qtool.recipe.relocation import relocate
-from qtool.recipe.sources import Source, from_overrides, locate, parse_assignment
+from qtool.recipe.sources import Source, from_overrides, locate, parse_assignment, read_files
 
 MAX_VARIANTS = 1000
 _LONGEST_FOLDER_NAME = 60
 
 
 def read_variants(
-    recipes: Sequence[str], overrides: Sequence[Source], vary: Sequence[str]
+    recipes: Sequence[str], overrides: Sequence[Source], vary: Sequence[str], folder: Path
 ) -> list[Recipe]:
     """Read each recipe with each combination of the --vary values, and name it after them."""
     choices = [_choices(text) for text in vary]
@@ -34,17 +37,40 @@ def read_variants(
         raise InputError(f"That makes {count:,} recipes. The limit is {MAX_VARIANTS:,}: vary less.")
     if len({values[0].partition("=")[0] for values in choices}) < len(choices):
         raise InputError("--vary has a key twice. Give all its values in one: --vary KEY=A,B,C.")
-    stems = [locate(recipe).stem for recipe in recipes]
+    stems = [name_for(r) if names_an_environment(r) else locate(r).stem for r in recipes]
+    choose = cache(lambda env: chosen_for(env, overrides))
     variants: list[Recipe] = []
     for recipe, stem in zip(recipes, stems, strict=True):
         for assignments in product(*choices):
             varied = from_overrides(dict(map(parse_assignment, assignments)), "--vary")
-            variant = read_recipe(recipe, [*overrides, varied])
+            changes = [*overrides, varied]
             name = " ".join([stem if stems.count(stem) == 1 else recipe, *assignments])
+            if names_an_environment(recipe):
+                files = _chosen_before(recipe, name, folder, changes) or [choose(recipe)]
+            else:
+                files = read_files(locate(recipe))
+            variant = read_sources(stem, files, changes)
             if any(name == other.name for other in variants):
                 raise InputError(f"`{name}` is there twice. Name each recipe and each value once.")
             variants.append(replace(variant, name=name, backend=choose_backend(variant.backend)))
     return variants
+
+
+def _chosen_before(env: str, name: str, folder: Path, overrides: Sequence[Source]) -> list[Source]:
+    """Return the recipe that the experiment began with, as a new probe may choose another."""
+    manifest, given = (
+        Manifest.read(path := folder / EXPERIMENT),
+        from_overrides({"env.id": env}, env),
+    )
+    if not manifest:
+        return []
+    for variant in (variant for variant in manifest.arms if variant.name == name):
+        tables, _ = relocate(variant.recipe, folder, manifest.origin)
+        files = [Source(str(path), Path(), tables), given]
+        # The folder may be a stranger's, so it must add no code to what the user named.
+        if set(risks_of([*files, *overrides])) <= set(risks_of([given, *overrides])):
+            return files
+    return []
 
 
 def _choices(text: str) -> list[str]:

@@ -142,9 +142,10 @@ def _one_hot_codes(numbers: Tensor, codes: Sequence[float]) -> Tensor:
     slopes = np.array([0, *1 / np.diff(ordered), 0])
     offsets = np.array([1, *-ordered[:-1] * slopes[1:-1], 0])
     places = np.searchsorted(ordered, codes[1:])
-    column = layers.Reshape((*numbers.shape[1:], 1))(numbers)
+    # Keras takes the shape of a Rescaling's output from its input, so it must not broadcast.
+    copies = ops.repeat(layers.Reshape((*numbers.shape[1:], 1))(numbers), len(places), axis=-1)
     up_to, after = (
-        ops.clip(layers.Rescaling(slopes[ramp].tolist(), offsets[ramp].tolist())(column), 0, 1)
+        ops.clip(layers.Rescaling(slopes[ramp].tolist(), offsets[ramp].tolist())(copies), 0, 1)
         for ramp in (places, places + 1)
     )
     return ops.subtract(up_to, after)

@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import importlib.util
 import os
+import secrets
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,25 @@ ROOT_VARIABLE = "QTOOL_FILES_ROOT"
 imported: dict[Path, ModuleType] = {}
 """The user's files that have been imported, oldest first."""
 _roots: set[Path] = set()
+
+
+class _Given(dict[str, Any]):
+    """The objects that were passed from Python, and have no name to be imported by."""
+
+    PLACE = "__given__"
+
+    def add(self, name: str, value: Any) -> str:
+        """Keep an object for the life of the process, and return a reference to it."""
+        # Random, so that another process's reference cannot find a different object here.
+        self[reference := f"{self.PLACE}.x{secrets.token_hex(4)}:{name}"] = value
+        return reference
+
+
+GIVEN = _Given()
+
+
+def is_in_this_process_only(reference: str) -> bool:
+    return reference.startswith(("__main__:", GIVEN.PLACE))
 
 
 def below(root: Path, path: Path) -> Path:
@@ -152,6 +172,13 @@ FilePath = Annotated[str, AfterValidator(_absolute)]
 def import_reference(reference: str) -> Any:
     """Import and return the object that a "file.py:Name" or a "module:name" refers to."""
     place, _, name = reference.rpartition(":")
+    if place.startswith(GIVEN.PLACE):
+        if reference not in GIVEN:
+            raise InputError(
+                f"`{name}` was passed to qtool.train as an object, which only that process had. "
+                'Make it in a function in a file, and set env.id to "my_file.py:my_function".'
+            )
+        return GIVEN[reference]
     module = import_file(Path(place)) if names_a_file(reference) else _import_module(place)
     if place == "__main__" and not hasattr(module, name):
         raise InputError(

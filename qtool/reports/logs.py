@@ -19,6 +19,7 @@ from qtool.experiments.search import Study
 from qtool.recipe.recipe import differences
 from qtool.recipe.relocation import relocate
 from qtool.runs.folder import RunFolder
+from qtool.runs.result import stored_advice
 
 Ending = Literal["solved", "finished", "failed", "unfinished"]
 MAX_DEPTH = 4
@@ -42,6 +43,8 @@ class RunLogs:
     values: pd.DataFrame
     """These values, the map's and `mean_q` are divided by `env.reward_scale`."""
     map: pd.DataFrame
+    advice: dict[str, str]
+    """The text of each diagnosis, by its name."""
 
     @property
     def seed(self) -> int:
@@ -69,6 +72,7 @@ def read_logs(path: Path) -> RunLogs:
         for log, column in ((values, "value"), (cells, "value"), (progress, "mean_q")):
             if column in log:
                 log[column] = log[column].astype(float) / tables["env"].get("reward_scale", 1)
+        advice = stored_advice(final_result(path), path)
         logged = progress.get("random_return", pd.Series()).dropna().astype(float)
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise InputError(f"{path} has a damaged file ({error!r}).") from error
@@ -83,7 +87,7 @@ def read_logs(path: Path) -> RunLogs:
         ending = "finished" if result.get("solved_at_step") is None else "solved"
     baseline = logged.iloc[-1] if len(logged) else (result or {}).get("random_return")
     logs = episodes, progress, evaluations, values, cells
-    return RunLogs(tables, outcome, is_stale, baseline, ending, *logs)
+    return RunLogs(tables, outcome, is_stale, baseline, ending, *logs, advice)
 
 
 def _table(path: Path, *needed: str) -> pd.DataFrame:

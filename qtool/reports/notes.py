@@ -60,6 +60,15 @@ def stale_scores(groups: Sequence[Group]) -> Iterator[str]:
             )
 
 
+def diagnoses(groups: Sequence[Group]) -> Iterator[str]:
+    """Yield each diagnosis once for a recipe, in the words of the first seed that has it."""
+    for group in [group for group in groups if not group.is_of_a_study]:
+        for name in dict.fromkeys(name for run in group.runs for name in run.advice):
+            first, *others = (run for run in group.runs if name in run.advice)
+            alike = f" (and {len(others)} more of {len(group.runs)})" * bool(others)
+            yield f"{group.name}, seed {first.seed}{alike}: {first.advice[name]}"
+
+
 def shaping_keys(tables: dict[str, Any]) -> list[str]:
     """Return the keys that change the rewards for learning by more than a factor."""
     return [key for key in _SHAPING if value_at(tables, key)]

@@ -67,6 +67,7 @@ def write_report(
         runs=runs,
         environments=notes.environments(groups),
         stale=stale,
+        diagnoses=list(notes.diagnoses(groups)),
         units=notes.units_of_values(drawn),
         has_trials=has_trials,
         drawn=len(drawn),

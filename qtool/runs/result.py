@@ -1,8 +1,28 @@
 """The result of a run."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
+
+from qtool.extras import command_line
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """What is wrong with a run's result, or a likely cause of that."""
+
+    name: str
+    message: str
+    command: list[str] = field(default_factory=list)
+    """A qtool command to try, and its flags. It lacks the path, as the folder may be moved."""
+
+    def advice(self, run_dir: Path) -> str:
+        """Return the message, with the command as this user would type it."""
+        if not self.command:
+            return self.message
+        name, *flags = self.command
+        path = run_dir / "recipe.toml" if name == "train" else run_dir
+        return f"{self.message} Try: {command_line(name, path, *flags)}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +63,15 @@ class Run:
     backend: str
     device: str
     """The name of the GPU, or CPU."""
+    diagnosis: list[Diagnosis] = field(default_factory=list)
+    """Empty unless the result is poor, has collapsed, or was still rising."""
 
 
 def run_to_json(run: Run) -> dict[str, Any]:
     return asdict(run) | {"run_dir": str(run.run_dir)}
+
+
+def stored_advice(result: dict[str, Any] | None, run_dir: Path) -> dict[str, str]:
+    """Return the advice of each diagnosis in a run.json's `result`, by name."""
+    stored = (result or {}).get("diagnosis", ())
+    return {found["name"]: Diagnosis(**found).advice(run_dir) for found in stored}

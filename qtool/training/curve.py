@@ -47,6 +47,10 @@ class Curve:
         return [point for point in self.points if start * steps < point.step <= end * steps]
 
     @property
+    def highest(self) -> Point:
+        return max(self.points, key=lambda point: point.mean)
+
+    @property
     def best(self) -> Point:
         """The highest level that three evaluations in a row had, as one alone may be luck."""
         points = self.points
@@ -63,8 +67,23 @@ class Curve:
         """Whether the run has clearly beaten random play. True if that was not scored."""
         if self.random is None:
             return True
-        highest = max(self.points, key=lambda point: point.mean)
-        return self.best.beats(self.random, 3) or highest.beats(self.random, 4)
+        return self.best.beats(self.random, 3) or self.highest.beats(self.random, 4)
+
+    @property
+    def has_collapsed(self) -> bool:
+        """Whether the last evaluation has clearly lost half of the gain, or more."""
+        half = (self.highest.mean - (self.random or self.points[0]).mean) / 2
+        return self.highest.beats(self.points[-1], 4, half)
+
+    @property
+    def is_rising(self) -> bool:
+        """Whether the last third of the run has improved, and went on doing so to its end."""
+        last, before = self.between(5 / 6, 1), self.between(0, 5 / 6)
+        if len(self.points) < _FEWEST_POINTS // 2 or not before:
+            return False
+        before = self.between(2 / 3, 5 / 6) or before[-1:]
+        goes_on = pooled(last).beats(pooled(before), 0, _LEAST_GAIN * self.gain)
+        return goes_on and self.has_risen_since(2 / 3, 2 * _LEAST_GAIN)
 
     def has_risen_since(self, share: float, least_gain: float = _LEAST_GAIN) -> bool:
         """Compare the evaluations after a share of the run with those before it.

@@ -33,7 +33,7 @@ from qtool.training.loop import Loop
 from qtool.training.preflight import Checked, preflight
 from qtool.training.session import Session
 
-_LIMITS = ("train.steps", "train.episodes", "train.max_minutes", "eval.stop_at")
+_LIMITS = ("train.steps", "train.episodes", "train.max_minutes", "eval.stop_at", "eval.patience")
 _OUTPUTS = ("train.report_*", "train.*checkpoint*", "train.tensorboard")
 MAY_CHANGE = (*_LIMITS, *_OUTPUTS, "backend", "eval.*", "tune*", "callbacks*", "*.on_device")
 _EVENTS = [name for name in vars(Callback) if name.startswith("on_")]
@@ -182,17 +182,29 @@ def _allowed_changes(recipe: Recipe, saved: Mapping[str, Any], folder: RunFolder
 
 
 def _apply_changes(session: Session, changes: list[str]) -> None:
-    """Forget the end of training, where the changed settings void it."""
+    """Forget the end of training, where the changed settings void it.
+
+    A run that found its own length goes on without a change, for at least as long again.
+    """
     recipe, path, reason = session.recipe, session.run_dir, session.ending.get("stop_reason")
     reopening = (*_LIMITS, "callbacks") if reason == "callback" else _LIMITS
-    if any(key.startswith(reopening) for key in changes):
+    is_changed = any(key.startswith(reopening) for key in changes)
+    has_ended = reason and reason == session.folder.stop_reason()  # else an evaluation is to come
+    goes_on = has_ended and recipe.eval.patience_steps and reason in ("plateau", "max_minutes")
+    if goes_on and not is_changed and recipe.train.max_minutes:
+        minutes = max(recipe.train.max_minutes, round(2 * session.loop.stopwatch.elapsed / 60, 2))
+        train = recipe.train.model_copy(update={"max_minutes": minutes})
+        session.recipe = recipe = replace(recipe, train=train)
+    if is_changed or goes_on:
         session.ending = {}
+        if reason == "plateau":
+            session.evaluation.curve.reopened_at = session.progress.steps
         if limit := limit_reached(recipe.train, session.loop):
             raise InputError(
                 f"{path} is at step {session.progress.steps:,}, and has already reached "
                 f"train.{limit} = {getattr(recipe.train, limit):,}. Set that higher."
             )
-    elif reason and reason == session.folder.stop_reason():  # else its last evaluation is to come
+    elif has_ended:
         fixes = {"stop_at": "eval.stop_at=false", "callback": "train.steps=N, with a new N"}
         fix = fixes.get(reason, f"train.{reason}=N")
         ended = "been stopped by a callback" if reason == "callback" else "finished its training"

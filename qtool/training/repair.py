@@ -11,6 +11,7 @@ from qtool.errors import InputError, warn
 from qtool.runs import checkpoint
 from qtool.runs.folder import RunFolder, copy_file, keep_a_copy
 from qtool.training.callbacks.evaluation import BestPolicy
+from qtool.training.curve import Curve
 from qtool.training.session import Session
 
 
@@ -42,6 +43,7 @@ def mend(session: Session, *, was_saved: bool, chooses_anew: bool) -> None:
         _keep(folder.last)
     if chooses_anew:
         evaluation.best, chosen = BestPolicy(), None
+        evaluation.curve = Curve(reopened_at=steps)
     if was_saved and last is None:
         session.saver.save_weights(folder.last, steps)
     if was_saved and best is None:

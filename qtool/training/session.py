@@ -26,6 +26,7 @@ from qtool.training.callbacks.evaluation import BestPolicy, EvalCallback
 from qtool.training.callbacks.limits import Limits
 from qtool.training.callbacks.reporting import Reporter, RunLogger
 from qtool.training.callbacks.saving import Saver
+from qtool.training.diagnosis import diagnose
 from qtool.training.loop import Loop
 from qtool.training.timing import next_multiple
 
@@ -161,6 +162,7 @@ class Session:
             device=self.loop.learner.gpu or "CPU",
             **self.reporter.milestones,
         )
+        result = replace(result, diagnosis=diagnose(self, result))
         stored = run_to_json(result)
         del stored["run_dir"]  # the folder may be moved
         self.folder.write_manifest({"versions": checkpoint.versions(), "result": stored})

@@ -5,13 +5,13 @@ import pytest
 
 from qtool.backend import choose_backend
 from qtool.recipe.sources import SHIPPED
-from tests.helpers import OWN_PARTS, QUICK, env
+from tests.helpers import OWN_PARTS, QUICK, env, sets
 
 
 @pytest.fixture
 def check(cli):
     def check(*settings, recipe=QUICK):
-        result = cli("check", recipe, "--json", *(w for text in settings for w in ("--set", text)))
+        result = cli("check", recipe, "--json", "--no-timing", *sets(*settings))
         report = json.loads(result.stdout)
         assert result.exit_code == (0 if report["ok"] else 2)
         assert all(finding["message"] in result.stderr for finding in report["findings"])

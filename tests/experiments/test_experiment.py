@@ -117,7 +117,7 @@ def test_the_cores_are_shared_out(monkeypatch):
 
 def test_every_combination_of_varied_values_is_a_variant():
     vary = ["network.hidden=[8, 8],[4]", 'env.id = "Acrobot-v1", CartPole-v1']
-    variants = read_variants([str(QUICK)], [], vary)
+    variants = read_variants([str(QUICK)], [], vary, Path("out"))
     assert [
         (variant.network.options.hidden, variant.env.options.id[0]) for variant in variants
     ] == [

@@ -77,7 +77,7 @@ def test_tune_vary_and_eval(write_recipe):
         "env.count": [3, 4],
         "env.history": [1, 2],
     }
-    variants = read_variants(["cartpole"], [], ["env.frame_stack=2,3"])
+    variants = read_variants(["cartpole"], [], ["env.frame_stack=2,3"], Path("out"))
     assert [variant.env.core.history for variant in variants] == [2, 3]
     stored = Source("best.keras", Path(), read("cartpole", "eval.env.count=2").to_tables())
     assert read_for_evaluation(stored, [assignments(["env.num_envs=5"])])[0].core.count == 5

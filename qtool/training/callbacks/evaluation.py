@@ -1,6 +1,7 @@
 """The callback that evaluates the agent during a run, and chooses best.keras."""
 
 import math
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import asdict
 from statistics import fmean
@@ -13,7 +14,7 @@ from qtool import seeds
 from qtool.acting.actor import Policy, greedy_policy, random_policy
 from qtool.acting.evaluation import Evaluator, info_by_key
 from qtool.errors import suggest, warn
-from qtool.experience.records import Episode, Evaluation, Progress, Score, State
+from qtool.experience.records import Episode, Evaluation, Progress, Score, State, Steps
 from qtool.plugin.callback import Callback
 from qtool.recipe.tables import EvalTable, info_objective
 from qtool.training.callbacks.values import ValueTrace
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 _SHARE_OF_THE_TIME, _LEAST_SECONDS = 0.1, 2.0
 """How much of `train.max_minutes` one evaluation may take."""
 _FEWEST_EVALUATIONS = 16
+_LONGEST_LOOP = 32
 
 
 class Latest(NamedTuple):
@@ -69,6 +71,18 @@ class BestPolicy:
         return True
 
 
+def _share_in_a_loop(tail: Sequence[Steps]) -> float:
+    """Return the share of the last step's observations that their episodes have just had before."""
+    last = tail[-1]
+    repeats = np.zeros(len(last.copies), bool)
+    for steps in tail:
+        _, rows, earlier = np.intersect1d(last.copies, steps.copies, return_indices=True)
+        now, then = last.next_observations.take(rows), steps.observations.take(earlier)
+        same = [now.frames[name] == then.frames[name] for name in now.frames]
+        repeats[rows] |= np.all([a.all(axis=tuple(range(1, a.ndim))) for a in same], axis=0)
+    return float(repeats.mean())
+
+
 class EvalCallback(Callback):
     """Scores a random policy first, then the agent periodically and at the end, on new episodes.
 
@@ -84,6 +98,8 @@ class EvalCallback(Callback):
         self.latest: Latest | None = None
         self.random_return: float | None = None
         self.curve = Curve()
+        self.share_in_a_loop = 0.0
+        """The share of the latest episodes that were repeating themselves when they ended."""
         self._final_play_step: int | None = None
         self._last_seconds = 0.0
         self._objective = info_objective(settings.best_by or "")
@@ -206,7 +222,10 @@ class EvalCallback(Callback):
         fresh = seeds.integers(run.recipe.seed, purpose, count, run.progress.steps)
         seconds, began = self._seconds_allowed(purpose), perf_counter()
 
-        def after_step(_: object) -> None:
+        tail: deque[Steps] = deque(maxlen=_LONGEST_LOOP)
+
+        def after_step(steps: Steps) -> None:
+            tail.append(steps)
             run.stay_responsive()
             if purpose == "baseline" and perf_counter() - began > 1.5 * self._most_seconds():
                 raise _OutOfTime
@@ -220,6 +239,7 @@ class EvalCallback(Callback):
             if self._shares_the_environment:
                 restart = seeds.integers(run.recipe.seed, "restart", 1, run.progress.steps)
                 run.loop.environment.reset(restart)
+        self.share_in_a_loop = _share_in_a_loop(tail) * score.cut_off / score.episodes
         if score.episodes < count and not (self._has_shortened or self._settings.time_share):
             self._has_shortened = True
             warn(
@@ -259,12 +279,14 @@ class EvalCallback(Callback):
             "random_return": self.random_return,
             "final_play_step": self._final_play_step,
             "curve": self.curve.get_state(),
+            "share_in_a_loop": self.share_in_a_loop,
         }
 
     def set_state(self, state: State) -> None:
         self.best = BestPolicy(**state["best"])
         self.best.episodes, self.best.cut_off = state.get("best_counts", (None, None))
         self.curve = Curve.from_state(state.get("curve", {}))
+        self.share_in_a_loop = state.get("share_in_a_loop", 0.0)
         self._is_waiting = state.get("is_waiting", False)
         self.latest = state["latest"] and Latest(**state["latest"])
         self.random_return, self._final_play_step = state["random_return"], state["final_play_step"]

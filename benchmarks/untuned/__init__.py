@@ -1,0 +1,1 @@
+"""Learning environments with no recipe: `python -m benchmarks.untuned`."""

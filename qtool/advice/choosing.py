@@ -1,0 +1,101 @@
+"""Choosing a recipe, where the user has given an environment instead of one."""
+
+import os
+import re
+import sys
+import tomllib
+from collections.abc import Sequence
+from contextlib import suppress
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+from qtool import seeds
+from qtool.advice.probe import probe
+from qtool.advice.starter import starter_notes, starter_recipe
+from qtool.backend import choose_backend, prepare_for_keras
+from qtool.errors import InputError, warn
+from qtool.plugin.references import GIVEN, names_a_file
+from qtool.recipe.reader import read_for_evaluation, read_recipe, read_sources
+from qtool.recipe.recipe import Recipe
+from qtool.recipe.sources import Source, from_overrides
+from qtool.recipe.tables import ENV_ALIASES
+
+
+def read_or_choose(given: str | Path, overrides: Sequence[Source]) -> Recipe:
+    """Read a recipe, or choose one if this names an environment. Then apply the overrides."""
+    if not names_an_environment(str(given)):
+        return read_recipe(given, overrides)
+    return read_sources(name_for(str(given)), [chosen_for(str(given), overrides)], overrides)
+
+
+def names_an_environment(given: str) -> bool:
+    """Go by the look of it, so that a misspelt name gets the suggestions of its own kind."""
+    is_a_path = os.path.exists(given) or os.path.exists(f"{given}.toml")  # noqa: PTH110
+    if given.endswith(".py"):
+        return True
+    if is_a_path or given.lower().endswith(".toml"):
+        return False
+    return bool(re.search(r"..:|-v\d+$|^(\w+/)?\w*[A-Z][\w-]*$", given))
+
+
+def name_for(env: str) -> str:
+    """Return the last part of an environment's id, as a file can be named."""
+    return re.sub(r"[^\w.-]", "_", re.split("[:/]", env)[-1])
+
+
+def chosen_for(env: str, overrides: Sequence[Source]) -> Source:
+    return Source(f"the recipe for {env}", Path(), tomllib.loads(recipe_text(env, overrides)))
+
+
+def recipe_text(env: str, overrides: Sequence[Source], folder: Path | None = None) -> str:
+    """Probe the environment, and write a recipe for it, whose file will be in `folder`."""
+    backends = [source.tables["backend"] for source in overrides if "backend" in source.tables]
+    prepare_for_keras(choose_backend(backends[-1] if backends else None))
+    choice, _ = read_for_evaluation(from_overrides({"env.id": env}, env), overrides)
+    resolved = choice.to_table()
+    given = (key for source in overrides for key in source.tables.get("env", ()))
+    table = {key: resolved[key] for key in ("id", *(ENV_ALIASES.get(k, k) for k in given))}
+    table["id"] = _relative_to(folder, table["id"]) if folder else table["id"]
+    with (
+        seeds.globals_set_aside(0),
+        probe(choice.with_core(workers=0), takes_advice=True) as (found, _),
+    ):
+        text = starter_recipe(table, found)
+    for note in starter_notes(choice, found):
+        warn(note)
+    return text
+
+
+def _relative_to(folder: Path, env: str) -> str:
+    """Make an environment file's path relative to the recipe, so that both can move together."""
+    if not names_a_file(env):
+        return env
+    file, _, name = env.rpartition(":")
+    with suppress(ValueError):  # on Windows, the file may be on another drive
+        file = os.path.relpath(file, folder.resolve())
+    return f"{Path(file).as_posix()}:{name}"
+
+
+def reference_to(env: Any) -> str:
+    """Return a "module:name" for an environment, its class, or a function that makes one."""
+    module, name = getattr(env, "__module__", ""), getattr(env, "__name__", "")
+    if callable(env) and getattr(sys.modules.get(module), name, None) is env:
+        return f"{module}:{name}"
+    factory = env
+    if not isinstance(env, type) and hasattr(env, "step"):
+        name = type(getattr(env, "unwrapped", env)).__name__
+        try:
+            original = deepcopy(env)
+        except Exception as error:
+            raise InputError(
+                f"qtool needs copies of the environment, and cannot make one: {error!r}. "
+                "Pass a function that makes it, as in qtool.train(lambda: MyEnv(size=8))."
+            ) from error
+        factory = lambda: deepcopy(original)  # noqa: E731
+    elif not callable(env):
+        raise InputError(
+            "Give qtool.train a recipe (a path, a name or a dict) or an environment (an id, a "
+            f"class, a function or an instance), and not {repr(env)[:200]}."
+        )
+    return GIVEN.add(name if name.isidentifier() else "env", factory)

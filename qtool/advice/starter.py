@@ -92,13 +92,12 @@ class _Task:
         self.images = [leaf for leaf in leaves if leaf.picture_axis is not None]
         sides = [max(leaf.shape[leaf.picture_axis :][:2]) for leaf in self.images]
         self.has_photos = any(side > _LARGEST_BOARD_SIDE for side in sides)
-        self.convolves = bool(self.images) and (self.has_photos or bool(os.environ.get("CONV")))
         self.inputs = sum(self._features(leaf) for leaf in leaves)
         self.is_slow = found.seconds_per_step > checkup.SLOW_STEP_SECONDS
         self.limit = found.max_episode_steps or (max(found.lengths) if found.truncates else None)
         """The environment's own time limit."""
         self.steps_per_update = 2 if self.is_slow else 8 if self.inputs > 64 else 4
-        if self.convolves:
+        if self.has_photos:
             self.steps_per_update = 8 if self.is_slow else 16
         if self.is_table:
             self.steps_per_update = 4
@@ -130,7 +129,7 @@ class _Task:
 
 def _codes(leaf: Leaf, found: Probe) -> list[float] | None:
     """Return the codes of an array that had few different values, with the commonest first."""
-    counts, size = found.values.get(leaf.name, {}), math.prod(leaf.shape)
+    counts, size = found.values.get(leaf.name, Counter[float]()), math.prod(leaf.shape)
     if leaf.categorical or len(counts) < 2 or size < _FEWEST_CODED_NUMBERS:
         return None
     if leaf.picture_axis is not None and max(leaf.shape) > _LARGEST_BOARD_SIDE and len(counts) > 4:
@@ -198,13 +197,6 @@ def _network(task: _Task) -> list[Line]:
     lines: list[Line] = [("kind", "mlp", ""), ("hidden", [128, 128], "")]
     if task.has_photos:
         lines = [("kind", "mlp", "an image goes through a small CNN first"), ("hidden", [256], "")]
-    elif task.convolves:
-        lines = [
-            ("kind", "cnn", ""),
-            ("convolutions", [[16, 3, 1]], "filters, kernel, stride"),
-            ("normalize_convolutions", False, ""),
-            ("hidden", [128], ""),
-        ]
     elif task.images:
         lines.append(("convolve", False, "on so small an image, dense layers learn sooner"))
     lines += [
@@ -219,7 +211,7 @@ def _network(task: _Task) -> list[Line]:
         for leaf in task.found.spaces.leaves
         if not (leaf.categorical or leaf.name in task.codes)
     ]
-    photos = [leaf.name for leaf in others if leaf in task.images and task.convolves]
+    photos = [leaf.name for leaf in others if leaf in task.images and task.has_photos]
     if len(others) > len(photos):
         lines += [
             ("normalize_inputs", True, "so that the observations' units do not matter"),
@@ -267,7 +259,7 @@ def _agent(task: _Task) -> list[Line]:
 
 def _learning_rate(task: _Task) -> list[list[float]]:
     """Fall with the updates, as the length of the run is not known."""
-    rate = 2e-2 if task.is_table else 5e-4 if task.convolves else 1e-3
+    rate = 2e-2 if task.is_table else 5e-4 if task.has_photos else 1e-3
     falls = ((0, 1), (20_000, 2), (100_000, 5), (500_000, 10))
     return [[updates * task.steps_per_update, rate / fall] for updates, fall in falls]
 

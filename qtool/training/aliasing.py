@@ -12,10 +12,10 @@ import numpy as np
 from qtool.plugin import Array, Ring
 
 _MOST_STEPS, _MOST_BYTES = 20_000, 2**24
-_FEWEST_PAIRS = 200
+_FEWEST_PAIRS, _FEWEST_SURPRISES = 200, 20
 _LONGEST_LAG, _LONGEST_STACK = 8, 64
-_LEAST_UNEXPLAINED, _MOST_LEFT_BY_THE_PAST = 0.2, 0.3
-_MOST_ELEMENTS, _MOST_NEIGHBOURS = 8, 4000
+_LEAST_UNEXPLAINED, _MOST_LEFT_BY_THE_PAST = 0.2, 0.4
+_MOST_ELEMENTS, _FEWEST_NEIGHBOURS, _MOST_NEIGHBOURS = 8, 1000, 4000
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,11 @@ def _by_rewards(ring: Ring, slots: Array) -> Aliasing:
         remembered = _combined(seen, earlier(lag))
         shared = np.bincount(remembered)[remembered] > 1
         before, after = (_variance_within(g[shared], rewards[shared]) for g in (seen, remembered))
-        if before > _LEAST_UNEXPLAINED * rewards.var() and after < _MOST_LEFT_BY_THE_PAST * before:
+        pairs = shared.sum() - len(np.unique(remembered[shared]))
+        # A rare reward may be missing from the matching steps by chance.
+        least = _FEWEST_SURPRISES * np.ptp(rewards) ** 2 / max(pairs, 1)
+        least = max(least, _LEAST_UNEXPLAINED * rewards.var())
+        if before > least and after < _MOST_LEFT_BY_THE_PAST * before:
             return Aliasing(unexplained, lag + 1)
     return Aliasing(unexplained)
 
@@ -98,7 +102,7 @@ def _has_momentum(ring: Ring) -> bool:
     )
     # Steps that repeat exactly would be each other's neighbours, and tell nothing.
     _, rows = np.unique(np.hstack([before, now]), axis=0, return_index=True)
-    if len(rows) < _FEWEST_PAIRS:
+    if len(rows) < _FEWEST_NEIGHBOURS:
         return False
     spread = np.where(now.std(axis=0) > 0, now.std(axis=0), 1).astype(float)
     place, past, future = (a[rows] / spread for a in (now, now - before, after - now))

@@ -109,7 +109,7 @@ def _values_beyond_the_rewards(session: "Session") -> Diagnosis | None:
         horizon = 1 / (1 - gamma) if gamma < 1 else math.inf
         return sign * (at_the_end + (on_the_way and on_the_way * horizon))
 
-    low, high = furthest(-1), furthest(1)
+    low, high = furthest(-1) or 0.0, furthest(1)
     seen = ring.observations(slots[:: len(slots) // _VALUES_SAMPLED + 1])
     q = session.loop.learner.q(seen)
     values = q[np.arange(len(q)), greedy_actions(q, seen.masks)]

@@ -186,7 +186,7 @@ def _apply_changes(session: Session, changes: list[str]) -> None:
 
     A run that found its own length goes on without a change, for at least as long again.
     """
-    recipe, path, reason = session.recipe, session.run_dir, session.ending.get("stop_reason")
+    recipe, path, reason = session.recipe, session.run_dir, session.ending.get("stop_reason", "")
     reopening = (*_LIMITS, "callbacks") if reason == "callback" else _LIMITS
     is_changed = any(key.startswith(reopening) for key in changes)
     has_ended = reason and reason == session.folder.stop_reason()  # else an evaluation is to come

@@ -160,6 +160,7 @@ class Session:
             random_return=self.evaluation.random_return,
             backend=str(self.recipe.backend),
             device=self.loop.learner.gpu or "CPU",
+            diagnosis=[],
             **self.reporter.milestones,
         )
         result = replace(result, diagnosis=diagnose(self, result))

@@ -22,7 +22,7 @@ def init(cli, env_id):
 
 
 def findings(cli, recipe, *settings):
-    result = cli("check", recipe, "--json", *sets(*settings))
+    result = cli("check", recipe, "--json", "--no-timing", *sets(*settings))
     assert result.exit_code == 0
     return {found["name"]: found["message"] for found in json.loads(result.stdout)["findings"]}
 
@@ -97,7 +97,7 @@ def test_a_goal_that_random_play_meets_is_pointed_out():
 
 @pytest.mark.slow
 def test_a_rescaled_reward_is_learned(cli):
-    assert "stop_at" not in init(cli, theirs("car_in_cents"))["eval"]
+    assert "success_return" not in init(cli, theirs("car_in_cents"))["env"]
     assert qtool.train("it.toml", quiet=True).best_return > -1.3
 
 

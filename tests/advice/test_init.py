@@ -11,11 +11,11 @@ from tests.helpers import ENVS
 @pytest.mark.parametrize(
     ("env_id", "expected"),
     [
-        ("CartPole-v1", {"network.kind": "mlp", "eval.stop_at": 475}),
+        ("CartPole-v1", {"network.kind": "mlp", "env.success_return": 475}),
         ("CliffWalking-v1", {"network.kind": "linear", "env.max_episode_steps": 10_000}),
         ("mine.py:FarFromZero", {"network.normalize_inputs": True}),
-        ("mine.py:Loud", {"env.reward_scale": 0.001, "env.id": "../mine.py:Loud"}),
-        ("mine.py:picture", {"train.updates": 4}),
+        ("mine.py:Loud", {"network.normalize_values": True, "env.id": "../mine.py:Loud"}),
+        ("mine.py:picture", {"network.convolve": False}),
     ],
 )
 def test_the_recipe_suits_the_environment_passes_the_check_and_trains(cli, env_id, expected):
@@ -27,7 +27,7 @@ def test_the_recipe_suits_the_environment_passes_the_check_and_trains(cli, env_i
     tables = tomllib.loads(path.read_text("utf-8"))
     written = {f"{name}.{key}": value for name in tables for key, value in tables[name].items()}
     assert {key: written[key] for key in expected} == expected
-    assert json.loads(cli("check", path, "--json").stdout)["findings"] == []
+    assert json.loads(cli("check", path, "--json", "--no-timing").stdout)["findings"] == []
     brief = ["--set", "train.steps=200", "--set", "eval.every_steps=0"]
     assert cli("train", path, *brief).exit_code == 0
 

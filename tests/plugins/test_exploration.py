@@ -3,7 +3,7 @@ import pytest
 from gymnasium import spaces
 
 from qtool.plugin import Observations, Progress, Setup, Spaces, View
-from tests.helpers import quick_recipe
+from tests.helpers import QUICK, advance, make_loop, quick_recipe
 
 PROGRESS = Progress(steps=100, episodes=3, successes=2)
 ALWAYS_HOLDING = {"kind": "ez_greedy", "end": 1, "zeta": 1.1}
@@ -75,3 +75,11 @@ def test_a_hold_belongs_to_its_copy_and_ends_with_its_episode_or_its_legality():
     assert set(act(exploration, range(100, 200), masks=[False, True, True, False])) == {1}
     assert set(act(exploration, range(200))) == {1}
     assert np.mean(act(exploration, range(200, 1000)) == 0) > 0.8
+
+
+@pytest.mark.parametrize(("share", "finds_it"), [(0, False), (1, True)])
+def test_seeking_new_states_opens_a_lock_of_40_actions(share, finds_it):
+    lock = {"id": f"{QUICK.parent}/training/failing.py:Lock", "count": 16}
+    table = {"kind": "novelty", "share": share}
+    loop = make_loop({"env": lock, "exploration": table, "train.every_steps": 10**6})
+    assert any(episode.total_reward for episode in advance(loop, 30_000)) == finds_it

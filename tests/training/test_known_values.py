@@ -136,3 +136,11 @@ def test_a_frame_stack_lets_an_agent_remember():
         agent.act(cue)
         agent.act(2)
         assert agent.q_values(2).argmax() == agent.q_values(2).argmax() == agent.act(2) == cue
+
+
+@pytest.mark.parametrize("scale", [1e-6, pytest.param(1e6, marks=SLOW)])
+def test_normalized_values_come_back_in_the_rewards_units(replay, scale):
+    settings = {"network__normalize_values": True, "env__reward_scale": scale}
+    _, agent = train("MutatingChain", replay, **settings)
+    values = [agent.q_values(np.eye(4)[state]).max() / scale for state in range(3)]
+    assert values == pytest.approx([0.81, 0.9, 1], abs=0.01)

@@ -39,6 +39,8 @@ def _transitions(replay: Replay, slots: Array) -> Batch:
     ring, gamma, options = replay.ring, replay.setup.gamma, replay.options
     batch = ring.transitions(slots, gamma=gamma, n_step=options.n_step)
     if options.no_op_weight and gamma < 1:
+        assert batch.rewards is not None
+        assert batch.discounts is not None
         is_no_op, following = ~ring.terminal.take(slots), ring.shift(slots, 1)
         for frames in ring.frames.values():
             is_same = frames.take(slots, 0) == frames.take(following, 0)

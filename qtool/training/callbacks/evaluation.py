@@ -223,8 +223,11 @@ class EvalCallback(Callback):
         seconds, began = self._seconds_allowed(purpose), perf_counter()
 
         tail: deque[Steps] = deque(maxlen=_LONGEST_LOOP)
+        terminated = 0
 
         def after_step(steps: Steps) -> None:
+            nonlocal terminated
+            terminated += sum(steps.terminal.tolist())
             tail.append(steps)
             run.stay_responsive()
             if purpose == "baseline" and perf_counter() - began > 1.5 * self._most_seconds():
@@ -239,7 +242,7 @@ class EvalCallback(Callback):
             if self._shares_the_environment:
                 restart = seeds.integers(run.recipe.seed, "restart", 1, run.progress.steps)
                 run.loop.environment.reset(restart)
-        self.share_in_a_loop = _share_in_a_loop(tail) * score.cut_off / score.episodes
+        self.share_in_a_loop = _share_in_a_loop(tail) * (1 - terminated / score.episodes)
         if score.episodes < count and not (self._has_shortened or self._settings.time_share):
             self._has_shortened = True
             warn(

@@ -118,6 +118,17 @@ class CardsByMethod(Cards):
         return [bool(card) for card in self.hand]
 
 
+class CardsThatGoOn(CardsByMethod):
+    """Notices that the hand is empty only some steps later."""
+
+    def __init__(self, late):
+        self.late = late
+
+    def step(self, action):
+        observation, reward, *_ = super().step(action)
+        return observation, reward * (self.turn <= 3), self.turn == 3 + self.late, False, {}
+
+
 class CardsByMethodTruncated(CardsByMethod):
     def step(self, action):
         observation, reward, is_over, _, info = super().step(action)

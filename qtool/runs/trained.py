@@ -156,7 +156,10 @@ class TrainedAgent:
             raise InputError(str(error)) from None
         is_empty = ~masks.any(axis=1, keepdims=True)
         if not rows and is_empty.any():
-            raise InputError("The mask allows no action. Once an episode is over, call `reset`.")
+            raise InputError(
+                "The mask allows no action. Once an episode is over, call `reset`. If it goes on "
+                "all the same, pass a mask that allows every action."
+            )
         return masks | is_empty  # a vector environment ignores the action for a finished episode
 
 

@@ -77,13 +77,15 @@ class Curve:
 
     @property
     def is_rising(self) -> bool:
-        """Whether the last third of the run has improved, and went on doing so to its end."""
-        last, before = self.between(5 / 6, 1), self.between(0, 5 / 6)
-        if len(self.points) < _FEWEST_POINTS // 2 or not before:
+        """Whether the run's last third is above its middle one, and its end is not clearly flat."""
+        parts = [self.between(*shares) for shares in ((1 / 3, 2 / 3), (2 / 3, 1), (5 / 6, 1))]
+        if not all(parts) or len(self.points) < _FEWEST_POINTS // 2:
             return False
-        before = self.between(2 / 3, 5 / 6) or before[-1:]
-        goes_on = pooled(last).beats(pooled(before), 0, _LEAST_GAIN * self.gain)
-        return goes_on and self.has_risen_since(2 / 3, 2 * _LEAST_GAIN)
+        middle, last, end = map(pooled, parts)
+        before = pooled(self.between(2 / 3, 5 / 6) or parts[0][-1:])
+        noise = NOISE_MARGIN * math.hypot(end.standard_error, before.standard_error)
+        least = _LEAST_GAIN * self.gain
+        return last.beats(middle, least=2 * least) and end.mean + noise > before.mean + least
 
     def has_risen_since(self, share: float, least_gain: float = _LEAST_GAIN) -> bool:
         """Compare the evaluations after a share of the run with those before it.

@@ -31,7 +31,9 @@ def test_the_names_of_environments(name):
     assert names_an_environment(name)
 
 
-@pytest.mark.parametrize("name", ["cartpole", "cartpol", "My-v1.toml", "C:\\Mine", "Mine", "Kept-v1"])
+@pytest.mark.parametrize(
+    "name", ["cartpole", "cartpol", "My-v1.toml", "C:\\Mine", "Mine", "Kept-v1"]
+)
 def test_the_names_of_recipes(name):
     Path("Mine.toml").touch()
     Path("Kept-v1").touch()
@@ -49,7 +51,8 @@ def test_a_misspelt_name_leaves_nothing_behind(cli, name, words):
 
 
 @pytest.mark.parametrize(
-    "given", [PaysTheAction, PaysTheAction(), lambda: PaysTheAction(), env("PaysTheAction")]  # noqa: PLW0108
+    "given",
+    [PaysTheAction, PaysTheAction(), lambda: PaysTheAction(), env("PaysTheAction")],
 )
 def test_python_takes_a_class_an_instance_a_function_or_a_name(given):
     run = qtool.train(given, overrides=BRIEF, quiet=True)

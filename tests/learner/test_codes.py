@@ -19,7 +19,11 @@ def test_each_code_but_the_first_has_a_flag_and_other_numbers_are_mixed():
 
 @pytest.mark.parametrize(("convolve", "history"), [(False, 1), (True, 1), (True, 2)])
 def test_the_checkpoint_takes_the_raw_board(convolve, history):
-    network = {"codes": {"observation": [0, 1, 2, 3]}, "convolve": convolve, "normalize_values": True}
+    network = {
+        "codes": {"observation": [0, 1, 2, 3]},
+        "convolve": convolve,
+        "normalize_values": True,
+    }
     overrides = {"env": {"id": SNAKE, "history": history}, "network": network}
     run = qtool.train(QUICK, overrides=overrides, quiet=True)
     board = np.random.default_rng(0).integers(4, size=(6, 6))

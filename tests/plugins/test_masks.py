@@ -111,3 +111,10 @@ def test_a_mask_key_stays_an_input_so_a_run_that_began_without_the_mask_goes_on(
     assert run.best_return == 6, "illegal moves must not stay the score to beat"
     assert {row["return"] for row in rows("run/episodes.csv")[-60:]} == {"6.0"}
     assert run.final_return == 6
+
+
+def test_one_empty_mask_allows_every_action_and_a_second_is_an_error():
+    with pytest.warns(qtool.QtoolWarning, match="allowed no action"):
+        assert returns("CardsThatGoOn", kwargs={"late": 1}) == {6}
+    with pytest.raises(qtool.RunError, match="allows no action"), pytest.warns(qtool.QtoolWarning):
+        returns("CardsThatGoOn", kwargs={"late": 2})

@@ -41,7 +41,9 @@ class Hidden(Scripted):
 
 def pole_without_velocities():
     box = spaces.Box(-5, 5, (2,))
-    return gymnasium.wrappers.TransformObservation(gymnasium.make("CartPole-v1"), lambda o: o[::2], box)
+    return gymnasium.wrappers.TransformObservation(
+        gymnasium.make("CartPole-v1"), lambda o: o[::2], box
+    )
 
 
 class Stuck(Scripted):

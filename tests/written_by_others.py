@@ -118,15 +118,18 @@ class CardsByMethod(Cards):
         return [bool(card) for card in self.hand]
 
 
-class CardsThatGoOn(CardsByMethod):
-    """Notices that the hand is empty only some steps later."""
+class CardsThatGoOn(Cards):
+    """Notices that the hand is empty only two steps later."""
 
-    def __init__(self, late):
-        self.late = late
+    def __init__(self, name):
+        self.name = name
+
+    def info(self):
+        return {self.name: self.hand.copy()}
 
     def step(self, action):
         observation, reward, *_ = super().step(action)
-        return observation, reward * (self.turn <= 3), self.turn == 3 + self.late, False, {}
+        return observation, reward * (self.turn <= 3), self.turn == 5, False, self.info()
 
 
 class CardsByMethodTruncated(CardsByMethod):

@@ -1,10 +1,12 @@
 """Estimating how long a run will take, by timing a few rounds of its training."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
 
+from qtool.errors import QtoolWarning
 from qtool.recipe.recipe import Recipe
 from qtool.training.launch import build_loop
 from qtool.training.preflight import Checked, reset_and_describe
@@ -29,14 +31,16 @@ def steps_per_second(checked: Checked, seconds_per_env_step: float) -> float | N
     loop = build_loop(recipe, replace(checked, setup=setup), None)
     rounds: list[tuple[int, float]] = []
     updates, progress, stopwatch = 0, loop.progress, loop.stopwatch
-    for _ in loop.run():
-        if progress.updates > updates:
-            updates = progress.updates
-            rounds.append((progress.steps, stopwatch.elapsed))
-        # The first two rounds compile the update, and the forward pass.
-        is_enough = len(rounds) > 2 and rounds[-1][1] - rounds[1][1] > _SECONDS_TIMED
-        if is_enough or stopwatch.elapsed - stopwatch.seconds["compiling"] > _MOST_SECONDS:
-            break
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", QtoolWarning)  # `check` has its own findings for them
+        for _ in loop.run():
+            if progress.updates > updates:
+                updates = progress.updates
+                rounds.append((progress.steps, stopwatch.elapsed))
+            # The first two rounds compile the update, and the forward pass.
+            is_enough = len(rounds) > 2 and rounds[-1][1] - rounds[1][1] > _SECONDS_TIMED
+            if is_enough or stopwatch.elapsed - stopwatch.seconds["compiling"] > _MOST_SECONDS:
+                break
     if len(rounds) < 3:
         return None
     return (rounds[-1][0] - rounds[1][0]) / (rounds[-1][1] - rounds[1][1])

@@ -105,7 +105,7 @@ def test_a_shared_game_is_learned_from_whole_episodes_and_resumes_exactly():
 def test_init_and_check_notice(cli, name, is_single):
     assert cli("init", theirs(name), "-o", "echo.toml").exit_code == 0
     env = tomllib.loads(Path("echo.toml").read_text("utf-8"))["env"]
-    assert (env.get("single_instance", False), env["count"]) == (is_single, 1 if is_single else 8)
+    assert (env.get("single_instance", False), env["count"]) == (is_single, 1 if is_single else 16)
     for recipe, is_warned in (("echo.toml", False), (QUICK, is_single)):
         result = cli("check", recipe, "--json", *sets(f"env.id={theirs(name)}"))
         names = [finding["name"] for finding in json.loads(result.stdout)["findings"]]

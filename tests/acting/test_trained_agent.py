@@ -67,4 +67,6 @@ def test_each_row_has_its_own_frame_stack_and_bad_numbers_are_refused():
             for observation in (now * [1, 1, bad, 1], [0, 0, bad, 0]):
                 with pytest.raises(qtool.InputError, match="finite numbers"):
                     method(observation)
+    with pytest.raises(qtool.InputError, match="The batch is empty"):
+        agent.act(now[:0])
     np.testing.assert_allclose(agent.q_values(now), [continued, fresh], atol=1e-5)

@@ -113,8 +113,7 @@ def test_a_mask_key_stays_an_input_so_a_run_that_began_without_the_mask_goes_on(
     assert run.final_return == 6
 
 
-def test_one_empty_mask_allows_every_action_and_a_second_is_an_error():
+@pytest.mark.parametrize("name", ["action_mask", "action_masks"])
+def test_an_empty_mask_in_mid_episode_allows_every_action(name):
     with pytest.warns(qtool.QtoolWarning, match="allowed no action"):
-        assert returns("CardsThatGoOn", kwargs={"late": 1}) == {6}
-    with pytest.raises(qtool.RunError, match="allows no action"), pytest.warns(qtool.QtoolWarning):
-        returns("CardsThatGoOn", kwargs={"late": 2})
+        assert returns("CardsThatGoOn", kwargs={"name": name}) == {6}

@@ -49,12 +49,12 @@ class MaskReader:
         """Return the legal actions as [A] bool, or None if there is no mask."""
         if not self._setting:
             return None
-        if not self._has_looked:
+        if is_first := not self._has_looked:
             self._source, self._has_looked = self._choose(observation, info), True
         if (source := self._source) is None:  # one that comes later, or does not fit, is reported
             return self._spaces.read_mask(observation, info)
         mask = self._read(source, observation, info)
-        if mask is None or mask.any() or (source.name == _OWN_NAME and not is_last):
+        if mask is None or mask.any() or (source.name == _OWN_NAME and is_first):
             return mask
         if not (is_last or self._has_warned):
             self._has_warned = True

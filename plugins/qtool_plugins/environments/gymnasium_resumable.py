@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from qtool.plugin import Array, InputError, RunError, Spaces, State, suggest, warn
+from qtool.plugin import Array, InputError, RunError, Spaces, State, suggest
 from qtool_plugins.environments.gymnasium_masks import MaskReader
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
@@ -45,7 +45,6 @@ class ResumableEnv:
         self._attributes: dict[str, Any] = {}
         """The values from `set_attributes` with which the latest episode began."""
         self._total_reward = 0.0
-        self._empty_mask_at: int | None = None
 
     def end_episode(self, next_seed: int | None) -> None:
         self.is_over = True
@@ -64,7 +63,7 @@ class ResumableEnv:
         except RunError as error:
             raise RunError(f"In `reset`: {error}") from error
         self.is_over, self._next_seed = False, None
-        self.actions, self._total_reward, self._empty_mask_at = array("h"), 0.0, None
+        self.actions, self._total_reward = array("h"), 0.0
 
     def restart_if_unplayed(self, attributes: dict[str, Any]) -> None:
         """Repeat the reset of an episode that has no step yet, if it began with other values."""
@@ -105,19 +104,7 @@ class ResumableEnv:
         except RunError as error:
             place = f"At step {len(self.actions):,} of an episode"
             raise RunError(f"{place}: {error}{_TRUNCATED * self.is_over}") from error
-        if self.mask is not None and not np.count_nonzero(self.mask):
-            self._allow_every_action(self.mask)
         return reward, False, self.is_over, info
-
-    def _allow_every_action(self, mask: Array) -> None:
-        """Take an empty mask as a last move or a pass. A second one in a row stays an error."""
-        if self._empty_mask_at != len(self.actions) - 1:
-            self.mask, self._empty_mask_at = ~mask, len(self.actions)
-            if not self.is_over:
-                warn(
-                    "The action mask allowed no action although the episode went on, so every "
-                    "action is allowed for that step."
-                )
 
     def _keep_if_readable(self, observation: Any) -> None:
         """Nothing is learned from a terminal observation, so a faulty one is replaced."""

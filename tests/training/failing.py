@@ -80,11 +80,11 @@ class Turncoat(Scripted):
 class Many(Scripted):
     """Each of many states has its own right action, so that learning takes long."""
 
-    observation_space = spaces.Discrete(600)
+    observation_space = spaces.Discrete(200)
     action_space = spaces.Discrete(4)
 
     def observe(self):
-        self.state = int(self.np_random.integers(600))
+        self.state = int(self.np_random.integers(200))
         return self.state
 
     def outcome(self, action):

@@ -330,7 +330,8 @@ def test_the_time_limit_counts_the_baseline(monkeypatch):
     real_step = FrozenLakeEnv.step
     monkeypatch.setattr(FrozenLakeEnv, "step", step)
     monkeypatch.setattr("qtool.training.timing.perf_counter", lambda: clock[0])
-    run = train([], {"env.id": "FrozenLake-v1", "train.max_minutes": 1.5, "train.warmup_steps": 10})
+    short = {"train.warmup_steps": 10, "exploration.decay_steps": 20}
+    run = train([], {"env.id": "FrozenLake-v1", "train.max_minutes": 1.5, **short})
     assert (run.stop_reason, run.seconds) == ("max_minutes", 90)
 
 

@@ -21,7 +21,7 @@ def test_train_then_the_eval_command_that_it_suggests(cli):
     assert (trained.exit_code, trained.stderr) == (0, "")
     for words in ("400 steps", "Best", "learning", "[red]my rün (best.keras"):
         assert words in trained.stdout
-    suggested = shlex.split(next(line for line in trained.stdout.splitlines() if " eval " in line))
+    suggested = shlex.split(trained.stdout.partition("\nNext ")[2].splitlines()[0])
     scored = cli(*suggested[suggested.index("eval") :])
     assert scored.exit_code == 0
     assert "100 episodes" in scored.stdout

@@ -41,7 +41,7 @@ from qtool.recipe.inline import brief_toml
 from qtool.runs.folder import RunFolder
 from qtool.runs.formatting import number
 from qtool.runs.result import stored_advice
-from qtool.runs.signals import SIGNALS
+from qtool.runs.signals import signal_of
 
 _MAX_LIVE_ROWS = 8
 _TRIALS_SHOWN = 5
@@ -309,7 +309,7 @@ class _Monitor:
     def exit_if_stopped(self) -> None:
         if self.executor.stop_reason:
             self.output.say(("Stopped and saved. ", "bold"), "Repeat the command to resume.")
-            raise typer.Exit(128 + SIGNALS[self.executor.stop_reason])
+            raise typer.Exit(128 + signal_of(self.executor.stop_reason))
 
     def _running(self) -> RenderableType:
         runs = list(self.executor.running.values())

@@ -206,7 +206,8 @@ def test_a_run_is_saved_when_its_terminal_closes():
     program = "import os; os.login_tty(0); from qtool.cli import main; main()"
     words = ["train", str(QUICK), "--out", "run", "--set", "train.steps=10_000_000"]
     words += ["--set", "train.report_every_steps=100"]
-    with subprocess.Popen([sys.executable, "-c", program, *words], stdin=theirs) as process:
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), theirs)
+    with subprocess.Popen([sys.executable, "-c", program, *words], **streams) as process:
         try:
             os.close(theirs)
             log, deadline = Path("run/progress.csv"), time.monotonic() + 200

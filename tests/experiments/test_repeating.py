@@ -151,7 +151,8 @@ def test_a_copied_or_moved_project_uses_its_own_files(cli, monkeypatch, transfer
         path.write_text(json.dumps(manifest | {"origin": None}))
     monkeypatch.chdir("..")
     monkeypatch.chdir(transfer("project", "elsewhere"))
-    Path("game.py").write_text(GAME.replace("1.0", "3.0"))
+    # Python takes a file with the same size and second of change for its cached bytecode.
+    Path("game.py").write_text(GAME.replace("1.0", "3.00"))
 
     refusal = cli(*WORDS, "--set", "train.init_from=runs/other/start")
     assert (refusal.exit_code, "another train.init_from" in refusal.stderr) == (2, True)

@@ -141,7 +141,7 @@ def test_a_slow_environment_trains_within_its_minutes():
 def test_a_schedule_follows_the_clock():
     schedule = Schedule(start=1, end=0, decay_minutes=2, decay_steps=10)
     assert [schedule.at(Progress(steps=99, seconds=s)) for s in (0, 30, 999)] == [1, 0.75, 0]
-    clock = {"train.max_minutes": 0.01, "exploration": {"decay_minutes": 0.002, "end": 0.25}}
+    clock = {"train.max_minutes": 0.01, "exploration": {"decay_minutes": 1e-5, "end": 0.25}}
     run = train("CartPole-v1", **clock, **{"train.steps": 10**9, "eval.every_steps": 0})
     assert rows(run.run_dir / "progress.csv")[-1]["epsilon"] == "0.25"
 

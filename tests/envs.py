@@ -101,6 +101,25 @@ class MaskedInDict(Masked):
         return {}
 
 
+class IllegalMoves(Scripted):
+    """In each of five places one action leads on, for a reward of 1. The others do nothing."""
+
+    observation_space = spaces.Box(0, 5, (1,))
+    action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        self.place = 0
+        return super().reset(seed=seed)
+
+    def observe(self):
+        return np.float32([self.place])
+
+    def outcome(self, action):
+        is_legal = action == self.place % 3
+        self.place += is_legal
+        return float(is_legal), self.place == 5, self.t >= 200
+
+
 class Cue(Scripted):
     """The first frame says which action pays at the third, so it takes a history of three."""
 

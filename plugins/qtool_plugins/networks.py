@@ -40,10 +40,19 @@ class LinearOptions(Options):
     """Give each layer a bias."""
     dueling: bool = False
     """Use a dueling head: Q = V + A − mean(A), from separate value and advantage outputs."""
+    advantage_scale: float = Field(default=1.0, gt=0, le=1)
+    """Multiply the dueling head's A by this. A then starts smaller and learns more slowly than V,
+    so noise changes the greedy action less."""
     noisy: bool = False
     """Explore with NoisyNet: learned noise on the dense layers' weights, off in evaluation."""
     initial_noise: float = Field(default=0.5, gt=0, le=100)
     """NoisyNet's σ₀: a weight's noise starts at σ₀ / √(its layer's number of inputs)."""
+
+    @model_validator(mode="after")
+    def _is_dueling_if_scaled(self) -> Self:
+        if self.advantage_scale != 1 and "dueling" not in self.model_fields_set:
+            raise ValueError("has an `advantage_scale`, which needs dueling = true")
+        return self
 
     @model_validator(mode="after")
     def _range_is_used_and_ordered(self) -> Self:
@@ -99,6 +108,8 @@ class Linear(Network):
         outputs = self._dense(features, actions * per_action)
         if not self.options.dueling:
             return outputs
+        if self.options.advantage_scale != 1:
+            outputs = layers.Rescaling(self.options.advantage_scale)(outputs)
         advantages = layers.Reshape((actions, per_action))(outputs)
         value = layers.Reshape((1, per_action))(self._dense(features, per_action))
         baseline = ops.subtract(value, ops.mean(advantages, axis=1, keepdims=True))

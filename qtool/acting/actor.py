@@ -17,10 +17,18 @@ class Actor:
     """Stacks the latest frames, and lets a policy choose actions from the network's Q-values."""
 
     def __init__(
-        self, spaces: Spaces, q: QFunction, policy: Policy, *, count: int = 1, history: int = 1
+        self,
+        spaces: Spaces,
+        q: QFunction,
+        policy: Policy,
+        *,
+        count: int = 1,
+        history: int = 1,
+        mask_no_ops: bool = False,
     ) -> None:
         self.spaces, self.count = spaces, count
         self.frame_stack = FrameStack(spaces.leaves, count=count, length=history)
+        self._no_ops = NoOpMask(spaces, count) if mask_no_ops else None
         self._q, self._policy = q, policy
 
     @classmethod
@@ -30,11 +38,24 @@ class Actor:
 
     def act(self, view: View) -> Array:
         """Add the view to the frame stack, and return an action for each of its environments."""
-        return self._policy(self.frame_stack.push(view), self._q)
+        if self._no_ops is None:
+            return self._policy(self.frame_stack.push(view), self._q)
+        actions = self._policy(self.frame_stack.push(self._no_ops.apply(view)), self._q)
+        self._no_ops.note(view.copies, actions)
+        return actions
 
     def q_values(self, view: View) -> Array:
         """Return the Q-values that `act` would choose from, without changing the frame stack."""
         return self._q(self.frame_stack.peek(view).observations)
+
+    def get_state(self) -> State:
+        no_ops = {"no_ops": self._no_ops.get_state()} if self._no_ops else {}
+        return {"frame_stack": self.frame_stack.get_state(), **no_ops}
+
+    def set_state(self, state: State) -> None:
+        self.frame_stack.set_state(state["frame_stack"])
+        if self._no_ops and "no_ops" in state:
+            self._no_ops.set_state(state["no_ops"])
 
 
 def no_network(observations: Observations) -> Array:
@@ -102,3 +123,37 @@ class FrameStack:
     def set_state(self, state: State) -> None:
         for name, stacks in self._stacks.items():
             stacks[...] = state[name]
+
+
+class NoOpMask:
+    """Masks the actions that each environment has taken since its observation last changed."""
+
+    def __init__(self, spaces: Spaces, count: int) -> None:
+        self._frames = {
+            leaf.name: np.zeros((count, *leaf.shape), leaf.dtype) for leaf in spaces.leaves
+        }
+        self._tried = np.zeros((count, spaces.actions.count), bool)
+
+    def apply(self, view: View) -> View:
+        """Return the view with those actions masked. Once all are tried, they are allowed again."""
+        copies, seen, is_same = view.copies, view.observations, ~view.first
+        for name, frames in self._frames.items():
+            is_same &= (frames[copies] == seen.frames[name]).reshape(len(copies), -1).all(axis=1)
+            frames[copies] = seen.frames[name]
+        tried = self._tried[copies] & is_same[:, None]
+        legal = np.ones_like(tried) if seen.masks is None else seen.masks
+        tried &= (legal & ~tried).any(axis=1, keepdims=True)
+        self._tried[copies] = tried
+        observations = Observations(frames=seen.frames, masks=legal & ~tried)
+        return View(copies=copies, observations=observations, first=view.first)
+
+    def note(self, copies: Array, actions: Array) -> None:
+        self._tried[copies, actions] = True
+
+    def get_state(self) -> State:
+        return {"frames": dict(self._frames), "tried": self._tried}
+
+    def set_state(self, state: State) -> None:
+        self._tried[...] = state["tried"]
+        for name, frames in self._frames.items():
+            frames[...] = state["frames"][name]

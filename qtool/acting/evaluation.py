@@ -76,7 +76,14 @@ class Evaluator:
     ) -> Iterator[tuple[Episode, bool, bool]]:
         """Yield an episode for each seed, whether it ended by itself, and whether it terminated."""
         environment, settings, count = self.environment, self._settings, self._settings.count
-        actor = Actor(environment.spaces, q, policy, count=count, history=settings.history)
+        actor = Actor(
+            environment.spaces,
+            q,
+            policy,
+            count=count,
+            history=settings.history,
+            mask_no_ops=settings.mask_no_ops,
+        )
         rollout = Rollout(environment, actor, settings.success_return)
         environment.reset([*seeds, *[0] * count][:count])
         playing, rounds = np.arange(min(len(seeds), count)), 0

@@ -79,14 +79,14 @@ class Rollout:
     def get_state(self) -> State:
         return {
             "environment": self.environment.get_state(),
-            "frame_stack": self.actor.frame_stack.get_state(),
+            **self.actor.get_state(),
             "returns": np.array(self._returns),
             "lengths": np.array(self.lengths),
         }
 
     def set_state(self, state: State) -> None:
         self.environment.set_state(state["environment"])
-        self.actor.frame_stack.set_state(state["frame_stack"])
+        self.actor.set_state(state)
         self._returns, self.lengths = state["returns"].tolist(), state["lengths"].tolist()
 
 

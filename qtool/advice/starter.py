@@ -28,9 +28,9 @@ _LARGEST_TABLE = 1000
 _LONG_EPISODE = 10_000
 _MINUTES = 9  # starting and the last evaluation must fit in ten
 _FEWEST_CODED_NUMBERS, _MOST_CODED_FEATURES = 9, 20_000
-_LARGEST_BOARD_SIDE = 24
+_LARGEST_BOARD_SIDE, _MOST_INPUTS_OF_A_WIDE_LAYER = 24, 300
 _CAPACITIES = (100, 300, 1000, 3000, 10_000, 30_000, 100_000, 300_000)
-_FEWEST_REPEATED_NO_OPS = 20
+_FEWEST_REPEATED_NO_OPS, _LEAST_SHARE_REWARDED = 20, 0.1
 _ATARI_ID = re.compile(r"(?:ale_py:)?(?:ALE/)?(\w+?)(?:NoFrameskip|Deterministic)?-v\d")
 _ATARI_ROW = (160, 3)
 
@@ -120,11 +120,25 @@ class _Task:
 
     @property
     def has_no_ops(self) -> bool:
-        """Whether some actions are sure to change nothing, with no reward to warn of that."""
-        found = self.found
-        repeats, usual = found.repeated_no_ops, max(map(abs, found.rewards), default=0)
-        is_sure = len(repeats) >= _FEWEST_REPEATED_NO_OPS and all(repeats)
-        return is_sure and max(map(abs, found.no_op_rewards)) <= usual / 10
+        """Whether some actions are sure to change nothing. A table learns that exactly."""
+        repeats = self.found.repeated_no_ops
+        return len(repeats) >= _FEWEST_REPEATED_NO_OPS and all(repeats) and not self.is_table
+
+    @property
+    def has_illegal_moves(self) -> bool:
+        """Whether those actions are never worth taking, as they earn nothing and others often do.
+
+        With rare rewards, random play may have missed a goal at which it pays to stay.
+        """
+        if not self.has_no_ops or max(self.found.no_op_rewards) > 0:
+            return False
+        return fmean(reward > 0 for reward in self.found.rewards) > _LEAST_SHARE_REWARDED
+
+    @property
+    def has_cheap_no_ops(self) -> bool:
+        """Whether those actions have no reward that warns of them."""
+        usual = max(map(abs, self.found.rewards), default=0)
+        return self.has_no_ops and max(map(abs, self.found.no_op_rewards)) <= usual / 10
 
 
 def _codes(leaf: Leaf, found: Probe) -> list[float] | None:
@@ -170,6 +184,8 @@ def _env(task: _Task, given: dict[str, Any]) -> list[Line]:
     if checkup.lacks_a_step_limit(found):
         why = "a guess, as random play met no time limit; evaluations count what it cuts off"
         lines.append(("max_episode_steps", _guessed_limit(found), why))
+    if task.has_illegal_moves:
+        lines.append(("mask_no_ops", True, "some actions change nothing, and would be repeated"))
     goal = found.solved_return
     if goal is not None and not (found.returns and fmean(found.returns) >= goal):
         lines.append(("success_return", goal, "the environment's own threshold for solved"))
@@ -195,6 +211,8 @@ def _network(task: _Task) -> list[Line]:
             values,
         ]
     lines: list[Line] = [("kind", "mlp", ""), ("hidden", [128, 128], "")]
+    if task.codes and task.inputs <= _MOST_INPUTS_OF_A_WIDE_LAYER and not task.is_sparse:
+        lines[1] = ("hidden", [256], "on a small board, one wide layer learns sooner than two")
     if task.has_photos:
         lines = [("kind", "mlp", "an image goes through a small CNN first"), ("hidden", [256], "")]
     elif task.images:
@@ -204,6 +222,8 @@ def _network(task: _Task) -> list[Line]:
         ("dueling", True, "separate outputs for the state's value and the actions' advantages"),
         values,
     ]
+    if not task.is_sparse:
+        lines.append(("advantage_scale", 0.2, "so that noisy returns change the policy less"))
     if task.codes:
         lines.append(("codes", task.codes, "read as categories"))
     others = [
@@ -232,7 +252,7 @@ def _replay(task: _Task) -> list[Line]:
         ("capacity", capacity, "steps in the replay buffer"),
         ("n_step", 1 if task.is_table else 3, "higher spreads rewards sooner, with more bias"),
     ]
-    if task.has_no_ops and not task.is_table:
+    if task.has_cheap_no_ops and not task.has_illegal_moves:
         lines.append(("no_op_weight", 0.3, "some actions change nothing, and would be repeated"))
     return lines
 

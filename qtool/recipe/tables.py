@@ -41,6 +41,9 @@ class EnvTable(Options):
     exists only once. Left out: do so if a second one fails to open, or disturbs the first."""
     history: Count = Field(default=1, le=256)
     """How many of the latest observations the network sees, also spelled `frame_stack`."""
+    mask_no_ops: bool = False
+    """Mask an action that left the observation unchanged, until the observation changes, as for an
+    illegal move in a game that has no action mask. Leave it off where waiting can pay."""
     success_return: float | None = None
     """An episode counts as a success if its return is at least this, unless its `info` has
     `is_success`. Left out: a return above 0, but a success rate is then shown only while all

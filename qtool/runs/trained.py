@@ -49,7 +49,14 @@ class TrainedAgent:
         self, spaces: Spaces, q: QFunction, history: int, masked: bool, env: Mapping[str, Any]
     ) -> None:
         self._spaces, self._history, self._env, self._expects_a_mask = spaces, history, env, masked
-        self._new_actor = partial(Actor, spaces, q, greedy_policy(), history=history)
+        self._new_actor = partial(
+            Actor,
+            spaces,
+            q,
+            greedy_policy(),
+            history=history,
+            mask_no_ops=env.get("mask_no_ops", False),
+        )
         self._actor, self._first = self._new_actor(), np.ones(1, bool)
         named = env.get("action_mask", True)
         self._mask_keys = [named] if isinstance(named, str) else [MASK_KEY] * bool(named)

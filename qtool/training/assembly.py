@@ -77,7 +77,14 @@ def assemble(
         normalizes_values=recipe.network.core.normalize_values,
     )
     policy = _training_policy(exploration, setup, progress)
-    actor = Actor(spaces, learner.exploring_q, policy, count=setup.count, history=setup.history)
+    actor = Actor(
+        spaces,
+        learner.exploring_q,
+        policy,
+        count=setup.count,
+        history=setup.history,
+        mask_no_ops=recipe.env.core.mask_no_ops,
+    )
     return Loop(
         setup=setup,
         environment=environment,

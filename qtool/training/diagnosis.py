@@ -134,8 +134,8 @@ def _loop(session: "Session", result: Run) -> Diagnosis | None:
         "loop",
         f"The greedy policy repeats the same observations until the time limit, in {looping:.0%} "
         f"of its episodes. It scores {number(fmean(recent))}, and {number(exploring)} while it "
-        "explores. A cost for each step, or a mask of the actions that change nothing, helps it "
-        "to learn better. Until then, some random actions get it out.",
+        "explores. A cost for each step helps it to learn better, and so does env.mask_no_ops if "
+        "some actions change nothing. Until then, some random actions get it out.",
         ["eval", "--epsilon", "0.1"],
     )
 

@@ -1,5 +1,6 @@
 """What `qtool.load` gives: masks, bad numbers, batches, and the units of Q-values."""
 
+import json
 import warnings
 
 import gymnasium
@@ -8,7 +9,7 @@ import pytest
 
 import qtool
 from tests.envs import Composed
-from tests.helpers import QUICK, env, theirs
+from tests.helpers import QUICK, env, sets, theirs
 
 
 def agent_for(env_id, **overrides):
@@ -70,3 +71,13 @@ def test_each_row_has_its_own_frame_stack_and_bad_numbers_are_refused():
     with pytest.raises(qtool.InputError, match="The batch is empty"):
         agent.act(now[:0])
     np.testing.assert_allclose(agent.q_values(now), [continued, fresh], atol=1e-5)
+
+
+def test_no_ops_are_masked_in_evaluation_and_after_loading(cli):
+    agent = agent_for(env("IllegalMoves"), **{"env.mask_no_ops": True})
+    assert sorted(agent.act(np.float32([0])) for _ in range(3)) == [0, 1, 2]
+    masked, plain = (
+        json.loads(cli("eval", "runs/quick", "--json", "--trust", *flags).stdout)["mean"]
+        for flags in ([], sets("env.mask_no_ops=false"))
+    )
+    assert plain < masked == 5

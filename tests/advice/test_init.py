@@ -15,6 +15,7 @@ from tests.helpers import ENVS
         ("CliffWalking-v1", {"network.kind": "linear", "env.max_episode_steps": 10_000}),
         ("mine.py:FarFromZero", {"network.normalize_inputs": True}),
         ("mine.py:Loud", {"network.normalize_values": True, "env.id": "../mine.py:Loud"}),
+        ("mine.py:IllegalMoves", {"env.mask_no_ops": True, "network.advantage_scale": 0.2}),
         ("mine.py:picture", {"network.convolve": False}),
     ],
 )

@@ -15,12 +15,13 @@ def model_of(network, features=1):
     return keras.Model(inputs, network.output(network.body(inputs), 1))
 
 
-def test_dueling_adds_the_value_to_the_centred_advantages():
-    model = model_of(Linear(LinearOptions(dueling=True, bias=False), SETUP))
+@pytest.mark.parametrize(("scale", "expected"), [(1, [8, 9, 13]), (0.5, [9, 9.5, 11.5])])
+def test_dueling_adds_the_value_to_the_centred_advantages(scale, expected):
+    model = model_of(Linear(LinearOptions(dueling=True, advantage_scale=scale, bias=False), SETUP))
     model.set_weights(
         [np.array([[10]] if w.shape == (1, 1) else [[1, 2, 6]]) for w in model.weights]
     )
-    np.testing.assert_allclose(model(np.ones((1, 1))), [[8, 9, 13]])
+    np.testing.assert_allclose(model(np.ones((1, 1))), [expected])
 
 
 def test_the_uniform_initializer_fills_its_range():

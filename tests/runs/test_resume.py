@@ -73,6 +73,7 @@ def broken_off(how, call):
         pytest.param({"replay.kind": "prioritized", "network.normalize_inputs": True}, marks=BOTH),
         pytest.param({"network.kind": f"{OWN_PARTS}:with_dropout_and_batch_norm"}, marks=BOTH),
         {"env.id": env("LuckyAtTheEnd"), "eval.every_steps": 0},
+        {"env": {**BASE["env"], "id": "FrozenLake-v1", "mask_no_ops": True}},
         pytest.param({"agent.kind": "iqn", "network": NOISY, "train.overlap": True}, marks=BOTH),
         pytest.param({"agent": {"kind": "c51", "v_min": 0}, "network": NOISY}, marks=SLOW),
         pytest.param({"agent": {"kind": "quantile", "munchausen": True}}, marks=SLOW),

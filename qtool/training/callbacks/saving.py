@@ -173,6 +173,9 @@ class Saver(Callback):
         recipe, env = self.run.recipe, self.run.recipe.eval_env
         providers = {table: choice.kind.provider for table, choice in recipe.plugins.items()}
         versions = {name: version(name) for name in set(providers.values()) if name}
+        preprocessing = list(env.kind.plugin.preprocessing(env.options))
+        if recipe.env.core.mask_no_ops:
+            preprocessing.append("masking the actions taken since the observation last changed")
         return checkpoint.Description(
             recipe=recipe.to_tables(),
             spaces=self.run.loop.setup.spaces,
@@ -183,7 +186,7 @@ class Saver(Callback):
                 for table, name in providers.items()
                 if name
             },
-            preprocessing=list(env.kind.plugin.preprocessing(env.options)),
+            preprocessing=preprocessing,
             masked=self.run.loop.setup.masked,
         )
 

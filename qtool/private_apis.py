@@ -31,6 +31,14 @@ def without_importing_tensorflow() -> Iterator[None]:
         settings["_available"] = available
 
 
+def arguments_of(operation: Any) -> tuple[Any, ...]:
+    """Return the tensors and constants that an operation in a Keras model was called with.
+
+    Callers take an AttributeError to mean that these cannot be known.
+    """
+    return tuple(operation._inbound_nodes[0].arguments.args)
+
+
 def fastest_call(function: Any) -> Callable[..., Sequence[Any]]:
     """Wrap a concrete TensorFlow function so that its arguments go unchecked, if that works.
 

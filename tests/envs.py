@@ -268,6 +268,27 @@ class Spot(Scripted):
         return float(action == self.half), True, False
 
 
+class Neighbours(Scripted):
+    """A 1 is in the top half of a board. The action that names the side of the 2 beside it pays."""
+
+    def __init__(self, form="box"):
+        self.observation_space = {
+            "box": spaces.Box(0, 2, (6, 6), np.int64),
+            "flat": spaces.Box(0, 2, (36,), np.int64),
+            "categories": spaces.MultiDiscrete(np.full((6, 6), 3)),
+        }[form]
+
+    def observe(self):
+        board = np.zeros((6, 6), np.int64)
+        if self.t == 0:
+            row, column, self.side = self.np_random.integers((0, 1, 0), (3, 5, 2))
+            board[row, column], board[row, column + 2 * self.side - 1] = 1, 2
+        return board.reshape(self.observation_space.shape)
+
+    def outcome(self, action):
+        return float(action == self.side), True, False
+
+
 class FarFromZero(Scripted):
     """The action that tells which side of 5,000 the number is on pays."""
 

@@ -14,9 +14,9 @@ from queue import SimpleQueue
 from statistics import median
 from typing import Any
 
-from benchmarks import peers
 from benchmarks.commands import machine, run
 from benchmarks.untuned.tasks import BY_NAME, LEARNED, Task
+from qtool.runs.formatting import number
 
 TOOLS = ("qtool", "PPO", "DQN")
 
@@ -40,26 +40,29 @@ def measure(flags: argparse.Namespace, tool: str, task: Task, seed: int, core: i
     print(f"{tool}, {task.name}, seed {seed}: {result}", file=sys.stderr)
 
 
-def print_table(folder: Path, tasks: list[Task], seeds: range, tools: tuple[str, ...]) -> None:
-    print(f"| Task | Kind | From | To | Seconds | {' | '.join(tools)} |")
-    print("|---" * (5 + len(tools)) + "|")
-    learned: dict[str, list[tuple[Task, bool]]] = {tool: [] for tool in tools}
+def print_table(folder: Path, tasks: list[Task], seeds: range) -> None:
+    """Print the share of the way to the good policy for each run that the folder has."""
+    print(f"| Task | Kind | From | To | Seconds | {' | '.join(TOOLS)} |")
+    print("|---" * (5 + len(TOOLS)) + "|")
+    learned: dict[str, dict[str, list[bool]]] = {tool: {} for tool in TOOLS}
     for task in tasks:
         low, good = task.ends()
-        results = {t: [stored(folder, t, task, seed) or {} for seed in seeds] for t in tools}
-        cells = [f"`{task.id}`" + " (unseen)" * task.is_unseen, task.kind, f"{low:.3g}"]
-        cells += [f"{good:.4g}", f"{median(r['seconds'] for r in results['qtool']):.0f}"]
-        for tool in tools:
+        results = {t: [r for s in seeds if (r := stored(folder, t, task, s))] for t in TOOLS}
+        cells = [f"`{task.id}`" + " (unseen)" * task.is_unseen, task.kind]
+        seconds = median(result["seconds"] for result in results["qtool"])
+        cells += [number(low), number(good), f"{seconds:.0f}"]
+        for tool in TOOLS:
             shares = [(result["score"] - low) / (good - low) for result in results[tool]]
-            learned[tool] += [(task, share >= LEARNED) for share in shares]
-            cells.append(", ".join(f"{share:.0%}" for share in shares))
-        print(f"| {' | '.join(cells)} |")
-    for tool, runs in learned.items():
-        unseen = [is_learned for task, is_learned in runs if task.is_unseen]
-        most = sum(2 * runs.count((task, True)) > len(seeds) for task in tasks)
+            learned[tool] |= {task.name: [share >= LEARNED for share in shares]} if shares else {}
+            cells.append(", ".join(f"{round(100 * share)}" for share in shares) or "not run")
+        print(f"| {' | '.join(cells)} |".replace(" -", " −"))
+    for tool, by_task in learned.items():
+        runs = [run for runs in by_task.values() for run in runs]
+        unseen = [run for name in by_task if BY_NAME[name].is_unseen for run in by_task[name]]
+        most = sum(2 * sum(runs) > len(runs) for runs in by_task.values())
         print(
-            f"{tool} learned {sum(is_learned for _, is_learned in runs)} of {len(runs)} runs, "
-            f"{sum(unseen)} of {len(unseen)} unseen ones, and {most} tasks on most seeds."
+            f"{tool} learned {sum(runs)} of {len(runs)} runs, {sum(unseen)} of {len(unseen)} "
+            f"unseen ones, and {most} of {len(by_task)} tasks on most seeds."
         )
     print(machine())
 
@@ -69,9 +72,9 @@ def main() -> None:
     parser.add_argument("tasks", nargs="*", help=f"Default: all of {', '.join(BY_NAME)}.")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--first-seed", type=int, default=100)
+    parser.add_argument("--first-seed", type=int, default=1000)
     parser.add_argument("--jobs", type=int, default=1, help="Runs at a time, at most one per core.")
-    peers.add_flag(parser)
+    parser.add_argument("--peer-python", help="A Python that has Stable-Baselines3.")
     flags = parser.parse_args()
     flags.out.mkdir(parents=True, exist_ok=True)
     tasks = [BY_NAME[name] for name in flags.tasks or BY_NAME]
@@ -90,7 +93,7 @@ def main() -> None:
     with ThreadPoolExecutor(flags.jobs) as pool:
         for tool in tools:
             list(pool.map(on_a_free_core, [(tool, t, seed) for seed in seeds for t in tasks]))
-    print_table(flags.out, tasks, seeds, tools)
+    print_table(flags.out, tasks, seeds)
 
 
 if __name__ == "__main__":

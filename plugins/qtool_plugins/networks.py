@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Annotated, Any, ClassVar, Literal, Self
 
+import numpy as np
 from pydantic import Field, field_validator, model_validator
 
 from qtool.plugin import Array, Count, Network, Options, Spaces, Tensor, hookimpl
 
 QTOOL_API = 1
 _MAX_WEIGHTS = 2**30
+_SCALE_OF_CELLS = 0.25  # what is learned from a cell holds only there, so it is learned last
 
 Initializer = Literal[
     "glorot_uniform",
@@ -296,11 +298,81 @@ class ImpalaCnn(_Convolutional):
         return layers.Flatten()(self._activate_channels(features))
 
 
+class BoardOptions(MlpOptions):
+    reach: Count = Field(default=2, le=8)
+    """The most steps, along rows and columns, between two pieces that count as a pair."""
+
+
+class Board(Mlp):
+    """Dense layers on a board's cells, and on where its pieces are relative to each other.
+
+    Each channel marks one kind of piece. Two kinds at a given offset set the same input anywhere
+    on the board (Liang et al. 2016), so what is learned in one place holds in all.
+    """
+
+    Options = BoardOptions
+    needs_a_picture = True
+
+    def picture(self, image: Tensor) -> Tensor:
+        from keras import layers
+
+        cells = layers.Rescaling(_SCALE_OF_CELLS)(image)
+        parts = [cells, _pairs(image, self.options.reach), *_places(image)]
+        return layers.Concatenate()([layers.Flatten()(part) for part in parts])
+
+
+def _by_kind(image: Tensor) -> Tensor:
+    """Rearrange [B, height, width, kinds] as [B, kinds, cells]."""
+    from keras import layers
+
+    return layers.Permute((2, 1))(layers.Reshape((-1, image.shape[-1]))(image))
+
+
+def _pairs(image: Tensor, reach: int) -> Tensor:
+    """Flag each two kinds that occur at each offset, [B, kinds, offsets × kinds].
+
+    The offsets go down or right only, as the opposite one is the same pair with its kinds swapped.
+    """
+    from keras import layers, ops
+
+    # With the rows end to end and a margin after each, an offset is a slice.
+    line = _by_kind(layers.ZeroPadding2D(((0, reach + 1), (0, reach)))(image))
+    height, stride = image.shape[1], image.shape[2] + reach
+    starts = [
+        down * stride + right
+        for down in range(reach + 1)
+        for right in range(down - reach if down else 0, reach - down + 1)
+    ]
+    shifted = [line[:, :, start : start + height * stride] for start in starts]
+    others = layers.Permute((2, 1))(layers.Concatenate(axis=1)(shifted))
+    return ops.minimum(ops.matmul(shifted[0], others), 1)
+
+
+def _places(image: Tensor) -> list[Tensor]:
+    """Return each kind's centre, the edges it touches, and the kinds it is below or right of."""
+    from keras import layers, ops
+
+    height, width = image.shape[1:3]
+    row, column = np.indices((height, width)).reshape(2, -1)
+    edges = [row == 0, row == height - 1, column == 0, column == width - 1]
+    columns = [np.ones_like(row), row - (height - 1) / 2, column - (width - 1) / 2, *edges]
+    sums = ops.matmul(_by_kind(image), np.stack(columns, axis=1, dtype="float32"))
+    centres = ops.divide(sums[:, :, 1:3], ops.maximum(sums[:, :, :1], 1))
+    is_there = ops.minimum(sums[:, :, :1], 1)
+    is_beyond = ops.clip(ops.subtract(centres[:, :, None], centres[:, None]), 0, 1)
+    return [
+        layers.Rescaling([4 / (height - 1), 4 / (width - 1)])(centres),
+        ops.minimum(sums[:, :, 3:], 1),
+        ops.multiply(is_beyond, ops.multiply(is_there[:, :, None], is_there[:, None])),
+    ]
+
+
 @hookimpl
 def qtool_networks() -> dict[str, type[Network]]:
     return {
         "linear": Linear,
         "mlp": Mlp,
+        "board": Board,
         "cnn": Cnn,
         "nature_cnn": NatureCnn,
         "impala_cnn": ImpalaCnn,

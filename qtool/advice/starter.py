@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from qtool.advice import checkup
-from qtool.advice.probe import Probe
+from qtool.advice.probe import MOST_CODES, Probe
+from qtool.experience.spaces import board_of
 from qtool.memory import memory_limit
 from qtool.plugin import Leaf
 from qtool.plugin.references import is_in_this_process_only
@@ -25,10 +26,10 @@ Line = tuple[str, Any, str]
 
 _COMMENT_COLUMN = 28
 _LARGEST_TABLE = 1000
-_LONG_EPISODE = 10_000
+_SHORT_EPISODE, _LONG_EPISODE = 10, 10_000
 _MINUTES = 9  # starting and the last evaluation must fit in ten
 _FEWEST_CODED_NUMBERS, _MOST_CODED_FEATURES = 9, 20_000
-_LARGEST_BOARD_SIDE, _MOST_INPUTS_OF_A_WIDE_LAYER = 24, 300
+_LARGEST_BOARD_SIDE, _MOST_PAIRS_OF_KINDS, _MOST_PAIRS_IN_CELLS = 24, 256, 10_000
 _CAPACITIES = (100, 300, 1000, 3000, 10_000, 30_000, 100_000, 300_000)
 _FEWEST_REPEATED_NO_OPS, _LEAST_SHARE_REWARDED = 20, 0.1
 _ATARI_ID = re.compile(r"(?:ale_py:)?(?:ALE/)?(\w+?)(?:NoFrameskip|Deterministic)?-v\d")
@@ -85,13 +86,17 @@ class _Task:
     def __init__(self, found: Probe, given: dict[str, Any]) -> None:
         self.found, leaves = found, found.spaces.leaves
         is_one_category = len(leaves) == 1 and leaves[0].categorical and not leaves[0].shape
-        is_stacked = max(given.get("history", 1), given.get("frame_stack", 1)) > 1
+        history = max(given.get("history", 1), given.get("frame_stack", 1))
         is_small = np.ptp(leaves[0].bounds) < _LARGEST_TABLE if is_one_category else False
-        self.is_table = bool(is_small) and not is_stacked
+        self.is_table = bool(is_small) and history == 1
         self.codes = {leaf.name: codes for leaf in leaves if (codes := _codes(leaf, found))}
         self.images = [leaf for leaf in leaves if leaf.picture_axis is not None]
         sides = [max(leaf.shape[leaf.picture_axis :][:2]) for leaf in self.images]
         self.has_photos = any(side > _LARGEST_BOARD_SIDE for side in sides)
+        coded = [leaf for leaf in leaves if leaf.name in self.codes]
+        self.boards = {leaf.name: board for leaf in coded if (board := board_of(leaf))}
+        self.reach = self._reach(history)
+        """`network.reach`, or 0 if the `board` network does not suit the observation."""
         self.inputs = sum(self._features(leaf) for leaf in leaves)
         self.is_slow = found.seconds_per_step > checkup.SLOW_STEP_SECONDS
         self.limit = found.max_episode_steps or (max(found.lengths) if found.truncates else None)
@@ -101,6 +106,18 @@ class _Task:
             self.steps_per_update = 8 if self.is_slow else 16
         if self.is_table:
             self.steps_per_update = 4
+
+    def _reach(self, history: int) -> int:
+        if not self.boards or any(leaf.name not in self.boards for leaf in self.images):
+            return 0
+        pairs = work = 0
+        for name, (shape, axis) in self.boards.items():
+            cells = shape[axis] * shape[axis + 1]
+            kinds = history * math.prod(shape) // cells * (len(self.codes[name]) - 1)
+            pairs, work = pairs + kinds**2, work + cells * kinds**2
+        if self.has_photos or pairs > _MOST_PAIRS_OF_KINDS or work > _MOST_PAIRS_IN_CELLS:
+            return 0
+        return 2 if pairs <= _MOST_PAIRS_OF_KINDS / 4 else 1
 
     def _features(self, leaf: Leaf) -> int:
         if leaf.categorical:
@@ -144,8 +161,13 @@ class _Task:
 def _codes(leaf: Leaf, found: Probe) -> list[float] | None:
     """Return the codes of an array that had few different values, with the commonest first."""
     counts, size = found.values.get(leaf.name, Counter[float]()), math.prod(leaf.shape)
-    if leaf.categorical or len(counts) < 2 or size < _FEWEST_CODED_NUMBERS:
+    if len(counts) < 2 or size < _FEWEST_CODED_NUMBERS:
         return None
+    if leaf.categorical:  # it needs codes only to be seen as a board
+        low, high = int(leaf.bounds[0].min()), int(leaf.bounds[1].max())
+        if not board_of(leaf) or high - low >= MOST_CODES:
+            return None
+        return sorted(range(low, high + 1), key=lambda code: counts[code] < max(counts.values()))
     if leaf.picture_axis is not None and max(leaf.shape) > _LARGEST_BOARD_SIDE and len(counts) > 4:
         return None
     codes = sorted(counts)
@@ -211,11 +233,12 @@ def _network(task: _Task) -> list[Line]:
             values,
         ]
     lines: list[Line] = [("kind", "mlp", ""), ("hidden", [128, 128], "")]
-    if task.codes and task.inputs <= _MOST_INPUTS_OF_A_WIDE_LAYER and not task.is_sparse:
-        lines[1] = ("hidden", [256], "on a small board, one wide layer learns sooner than two")
-    if task.has_photos:
+    if task.reach:
+        lines[0] = ("kind", "board", "also sees where the pieces are relative to each other")
+        lines.append(("reach", task.reach, "the longest distance within a pair of pieces"))
+    elif task.has_photos:
         lines = [("kind", "mlp", "an image goes through a small CNN first"), ("hidden", [256], "")]
-    elif task.images:
+    elif task.images or task.boards:
         lines.append(("convolve", False, "on so small an image, dense layers learn sooner"))
     lines += [
         ("layer_norm", True, "steadies learning"),
@@ -248,9 +271,10 @@ def _network(task: _Task) -> list[Line]:
 def _replay(task: _Task) -> list[Line]:
     fitting = min(memory_limit() / 4, 1e9) / task.found.spaces.frame_bytes
     capacity = max(steps for steps in _CAPACITIES if steps <= max(fitting, _CAPACITIES[0]))
+    n_step = 1 if task.is_table or task.reach else 3
     lines: list[Line] = [
         ("capacity", capacity, "steps in the replay buffer"),
-        ("n_step", 1 if task.is_table else 3, "higher spreads rewards sooner, with more bias"),
+        ("n_step", n_step, "higher spreads rewards sooner, with more bias"),
     ]
     if task.has_cheap_no_ops and not task.has_illegal_moves:
         lines.append(("no_op_weight", 0.3, "some actions change nothing, and would be repeated"))
@@ -300,9 +324,12 @@ def _train(task: _Task) -> list[Line]:
 
 def _eval(task: _Task) -> list[Line]:
     patience = 25_000 * task.steps_per_update
+    # Very short episodes cost little, and are mostly chance, as in a game of cards.
+    length = fmean(task.found.lengths or [_LONG_EPISODE])
+    episodes = 64 * min(max(round(_SHORT_EPISODE / length), 1), 8)
     return [
         ("every_steps", 5000, "score the greedy policy, and keep the best as best.keras"),
-        ("episodes", 64, "at most"),
+        ("episodes", episodes, "at most"),
         ("time_share", 0.15, "of the run at most goes to evaluations"),
         ("patience_steps", patience, "stop when they have not improved for at least this long"),
     ]

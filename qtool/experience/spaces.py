@@ -13,7 +13,7 @@ from qtool.errors import InputError, RunError
 from qtool.experience.records import Array
 
 LARGEST_FINITE_BOUND = 1e6
-SMALLEST_IMAGE_SIDE = 5
+SMALLEST_IMAGE_SIDE, _SMALLEST_BOARD_SIDE = 5, 4
 MASK_KEY = "action_mask"
 _BESIDE_A_MASK = {"mask": "obs", MASK_KEY: "observation"}  # by Tianshou's and PettingZoo's keys
 
@@ -62,8 +62,7 @@ class Leaf:
             np.isfinite(b[0]) and (b == b[0]).all() for b in self.bounds
         ):
             return None
-        longest = max(sides, key=lambda pair: (min(pair), pair[0] == pair[1]))
-        return sides.index(longest) if min(longest) >= SMALLEST_IMAGE_SIDE else None
+        return _height_axis(self.shape, SMALLEST_IMAGE_SIDE)
 
     def read(self, observation: Any) -> Array:
         """Check this part of a raw observation, and copy it, as environments reuse their arrays."""
@@ -175,6 +174,23 @@ def outside_the_bounds(leaf: Leaf, lowest: Array, highest: Array) -> str | None:
 
 def _brief(value: Any) -> str:
     return f"the keys {list(value)}"[:200] if isinstance(value, Mapping) else repr(value)[:80]
+
+
+def _height_axis(shape: tuple[int, ...], smallest_side: int) -> int | None:
+    sides = list(pairwise(shape))
+    longest = max(sides, key=lambda pair: (min(pair), pair[0] == pair[1]), default=(0, 0))
+    return sides.index(longest) if min(longest) >= smallest_side else None
+
+
+def board_of(leaf: Leaf) -> tuple[tuple[int, ...], int] | None:
+    """Return the shape of an array of codes as a board, and the axis of its height, if it is one.
+
+    A vector whose length is a square counts as a flattened board.
+    """
+    shape, side = leaf.shape, math.isqrt(math.prod(leaf.shape))
+    shape = (side, side) if shape == (side * side,) else shape
+    axis = _height_axis(shape, _SMALLEST_BOARD_SIDE)
+    return None if axis is None else (shape, axis)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,7 @@ import numpy as np
 from keras import layers, ops
 
 from qtool.errors import warn
+from qtool.experience.spaces import board_of
 from qtool.plugin import Array, Leaf, Ring, Tensor
 from qtool.recipe.tables import NetworkTable
 
@@ -72,6 +73,9 @@ def encode(
     parts, normalisers, centerings = [], [], []
     for leaf in leaves:
         raw = inputs[leaf.name]
+        if codes := settings.codes.get(leaf.name):
+            parts.append(_coded(raw, leaf, codes, convolve if settings.convolve else None))
+            continue
         if leaf.categorical:
             parts.append(as_rows(_one_hot(raw, leaf)))
             continue
@@ -79,12 +83,6 @@ def encode(
         is_normalised = settings.normalize_inputs and axis is None
         is_centred = settings.center_pictures and leaf.picture_axis is not None
         numbers = raw if leaf.dtype == "float32" else ops.cast(raw, "float32")
-        if codes := settings.codes.get(leaf.name):
-            flags = _one_hot_codes(numbers, codes)
-            if axis is not None:
-                flags = convolve(_channels_last(flags, len(leaf.shape) + 1, axis))
-            parts.append(flags if axis is not None else as_rows(flags))
-            continue
         if is_centred:
             centerings.append(Centering(layer := frozen_batch_norm(epsilon=0), leaf))
             numbers = layers.Reshape(numbers.shape[1:])(layer(layers.Flatten()(numbers)))
@@ -131,6 +129,17 @@ def _one_hot(raw: Tensor, leaf: Leaf) -> Tensor:
         from_zero = _normalise(ops.cast(raw, "float32"), leaf, low, np.ones_like(low))
         raw = ops.cast(from_zero, "int32")
     return ops.one_hot(raw, int((high - low).max()) + 1)
+
+
+def _coded(raw: Tensor, leaf: Leaf, codes: Sequence[float], convolve: Build | None) -> Tensor:
+    """Make features from an array of codes. A board is an image with a channel for each flag."""
+    flags = _one_hot_codes(raw if leaf.dtype == "float32" else ops.cast(raw, "float32"), codes)
+    if not (convolve and (board := board_of(leaf))):
+        return as_rows(flags)
+    (shape, axis), frames = board, raw.shape[1 : -len(leaf.shape)]
+    if shape != leaf.shape:
+        flags = layers.Reshape((*frames, *shape, -1))(flags)
+    return convolve(_channels_last(flags, len(shape) + 1, axis))
 
 
 def _one_hot_codes(numbers: Tensor, codes: Sequence[float]) -> Tensor:

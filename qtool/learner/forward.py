@@ -13,6 +13,7 @@ import numpy as np
 from qtool.backend import default_keras_settings
 from qtool.learner.lookup import SparseFeatures, SparseTensors, with_lookups
 from qtool.plugin import Array, QFunction
+from qtool.private_apis import arguments_of
 
 Forward = Callable[[Mapping[str, Array]], Array]
 Operation = Callable[..., Array]
@@ -33,6 +34,16 @@ _ELEMENTWISE: dict[str, Operation] = {
     "Erf": _erf,
     "Sign": np.sign,
     "Sqrt": np.sqrt,
+}
+_OF_TWO_ARGUMENTS: dict[str, Operation] = {
+    "Add": np.add,
+    "Subtract": np.subtract,
+    "Multiply": np.multiply,
+    "Divide": np.divide,
+    "Minimum": np.minimum,
+    "Maximum": np.maximum,
+    "Matmul": np.matmul,
+    "GetItem": lambda x, key: x[key],
 }
 _ACTIVATIONS: dict[Any, Operation] = {
     keras.activations.linear: lambda x: x,
@@ -178,9 +189,41 @@ def _operation(node: Any, value_of: ValueOf, features: SparseFeatures | None) ->
             axes = tuple(node.axis)
             share = np.float32(1 / np.prod([node.input.shape[axis] or np.nan for axis in axes]))
             return lambda x: np.add.reduce(x, axes, keepdims=node.keepdims) * share
+        case "ZeroPadding2D" if _keeps_order(node):
+            return _zero_padding(node)
         case "Add" | "Subtract" | "Multiply" as name if _has_two_tensors_of_one_rank(node):
-            return getattr(np, name.lower())
+            return _OF_TWO_ARGUMENTS[name]
+        case name if name in _OF_TWO_ARGUMENTS and not isinstance(node, keras.Layer):
+            return _with_any_constant(_OF_TWO_ARGUMENTS[name], node)
     raise Untranslatable
+
+
+def _with_any_constant(function: Operation, node: Any) -> Operation:
+    """Fill in the second argument of an operation on float32, if that is a constant."""
+    arguments, tensors = arguments_of(node), keras.tree.flatten(node.input)
+    if len(arguments) != 2 or any(tensor.dtype != "float32" for tensor in tensors):
+        raise Untranslatable
+    if len(tensors) == 2:
+        return function
+    if arguments[0] is not tensors[0]:
+        raise Untranslatable
+    is_a_key = type(node).__name__ == "GetItem"
+    if not isinstance(arguments[1], (tuple, slice) if is_a_key else (int, float, np.ndarray)):
+        raise Untranslatable  # such as a weight, which would not follow the training
+    constant = arguments[1] if is_a_key else np.float32(arguments[1])
+    return lambda x: function(x, constant)
+
+
+def _zero_padding(layer: Any) -> Operation:
+    (top, _), (left, _) = layer.padding
+    shape = layer.output.shape[1:]
+
+    def pad(x: Array) -> Array:
+        padded = np.zeros((len(x), *shape), x.dtype)
+        padded[:, top : top + x.shape[1], left : left + x.shape[2]] = x
+        return padded
+
+    return pad
 
 
 def _softmax(x: Array) -> Array:

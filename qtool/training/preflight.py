@@ -18,6 +18,7 @@ from qtool.acting.independence import needs_the_test, one_instance, try_a_second
 from qtool.acting.rollout import random_rollout
 from qtool.backend import choose_backend, prepare_for_keras
 from qtool.errors import InputError, QtoolError, suggest, warn
+from qtool.experience.spaces import board_of
 from qtool.extras import require_packages
 from qtool.memory import memory_limit
 from qtool.plugin import Environment, Setup, Spaces
@@ -230,7 +231,8 @@ def network_misfits(recipe: Recipe, spaces: Spaces) -> Iterator[str]:
         yield f"network.kind = `{kind.name}` would get no image. Set network.convolve = true."
     if all(leaf.picture_axis is None for leaf in spaces.leaves):
         lack = f"and there is none in {spaces.describe()}"
-        if kind.plugin.needs_a_picture:
+        has_a_board = any(board_of(leaf) for leaf in spaces.leaves if leaf.name in core.codes)
+        if kind.plugin.needs_a_picture and not has_a_board:
             yield (
                 f"network.kind = `{kind.name}` is for images, {lack}. "
                 'Set network.kind = "mlp", or give it a larger image.'
@@ -240,7 +242,7 @@ def network_misfits(recipe: Recipe, spaces: Spaces) -> Iterator[str]:
                 f"network.center_pictures and network.picture_gain are for images, {lack}. "
                 "Set them to false and 1."
             )
-    numeric = [leaf.name for leaf in spaces.leaves if not leaf.categorical]
+    numeric = [leaf.name for leaf in spaces.leaves if leaf.shape or not leaf.categorical]
     for name in (name for name in core.codes if name not in numeric):
         fix = suggest(name, numeric) if numeric else "Its categories need no codes."
         yield f"network.codes names `{name}`, but the observation has no such numbers. {fix}"

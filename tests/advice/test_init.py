@@ -16,13 +16,16 @@ from tests.helpers import ENVS
         ("mine.py:FarFromZero", {"network.normalize_inputs": True}),
         ("mine.py:Loud", {"network.normalize_values": True, "env.id": "../mine.py:Loud"}),
         ("mine.py:IllegalMoves", {"env.mask_no_ops": True, "network.advantage_scale": 0.2}),
-        ("mine.py:picture", {"network.convolve": False}),
+        ("mine.py:picture", {"network.kind": "board", "network.reach": 2}),
+        ("mine.py:layers", {"network.kind": "mlp", "network.convolve": False}),
+        ("Blackjack-v1", {"eval.episodes": 448}),
     ],
 )
 def test_the_recipe_suits_the_environment_passes_the_check_and_trains(cli, env_id, expected):
     shutil.copy(ENVS, "mine.py")
     with Path("mine.py").open("a") as file:
         file.write("Loud = lambda: Flawed('large')\npicture = lambda: Spot([8, 8, 3])\n")
+        file.write("layers = lambda: Spot([20, 20, 8])\n")
     path = Path("my recipes/néw.toml")
     assert cli("init", env_id, "-o", path).exit_code == 0
     tables = tomllib.loads(path.read_text("utf-8"))

@@ -13,7 +13,7 @@ from qtool.learner.model import build_models
 from qtool.plugin import Setup, Spaces
 from qtool.recipe.tables import NetworkTable
 from qtool_plugins.agents import Dqn
-from qtool_plugins.networks import Mlp, MlpOptions
+from qtool_plugins.networks import Board, BoardOptions, Mlp, MlpOptions
 from tests.envs import Composed
 from tests.learner.test_update import call
 
@@ -48,6 +48,17 @@ def test_every_dense_network_on_every_kind_of_leaf(activation):
     np.testing.assert_allclose(q_values, call(model, frames), rtol=1e-4, atol=1e-4)
 
 
+def test_the_board_network():
+    rng = np.random.default_rng(0)
+    found = Spaces.from_gymnasium(spaces.Box(0, 3, (4, 7), np.int64), spaces.Discrete(3))
+    setup, core = Setup(spaces=found, rng=rng), NetworkTable(codes={"observation": [0, 1, 2, 3]})
+    model = build_models(setup, Board(BoardOptions(), setup), Dqn(None, setup), core).q
+    frames = found.stack([found.read(b) for b in rng.choice(4, (9, 4, 7), p=[0.85, *[0.05] * 3])])
+    q_values = in_numpy(model)(frames)
+    assert q_values.dtype == np.float32
+    np.testing.assert_allclose(q_values, call(model, frames["observation"]), rtol=1e-4, atol=1e-4)
+
+
 class Dense(keras.layers.Dense):
     def call(self, inputs):
         return 2 * super().call(inputs)
@@ -58,7 +69,8 @@ class Dense(keras.layers.Dense):
     [
         lambda x: Dense(3)(x),
         lambda x: keras.layers.Dense(3, "mish")(x),
-        lambda x: x + 1.0,
+        lambda x: 1.0 - x,
+        lambda x: x * keras.Variable(2.0),
         lambda x: keras.layers.LayerNormalization(scale=False)(x),
         lambda x: (shared := keras.layers.Dense(3))(shared(x)),
     ],

@@ -120,6 +120,35 @@ class IllegalMoves(Scripted):
         return float(is_legal), self.place == 5, self.t >= 200
 
 
+class Offers(Scripted):
+    """Each action takes an offer, which may be a loss. A taken one changes nothing."""
+
+    observation_space = spaces.Box(-1, 1, (6,))
+    action_space = spaces.Discrete(6)
+
+    def observe(self):
+        if self.t == 0:
+            self.offers = self.np_random.uniform(-1, 1, 6).astype(np.float32)
+        return self.offers.copy()
+
+    def outcome(self, action):
+        reward, self.offers[action] = float(self.offers[action]), 0
+        return reward, False, self.t >= 12
+
+
+class Noise(Scripted):
+    """Whole numbers below `top`, in a space that allows more."""
+
+    def __init__(self, shape, top):
+        self.observation_space, self.top = spaces.Box(0, 1000, shape), top
+
+    def observe(self):
+        return np.float32(self.np_random.integers(self.top, size=self.observation_space.shape))
+
+    def outcome(self, action):
+        return float(action), False, self.t >= 20
+
+
 class Cue(Scripted):
     """The first frame says which action pays at the third, so it takes a history of three."""
 

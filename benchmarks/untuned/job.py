@@ -24,8 +24,12 @@ def with_qtool(task: Task, seed: int, folder: Path) -> dict[str, Any]:
     flags = [word for key, value in settings.items() for word in ("--set", f"{key}={value}")]
     result, seconds = run_qtool("train", task.reference, "--seed", seed, "--out", folder, *flags)
     agent = qtool.load(folder)
+
+    def act(observation: Any, info: dict[str, Any]) -> Any:
+        return agent.act(observation, info.get("action_mask"))
+
     return {
-        "score": task.score(task.make(), lambda o, info: agent.act(o, info.get("action_mask"))),
+        "score": task.score(task.make(), act, agent.reset),
         "seconds": seconds,
         "diagnosis": [found["name"] for found in result["diagnosis"]],
         **{key: result[key] for key in ("steps", "stop_reason", "backend")},

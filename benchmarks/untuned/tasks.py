@@ -52,10 +52,11 @@ class Task:
             module.register_envs()
         return gymnasium.make(self.id, max_episode_steps=self.limit, **self.kwargs)
 
-    def score(self, env: Any, act: Act) -> float:
+    def score(self, env: Any, act: Act, reset: Callable[[], None] = lambda: None) -> float:
         returns = []
         for seed in range(_FIRST_SEED, _FIRST_SEED + self.episodes):
             (observation, info), total, is_over = env.reset(seed=seed), 0.0, False
+            reset()
             while not is_over:
                 observation, reward, *ends, info = env.step(act(observation, info))
                 total, is_over = total + float(reward), any(ends)

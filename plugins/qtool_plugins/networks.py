@@ -8,7 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import numpy as np
 from pydantic import Field, field_validator, model_validator
 
-from qtool.plugin import Array, Count, Network, Options, Spaces, Tensor, hookimpl
+from qtool.plugin import Array, Count, InputError, Network, Options, Spaces, Tensor, hookimpl
 
 QTOOL_API = 1
 _MAX_WEIGHTS = 2**30
@@ -249,21 +249,27 @@ class Cnn(_Convolutional):
     @classmethod
     def misfits(cls, options: CnnOptions, spaces: Spaces) -> Iterator[str]:
         yield from super().misfits(options, spaces)
+        for leaf in spaces.leaves:
+            if leaf.picture_axis is not None:
+                yield from cls._too_small(options, *leaf.shape[leaf.picture_axis :][:2])
+
+    @staticmethod
+    def _too_small(options: CnnOptions, height: int, width: int) -> Iterator[str]:
         needed = 1
         for _, kernel, stride in reversed(options.convolutions):
             needed = 1 if options.padding else (needed - 1) * stride + kernel
-        images = [leaf for leaf in spaces.leaves if leaf.picture_axis is not None]
-        for height, width in (image.shape[image.picture_axis :][:2] for image in images):
-            if min(height, width) < needed:
-                yield (
-                    f"The image is {width} wide and {height} high, and network.convolutions "
-                    f"need at least {needed} pixels a side. Use a larger image, fewer or smaller "
-                    "convolutions, or network.padding = true."
-                )
+        if min(height, width) < needed:
+            yield (
+                f"The image is {width} wide and {height} high, and network.convolutions "
+                f"need at least {needed} pixels a side. Use a larger image, fewer or smaller "
+                "convolutions, or network.padding = true."
+            )
 
     def picture(self, image: Tensor) -> Tensor:
         from keras import layers
 
+        for misfit in self._too_small(self.options, *image.shape[1:3]):  # a board of codes
+            raise InputError(misfit)
         features, padding = image, "same" if self.options.padding else "valid"
         for filters, kernel, stride in self.options.convolutions:
             features = self._layer(layers.Conv2D, features, filters, kernel, stride, padding)

@@ -197,7 +197,8 @@ def _warnings(found: Probe, recipe: Recipe) -> Iterator[tuple[str, str]]:
         )
     is_flat = not network.convolve and network.normalize_inputs
     for name, contrast in () if is_flat else contrasts(found, network.scale_inputs).items():
-        if name not in network.codes and (gain := fitting_gain(contrast * network.picture_gain)):
+        is_coded = name in (network.codes or ())
+        if not is_coded and (gain := fitting_gain(contrast * network.picture_gain)):
             yield (
                 "input_scale",
                 f"The image `{name}` varies by {contrast * network.picture_gain:.2g} once it is "
@@ -222,7 +223,7 @@ def fitting_scale(rewards: Iterable[float]) -> float:
 def _badly_scaled(found: Probe, network: NetworkTable) -> str | None:
     """Describe the first input that is far too large or varies far too little, if any."""
     for leaf in found.spaces.leaves:
-        if leaf.categorical or leaf.picture_axis is not None or leaf.name in network.codes:
+        if leaf.categorical or leaf.picture_axis is not None or leaf.name in (network.codes or ()):
             continue
         extremes = np.array(found.extremes[leaf.name], float)
         seen, width = np.ptp(extremes, axis=0), np.ptp(leaf.bounds, axis=0)

@@ -91,12 +91,12 @@ class _Task:
         self.is_table = bool(is_small) and history == 1
         self.codes = {leaf.name: codes for leaf in leaves if (codes := _codes(leaf, found))}
         self.images = [leaf for leaf in leaves if leaf.picture_axis is not None]
-        sides = [max(leaf.shape[leaf.picture_axis :][:2]) for leaf in self.images]
-        self.has_photos = any(side > _LARGEST_BOARD_SIDE for side in sides)
+        self.has_photos = any(map(_is_a_photo, self.images))
         coded = [leaf for leaf in leaves if leaf.name in self.codes]
         self.boards = {leaf.name: board for leaf in coded if (board := board_of(leaf))}
         self.reach = self._reach(history)
         """`network.reach`, or 0 if the `board` network does not suit the observation."""
+        self._may_mask = given.get("mask_no_ops", True)
         self.inputs = sum(self._features(leaf) for leaf in leaves)
         self.is_slow = found.seconds_per_step > checkup.SLOW_STEP_SECONDS
         self.limit = found.max_episode_steps or (max(found.lengths) if found.truncates else None)
@@ -143,13 +143,17 @@ class _Task:
 
     @property
     def has_illegal_moves(self) -> bool:
-        """Whether those actions are never worth taking, as they earn nothing and others often do.
+        """Whether those actions are never worth taking: others often earn more, and never less.
 
         With rare rewards, random play may have missed a goal at which it pays to stay.
         """
-        if not self.has_no_ops or max(self.found.no_op_rewards) > 0:
+        found = self.found
+        if not (self.has_no_ops and self._may_mask) or max(found.no_op_rewards) > 0:
             return False
-        return fmean(reward > 0 for reward in self.found.rewards) > _LEAST_SHARE_REWARDED
+        steps, least = zip(found.rewards, found.terminal, strict=True), min(found.no_op_rewards)
+        if any(reward < least and not is_last for reward, is_last in steps):
+            return False
+        return fmean(reward > 0 for reward in found.rewards) > _LEAST_SHARE_REWARDED
 
     @property
     def has_cheap_no_ops(self) -> bool:
@@ -158,30 +162,42 @@ class _Task:
         return self.has_no_ops and max(map(abs, self.found.no_op_rewards)) <= usual / 10
 
 
+def _is_a_photo(leaf: Leaf) -> bool:
+    """Tell an image that needs convolutions from a board, or from a long table with few columns."""
+    short, long = sorted(leaf.shape[leaf.picture_axis :][:2])
+    return long > _LARGEST_BOARD_SIDE and short > _LARGEST_BOARD_SIDE / 2
+
+
 def _codes(leaf: Leaf, found: Probe) -> list[float] | None:
     """Return the codes of an array that had few different values, with the commonest first."""
     counts, size = found.values.get(leaf.name, Counter[float]()), math.prod(leaf.shape)
     if len(counts) < 2 or size < _FEWEST_CODED_NUMBERS:
         return None
     if leaf.categorical:  # it needs codes only to be seen as a board
-        low, high = int(leaf.bounds[0].min()), int(leaf.bounds[1].max())
-        if not board_of(leaf) or high - low >= MOST_CODES:
+        every = range(int(leaf.bounds[0].min()), int(leaf.bounds[1].max()) + 1)
+        if not board_of(leaf) or len(every) > MOST_CODES:
             return None
-        return sorted(range(low, high + 1), key=lambda code: counts[code] < max(counts.values()))
+        return sorted(every, key=lambda code: counts[code] < max(counts.values()))
     if leaf.picture_axis is not None and max(leaf.shape) > _LARGEST_BOARD_SIDE and len(counts) > 4:
         return None
-    codes = sorted(counts)
+    codes, low, high = sorted(counts), float(leaf.bounds[0].min()), float(leaf.bounds[1].max())
     # Better play may go further along a series such as 1, 2, 3 or 2, 4, 8.
     gaps = np.diff(codes[-5:])
     if len(gaps) == 4 and np.allclose(ratios := gaps[1:] / gaps[:-1], ratios[-1], rtol=0.01):
         for _ in range(4):
             following = codes[-1] + (codes[-1] - codes[-2]) * round(ratios[-1], 1)
-            codes += [following] * bool(following <= leaf.bounds[1].max())
+            codes += [following] * bool(following <= high)
+    # A far code on each open side keeps the values that only better play reaches apart.
+    if len(codes) > 2:
+        far = 4 * (codes[-1] - codes[0])
+        codes += [min(codes[-1] + far, high)] * (codes[-1] < high)
+        codes += [max(codes[0] - far, low)] * (low < codes[0] != 0)
     if size * (len(codes) - 1) > _MOST_CODED_FEATURES:
         return None
     codes.sort(key=lambda code: counts.get(code, 0) < max(counts.values()))
     shortest = (float(str(np.float32(code))) for code in codes)
-    return [int(code) if code.is_integer() and abs(code) < 1e15 else code for code in shortest]
+    distinct = dict.fromkeys(shortest)  # a bound may differ from a code only in float64
+    return [int(code) if code.is_integer() and abs(code) < 1e15 else code for code in distinct]
 
 
 def _env(task: _Task, given: dict[str, Any]) -> list[Line]:

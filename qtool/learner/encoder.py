@@ -73,7 +73,7 @@ def encode(
     parts, normalisers, centerings = [], [], []
     for leaf in leaves:
         raw = inputs[leaf.name]
-        if codes := settings.codes.get(leaf.name):
+        if codes := (settings.codes or {}).get(leaf.name):
             parts.append(_coded(raw, leaf, codes, convolve if settings.convolve else None))
             continue
         if leaf.categorical:

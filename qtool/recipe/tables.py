@@ -86,10 +86,11 @@ class NetworkTable(Options):
     normalize_epsilon: float = Field(default=1e-8, ge=1e-30, le=1e30)
     """What `normalize_inputs` adds to the variance. Inputs that vary by less than its square root
     stay faint."""
-    codes: dict[str, Annotated[list[_Code], Field(min_length=2, max_length=64)]] = Field(default={})
+    codes: dict[str, Annotated[list[_Code], Field(min_length=2, max_length=64)]] | None = None
     """Read the numbers of an observation as categories, as on a board: { observation = [0, 1, 2] }.
     The key is the name of a part of the observation, and the first code is the background. A
-    number that is not listed counts as a mix of the two codes around it."""
+    number that is not listed counts as a mix of the two codes around it, or beyond them all as
+    the nearest one."""
     normalize_values: bool = False
     """Learn Q-values divided by the spread of recent returns, so that the rewards' units do not
     matter. The agent's options are then in those units, and its Q-values in the rewards'."""
@@ -104,8 +105,8 @@ class NetworkTable(Options):
 
     @field_validator("codes")
     @classmethod
-    def _check_codes(cls, codes: dict[str, list[float]]) -> dict[str, list[float]]:
-        for name, values in codes.items():
+    def _check_codes(cls, codes: dict[str, list[float]] | None) -> dict[str, list[float]] | None:
+        for name, values in (codes or {}).items():
             if np.diff(np.sort(np.array(values, np.float32))).min() < 1e-30:
                 raise ValueError(f"has a code twice for `{name}`. List each code once")
         return codes

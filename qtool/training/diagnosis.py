@@ -65,7 +65,7 @@ def _causes(session: "Session", result: Run, curve: Curve) -> Iterator[Diagnosis
             "aliasing",
             f"{opening}: what followed an observation also depended on earlier ones. Add what is "
             "missing, such as a velocity, or stack frames.",
-            _with("train", {"env.history": aliasing.history}),
+            _stacking(session, aliasing.history),
         )
     elif found := _loop(session, result):
         yield found
@@ -75,7 +75,7 @@ def _causes(session: "Session", result: Run, curve: Curve) -> Iterator[Diagnosis
             f"{opening}, or the rewards are a matter of chance: equal observations and actions "
             "gave rewards as different as any others. Add to the observation what the reward "
             "depends on.",
-            _with("train", {"env.history": 4 * session.recipe.env.core.history}),
+            _stacking(session, 4 * session.recipe.env.core.history),
         )
 
 
@@ -138,6 +138,13 @@ def _loop(session: "Session", result: Run) -> Diagnosis | None:
         "some actions change nothing. Until then, some random actions get it out.",
         ["eval", "--epsilon", "0.1"],
     )
+
+
+def _stacking(session: "Session", frames: int) -> list[str]:
+    settings: dict[str, object] = {"env.history": frames}
+    if session.recipe.network.kind.name == "linear":  # it could only add up the frames' values
+        settings |= {"network.kind": "mlp", "optimizer.learning_rate": 1e-3}
+    return _with("train", settings)
 
 
 def _slower(session: "Session", settings: dict[str, object] | None = None) -> list[str]:

@@ -227,11 +227,12 @@ def _evaluator(
 def network_misfits(recipe: Recipe, spaces: Spaces) -> Iterator[str]:
     """Yield the reasons why the recipe's network cannot take these observations."""
     kind, core = recipe.network.kind, recipe.network.core
+    codes = core.codes or {}
     if kind.plugin.needs_a_picture and not core.convolve:
         yield f"network.kind = `{kind.name}` would get no image. Set network.convolve = true."
     if all(leaf.picture_axis is None for leaf in spaces.leaves):
         lack = f"and there is none in {spaces.describe()}"
-        has_a_board = any(board_of(leaf) for leaf in spaces.leaves if leaf.name in core.codes)
+        has_a_board = any(board_of(leaf) for leaf in spaces.leaves if leaf.name in codes)
         if kind.plugin.needs_a_picture and not has_a_board:
             yield (
                 f"network.kind = `{kind.name}` is for images, {lack}. "
@@ -243,7 +244,7 @@ def network_misfits(recipe: Recipe, spaces: Spaces) -> Iterator[str]:
                 "Set them to false and 1."
             )
     numeric = [leaf.name for leaf in spaces.leaves if leaf.shape or not leaf.categorical]
-    for name in (name for name in core.codes if name not in numeric):
+    for name in (name for name in codes if name not in numeric):
         fix = suggest(name, numeric) if numeric else "Its categories need no codes."
         yield f"network.codes names `{name}`, but the observation has no such numbers. {fix}"
     yield from kind.plugin.misfits(recipe.network.options, spaces)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ENVS
+from tests.helpers import ENVS, sets
 
 
 @pytest.mark.parametrize(
@@ -34,6 +34,29 @@ def test_the_recipe_suits_the_environment_passes_the_check_and_trains(cli, env_i
     assert json.loads(cli("check", path, "--json", "--no-timing").stdout)["findings"] == []
     brief = ["--set", "train.steps=200", "--set", "eval.every_steps=0"]
     assert cli("train", path, *brief).exit_code == 0
+
+
+def chosen(cli, name, *settings):
+    assert cli("init", f"{ENVS}:{name}", "-o", "r.toml", *sets(*settings)).exit_code == 0
+    return tomllib.loads(Path("r.toml").read_text("utf-8"))
+
+
+def test_waiting_is_not_masked_where_other_actions_can_lose(cli):
+    assert "mask_no_ops" not in chosen(cli, "Offers")["env"]
+
+
+def test_without_the_mask_moves_that_change_nothing_get_a_weight(cli):
+    assert "no_op_weight" in chosen(cli, "IllegalMoves", "env.mask_no_ops=false")["replay"]
+
+
+def test_a_far_code_is_added_for_values_that_random_play_did_not_reach(cli):
+    network = chosen(cli, "Noise", "env.kwargs={shape=[10], top=3}")["network"]
+    assert sorted(network["codes"]["observation"]) == [0, 1, 2, 10]
+
+
+def test_a_long_table_of_features_is_standardised_and_not_convolved(cli):
+    network = chosen(cli, "Noise", "env.kwargs={shape=[30, 5], top=1000}")["network"]
+    assert (network["convolve"], network["normalize_inputs"]) == (False, True)
 
 
 def test_the_constructors_arguments_go_into_the_recipe(cli):

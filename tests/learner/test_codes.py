@@ -43,3 +43,17 @@ def test_the_checkpoint_takes_the_raw_board(convolve, history):
 def test_wrong_codes_are_refused(env_id, codes, words):
     with pytest.raises(qtool.InputError, match=words):
         qtool.train(QUICK, overrides={"env.id": env_id, "network.codes": codes})
+
+
+def test_chosen_codes_can_be_turned_off():
+    overrides = {"network.codes": False, "train.steps": 100, "eval.every_steps": 0}
+    run = qtool.train(SNAKE, overrides=overrides, quiet=True)
+    model = keras.saving.load_model(run.run_dir / "last.keras")
+    assert not any(type(operation).__name__ == "Repeat" for operation in model.operations)
+
+
+def test_convolutions_that_are_too_large_for_a_board_are_refused():
+    overrides = {"env": {"id": env("Neighbours"), "kwargs": {"form": "flat"}}}
+    overrides["network"] = {"kind": "cnn", "codes": {"observation": [0, 1, 2]}}
+    with pytest.raises(qtool.InputError, match=r"6 wide and 6 high.*at least 10 pixels"):
+        qtool.train(QUICK, overrides=overrides, quiet=True)

@@ -120,6 +120,16 @@ class IllegalMoves(Scripted):
         return float(is_legal), self.place == 5, self.t >= 200
 
 
+class Obstacle(Scripted):
+    """The second action pays, for three steps."""
+
+    def __init__(self, terminates):
+        self.terminates = terminates
+
+    def outcome(self, action):
+        return float(action), self.t == 3 and self.terminates, self.t == 3
+
+
 class Offers(Scripted):
     """Each action takes an offer, which may be a loss. A taken one changes nothing."""
 

@@ -185,8 +185,8 @@ def _codes(leaf: Leaf, found: Probe) -> list[float] | None:
     gaps = np.diff(codes[-5:])
     if len(gaps) == 4 and np.allclose(ratios := gaps[1:] / gaps[:-1], ratios[-1], rtol=0.01):
         for _ in range(4):
-            following = codes[-1] + (codes[-1] - codes[-2]) * round(ratios[-1], 1)
-            codes += [following] * bool(following <= high)
+            following = codes[-1] + (codes[-1] - codes[-2]) * round(float(ratios[-1]), 1)
+            codes += [following] * (following <= high)
     # A far code on each open side keeps the values that only better play reaches apart.
     if len(codes) > 2:
         far = 4 * (codes[-1] - codes[0])

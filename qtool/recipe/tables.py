@@ -264,7 +264,8 @@ class EvalTable(Options):
     """Stop once an evaluation reaches this mean return and a second one confirms it."""
     patience_steps: StepCount | None = None
     """Stop once the evaluations have not improved for this many steps, nor in the second half of
-    the run. While they are no better than random play, wait eight times as long."""
+    the run. While they are no better than random play, wait eight times as long, and four times
+    while most episodes terminate although their other steps pay."""
     time_share: float | None = Field(default=None, gt=0, lt=1)
     """Skip and shorten evaluations so that they take at most about this share of the time. Which
     steps are evaluated then depends on the machine's speed."""

@@ -49,9 +49,10 @@ def test_without_the_mask_moves_that_change_nothing_get_a_weight(cli):
     assert "no_op_weight" in chosen(cli, "IllegalMoves", "env.mask_no_ops=false")["replay"]
 
 
-def test_a_far_code_is_added_for_values_that_random_play_did_not_reach(cli):
-    network = chosen(cli, "Noise", "env.kwargs={shape=[10], top=3}")["network"]
-    assert sorted(network["codes"]["observation"]) == [0, 1, 2, 10]
+@pytest.mark.parametrize(("top", "added"), [(2, []), (3, [10]), (5, [5, 6, 7, 8, 40])])
+def test_codes_are_added_for_values_that_random_play_did_not_reach(cli, top, added):
+    network = chosen(cli, "Noise", f"env.kwargs={{shape=[10], top={top}}}")["network"]
+    assert sorted(network["codes"]["observation"]) == [*range(top), *added]
 
 
 def test_a_long_table_of_features_is_standardised_and_not_convolved(cli):

@@ -42,6 +42,14 @@ def test_a_run_says_that_it_stopped_improving_and_resume_goes_on(cli):
     assert json.loads(result.stdout)["steps"] == 2 * run.steps
 
 
+@pytest.mark.parametrize(("terminates", "patience"), [(False, 500), (True, 2000)])
+def test_a_run_waits_longer_while_longer_episodes_would_earn_more(terminates, patience):
+    settings = PATIENT | {"env.id": env("Obstacle"), "env.kwargs.terminates": terminates}
+    run = qtool.train(QUICK, overrides=settings, quiet=True)
+    assert run.stop_reason == "plateau"
+    assert patience < run.steps < patience + 1200
+
+
 def test_resume_gives_a_run_that_ran_out_of_time_as_long_again(cli):
     settings = PATIENT | {"eval.patience_steps": 10**9, "train.max_minutes": 0.02}
     first = qtool.train(QUICK, overrides=settings, out="run", quiet=True)

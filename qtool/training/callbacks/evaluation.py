@@ -27,6 +27,7 @@ _SHARE_OF_THE_TIME, _LEAST_SECONDS = 0.1, 2.0
 """How much of `train.max_minutes` one evaluation may take."""
 _FEWEST_EVALUATIONS = 16
 _LONGEST_LOOP = 32
+_PATIENCE_WHILE_LOSING = 4
 
 
 class Latest(NamedTuple):
@@ -100,6 +101,8 @@ class EvalCallback(Callback):
         self.curve = Curve()
         self.share_in_a_loop = 0.0
         """The share of the latest episodes that were repeating themselves when they ended."""
+        self._could_earn_more = False
+        """Whether most of the latest episodes terminated, although their other steps paid."""
         self._final_play_step: int | None = None
         self._last_seconds = 0.0
         self._objective = info_objective(settings.best_by or "")
@@ -192,7 +195,10 @@ class EvalCallback(Callback):
             run.stop()
             run.ending["stop_reason"] = "stop_at"  # also at the step where a limit was reached
         self.curve.points.append(Point(run.progress.steps, score.mean, score.standard_error))
-        if (patience := self._settings.patience_steps) and self.curve.has_plateaued(patience):
+        patience = self._settings.patience_steps
+        if patience and self._could_earn_more:
+            patience *= _PATIENCE_WHILE_LOSING
+        if patience and self.curve.has_plateaued(patience):
             run.end_training("plateau")
         self._announce(score, purpose, is_best=is_best)
         run.logger.log_values(self._trace.points())
@@ -223,11 +229,12 @@ class EvalCallback(Callback):
         seconds, began = self._seconds_allowed(purpose), perf_counter()
 
         tail: deque[Steps] = deque(maxlen=_LONGEST_LOOP)
-        terminated = 0
+        terminated, before_the_end = 0, 0.0
 
         def after_step(steps: Steps) -> None:
-            nonlocal terminated
+            nonlocal terminated, before_the_end
             terminated += sum(steps.terminal.tolist())
+            before_the_end += sum(steps.rewards[~steps.terminal].tolist())
             tail.append(steps)
             run.stay_responsive()
             if purpose == "baseline" and perf_counter() - began > 1.5 * self._most_seconds():
@@ -243,6 +250,7 @@ class EvalCallback(Callback):
                 restart = seeds.integers(run.recipe.seed, "restart", 1, run.progress.steps)
                 run.loop.environment.reset(restart)
         self.share_in_a_loop = _share_in_a_loop(tail) * (1 - terminated / score.episodes)
+        self._could_earn_more = before_the_end > 0 and 2 * terminated > score.episodes
         if score.episodes < count and not (self._has_shortened or self._settings.time_share):
             self._has_shortened = True
             warn(

@@ -53,6 +53,10 @@ def quoted(name):
     return set(re.findall(r"`([\w.-]+)`", text(f"docs/{name}")))
 
 
+def write_the_example_environment():
+    Path("my_env.py").write_text(BLOCK.search(text("docs/environments.md"))[3], "utf-8")
+
+
 def commands(block):
     for line in block.splitlines():
         for part in line.split("&&"):
@@ -99,6 +103,8 @@ def test_the_examples_and_commands_of_a_page_run(name, cli, pip_install):
     """From top to bottom in one folder, with shorter runs."""
     for folder in ("recipes", "benchmarks/study", "plugins/example"):
         shutil.copytree(REPOSITORY / folder, folder)
+    if name == "README.md":
+        write_the_example_environment()
     if name == "docs/formats.md":
         follow(["qtool", "train", "frozenlake"], cli, pip_install)
     if name == "docs/export.md" and choose_backend(None) == "jax":
@@ -194,7 +200,7 @@ def test_every_logged_column_is_explained():
 
 
 def test_the_example_environment_is_learned(cli):
-    Path("my_env.py").write_text(BLOCK.search(text("docs/environments.md"))[3], "utf-8")
+    write_the_example_environment()
     assert cli("init", "my_env.py:Corridor").exit_code == 0
     assert "Nothing wrong" in cli("check", "corridor.toml").stdout
     run = qtool.train("corridor.toml", overrides={"train.steps": 4000}, quiet=True)

@@ -207,10 +207,13 @@ def _with_any_constant(function: Operation, node: Any) -> Operation:
         return function
     if arguments[0] is not tensors[0]:
         raise Untranslatable
-    is_a_key = type(node).__name__ == "GetItem"
-    if not isinstance(arguments[1], (tuple, slice) if is_a_key else (int, float, np.ndarray)):
-        raise Untranslatable  # such as a weight, which would not follow the training
-    constant = arguments[1] if is_a_key else np.float32(arguments[1])
+    constant = arguments[1]
+    if type(node).__name__ != "GetItem":
+        if not isinstance(constant, int | float | np.ndarray):
+            raise Untranslatable  # such as a weight, which would not follow the training
+        constant = np.asarray(constant, np.float32)
+    elif isinstance(constant, list):  # Keras reads it as a tuple
+        constant = tuple(constant)
     return lambda x: function(x, constant)
 
 

@@ -6,6 +6,7 @@ import pytest
 from qtool.backend import choose_backend
 from qtool.recipe.sources import SHIPPED
 from tests.helpers import OWN_PARTS, QUICK, env, sets
+from tests.screen.kit import needs_a_browser
 
 
 @pytest.fixture
@@ -71,7 +72,13 @@ def test_a_replay_that_cannot_fit(check):
     assert "31,000.0 GB" in finding["message"]
 
 
-@pytest.mark.parametrize("recipe", sorted(path.stem for path in SHIPPED.glob("*.toml")))
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        pytest.param(path.stem, marks=needs_a_browser if path.stem == "dino" else ())
+        for path in sorted(SHIPPED.glob("*.toml"))
+    ],
+)
 def test_nothing_is_wrong_with_a_shipped_recipe(check, recipe):
     small = ["env.count=1", "replay.capacity=1000", f"backend={choose_backend(None)}"]
     is_atari = recipe.startswith(("atari", "pong"))

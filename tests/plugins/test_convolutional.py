@@ -42,15 +42,16 @@ def test_the_published_networks_have_their_published_sizes():
     assert model_of(ImpalaCnn, setup_for(84, 84)).count_params() == impala
 
 
-def test_just_the_pictures_that_keras_cannot_convolve_are_refused():
+def test_just_the_pictures_that_keras_cannot_convolve_are_refused(monkeypatch):
     options = NatureCnn.Options()
     assert not list(NatureCnn.misfits(options, setup_for(36, 36).spaces))
     assert model_of(NatureCnn, setup_for(36, 36)).output.shape == (None, 6)
     assert list(NatureCnn.misfits(options, setup_for(3, 36, 35).spaces))
-    with pytest.raises(ValueError, match=r"negative|zero"):
-        model_of(NatureCnn, setup_for(36, 35))
     padded = NatureCnn.Options(padding=True)
     assert not list(NatureCnn.misfits(padded, setup_for(5, 5).spaces))
+    monkeypatch.setattr(NatureCnn, "_too_small", lambda *_: ())
+    with pytest.raises(ValueError, match=r"negative|zero"):
+        model_of(NatureCnn, setup_for(36, 35))
 
 
 @pytest.mark.parametrize(("convolutions", "norms"), [(True, 3), (False, 1)])

@@ -101,7 +101,10 @@ class _Task:
         self.is_slow = found.seconds_per_step > checkup.SLOW_STEP_SECONDS
         self.limit = found.max_episode_steps or (max(found.lengths) if found.truncates else None)
         """The environment's own time limit."""
-        self.steps_per_update = 2 if self.is_slow else 8 if self.inputs > 64 else 4
+        self.steps_per_update = 8 if self.inputs > 64 else 4
+        # More updates pay only if a step costs as much as one, whose cost grows with the inputs.
+        if found.seconds_per_step > checkup.SLOW_STEP_SECONDS * max(1, self.inputs / 128):
+            self.steps_per_update = 2
         if self.has_photos:
             self.steps_per_update = 8 if self.is_slow else 16
         if self.is_table:

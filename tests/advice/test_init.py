@@ -4,7 +4,11 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from gymnasium import spaces
 
+from qtool.advice.probe import Probe
+from qtool.advice.starter import starter_recipe
+from qtool.plugin import Spaces
 from tests.helpers import ENVS, sets
 
 
@@ -58,6 +62,13 @@ def test_codes_are_added_for_values_that_random_play_did_not_reach(cli, top, add
 def test_a_long_table_of_features_is_standardised_and_not_convolved(cli):
     network = chosen(cli, "Noise", "env.kwargs={shape=[30, 5], top=1000}")["network"]
     assert (network["convolve"], network["normalize_inputs"]) == (False, True)
+
+
+@pytest.mark.parametrize(("inputs", "updates"), [(100, 32), (10_000, 8)])
+def test_slow_steps_get_more_updates_only_if_those_are_cheap(inputs, updates):
+    found = Spaces.from_gymnasium(spaces.Box(-1, 1, (inputs,)), spaces.Discrete(2))
+    probe = Probe(found, max_episode_steps=100, solved_return=None, seconds_per_step=0.002)
+    assert tomllib.loads(starter_recipe({"id": "Slow-v0"}, probe))["train"]["updates"] == updates
 
 
 def test_the_constructors_arguments_go_into_the_recipe(cli):

@@ -1,7 +1,7 @@
 """Run `qtool train ENV` on every task, and Stable-Baselines3's PPO and DQN for the same time.
 
 Each run has one core. Repeat the command to go on after a stop. Both Pythons need: minigrid,
-minatar, popgym, flappy-bird-gymnasium, gymnasium-2048 and gymnasium[box2d].
+minatar, popgym, flappy-bird-gymnasium, gymnasium-2048, gym-classics, scipy and gymnasium[box2d].
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""Small environments of kinds that people write themselves, each with a simple good `rule`."""
+"""The environments that have no registered id.
+
+The classes are of kinds that people write themselves, each with a simple good `rule`. The
+functions make environments that others wrote.
+"""
 
 from collections import deque
 from typing import Any
@@ -182,3 +186,24 @@ class Catch(gymnasium.Env[Any, Any]):
         image[-size:, self.paddle * size : (self.paddle + 1) * size] = 30, 30, 30
         image[self.row * size :, self.ball * size :][:size, :size] = 230, 60, 40
         return image
+
+
+def _from_gym_classics(name: str, limit: int) -> Any:
+    import gym_classics
+
+    if name not in gymnasium.registry:
+        gym_classics.register("gymnasium")
+    return gymnasium.make(name, max_episode_steps=limit)
+
+
+def jacks_car_rental() -> Any:
+    return _from_gym_classics("JacksCarRental-v0", 100)
+
+
+def windy_gridworld() -> Any:
+    return _from_gym_classics("WindyGridworldKingsStochastic-v0", 200)
+
+
+def pendulum() -> Any:
+    """Return Gymnasium's Pendulum with five torques."""
+    return gymnasium.wrappers.DiscretizeAction(gymnasium.make("Pendulum-v1"), 5)

@@ -21,7 +21,7 @@ Act = Callable[[Any, dict[str, Any]], Any]
 @dataclass(frozen=True)
 class Task:
     id: str
-    """A registered id, or a class in environments.py."""
+    """A registered id, or a name in environments.py."""
     kind: str
     good: float | None
     """The return of a good known policy. None: play the environment's `rule`."""
@@ -72,6 +72,7 @@ class Task:
 
 
 _OPTIMAL, _SHIPPED, _RULE = "the optimal policy", "the shipped recipe", "a simple rule"
+_MINATAR, _DIRECT = "DQN in MinAtar's paper", "the shortest path, if nothing were in the way"
 TASKS = (
     Task("CartPole-v1", "control", 500, _OPTIMAL),
     Task("MountainCar-v0", "sparse goal", -103, _SHIPPED),
@@ -92,21 +93,25 @@ TASKS = (
     Task("Shop", "stock-keeping", None, _RULE),
     Task("Maze", "sparse goal", None, _OPTIMAL),
     Task("Catch", "image", None, _OPTIMAL),
-    Task("Acrobot-v1", "control", -80, _SHIPPED, True),
-    Task("Taxi-v4", "masks", 7.9, _OPTIMAL, True),
-    Task("Blackjack-v1", "table", -0.043, _OPTIMAL, True, episodes=20_000),
-    Task("MiniGrid-LavaGapS7-v0", "sparse goal", 0.95, _OPTIMAL, True, "minigrid"),
-    Task("MinAtar/Freeway-v1", "image", 50, "DQN in MinAtar's paper", True, "minatar.gym"),
-    Task("popgym-HigherLowerEasy-v0", "cards", 0.5, "POPGym's paper", True, "popgym"),
+    Task("Blackjack-v1", "cards", -0.043, _OPTIMAL, episodes=20_000),
+    Task("jacks_car_rental", "stock-keeping", 5068, _OPTIMAL, episodes=300),
+    Task("MinAtar/Freeway-v1", "image", 50, _MINATAR, module="minatar.gym"),
     Task(
         "FlappyBird-v0",
         "control",
         122,
         "a flight without a crash",
-        True,
-        "flappy_bird_gymnasium",
-        {"use_lidar": False},
+        module="flappy_bird_gymnasium",
+        kwargs={"use_lidar": False},
         limit=1000,
     ),
+    Task("Acrobot-v1", "control", -80, _SHIPPED, True),
+    Task("pendulum", "control", -157, "SAC in RL Zoo, with any torque", True),
+    Task("Taxi-v4", "masks", 7.9, _OPTIMAL, True),
+    Task("windy_gridworld", "table", -23.8, _OPTIMAL, True, episodes=1000),
+    Task("MiniGrid-LavaGapS7-v0", "sparse goal", 0.95, _OPTIMAL, True, "minigrid"),
+    Task("MiniGrid-Dynamic-Obstacles-6x6-v0", "sparse goal", 0.956, _DIRECT, True, "minigrid"),
+    Task("MinAtar/SpaceInvaders-v1", "image", 45, _MINATAR, True, "minatar.gym", limit=5000),
+    Task("popgym-HigherLowerEasy-v0", "cards", 0.5, "POPGym's paper", True, "popgym"),
 )
 BY_NAME = {task.name: task for task in TASKS}

@@ -58,6 +58,8 @@ class Probe:
     """The reward of each step that left the observation unchanged."""
     repeated_no_ops: list[bool] = field(default_factory=list)
     """Whenever such a step's action was repeated at once: whether it changed nothing again."""
+    is_stochastic: bool = False
+    """Whether the same observation and action led to different observations or rewards."""
     lengths: list[int] = field(default_factory=list)
     unrepeatable: str | None = None
     """What differed when repeated from the same seed: "reset", "step", or "resume"."""
@@ -140,6 +142,7 @@ def _play(env: Environment, found: Probe) -> None:
     env.reset([0])
     rollout, started, stepping = random_rollout(env, 0), perf_counter(), 0.0
     no_op: int | None = None
+    outcomes: dict[tuple[int, ...], Any] = {}
     while perf_counter() - started < MOST_SECONDS and len(found.rewards) < (
         MOST_STEPS if len(found.returns) > 1 or env.max_episode_steps else _MOST_STEPS_TO_AN_END
     ):
@@ -152,6 +155,9 @@ def _play(env: Environment, found: Probe) -> None:
             found.repeated_no_ops.append(is_no_op)
         no_op = steps.actions[0] if is_no_op else None
         found.no_op_rewards += steps.learning_rewards.tolist() * is_no_op
+        cause = (*checksums(steps.observations), int(steps.actions[0]))
+        outcome = checksums(steps.next_observations), steps.rewards[0]
+        found.is_stochastic |= outcomes.setdefault(cause, outcome) != outcome
         if steps.first.any():
             found.see(steps.observations)
         if not steps.terminal.any():  # the network never sees a terminal observation

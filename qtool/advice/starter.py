@@ -27,6 +27,7 @@ Line = tuple[str, Any, str]
 _COMMENT_COLUMN = 28
 _LARGEST_TABLE = 1000
 _SHORT_EPISODE, _LONG_EPISODE = 10, 10_000
+_N_STEP = 3
 _MINUTES = 9  # starting and the last evaluation must fit in ten
 _FEWEST_CODED_NUMBERS, _MOST_CODED_FEATURES = 9, 20_000
 _LARGEST_BOARD_SIDE, _MOST_PAIRS_OF_KINDS, _MOST_PAIRS_IN_CELLS = 24, 256, 10_000
@@ -101,6 +102,8 @@ class _Task:
         self.is_slow = found.seconds_per_step > checkup.SLOW_STEP_SECONDS
         self.limit = found.max_episode_steps or (max(found.lengths) if found.truncates else None)
         """The environment's own time limit."""
+        self.length = fmean(found.lengths or [_LONG_EPISODE])
+        """The mean length of an episode of random play."""
         self.steps_per_update = 8 if self.inputs > 64 else 4
         # More updates pay only if a step costs as much as one, whose cost grows with the inputs.
         if found.seconds_per_step > checkup.SLOW_STEP_SECONDS * max(1, self.inputs / 128):
@@ -137,6 +140,11 @@ class _Task:
         """Whether nearly all steps of random play had one reward, and most episodes one return."""
         shares = ((self.found.rewards, 0.995), (self.found.returns, 0.5))
         return all(max(Counter(of).values(), default=1) > most * len(of) for of, most in shares)
+
+    @property
+    def has_noisy_returns(self) -> bool:
+        """Whether the targets will vary much. In a table, only chance makes them vary."""
+        return not self.is_sparse and (self.found.is_stochastic or not self.is_table)
 
     @property
     def has_no_ops(self) -> bool:
@@ -244,12 +252,18 @@ def _guessed_limit(found: Probe) -> int:
 
 
 def _network(task: _Task) -> list[Line]:
-    values: Line = ("normalize_values", True, "so that the rewards' units do not matter")
+    head: list[Line] = [
+        ("dueling", True, "separate outputs for the state's value and the actions' advantages"),
+        ("normalize_values", True, "so that the rewards' units do not matter"),
+    ]
+    if task.has_noisy_returns:
+        scale = 0.3 if task.is_table else 0.2
+        head.append(("advantage_scale", scale, "so that noisy returns change the policy less"))
     if task.is_table:
         return [
-            ("kind", "linear", "one dense layer on the one-hot state"),
-            ("bias", False, "so that its weights are a table of Q-values"),
-            values,
+            ("kind", "linear", "a table of Q-values: one layer on the one-hot state"),
+            ("bias", False, "so that each state has its own weights"),
+            *head,
         ]
     lines: list[Line] = [("kind", "mlp", ""), ("hidden", [128, 128], "")]
     if task.reach:
@@ -259,13 +273,7 @@ def _network(task: _Task) -> list[Line]:
         lines = [("kind", "mlp", "an image goes through a small CNN first"), ("hidden", [256], "")]
     elif task.images or task.boards:
         lines.append(("convolve", False, "on so small an image, dense layers learn sooner"))
-    lines += [
-        ("layer_norm", True, "steadies learning"),
-        ("dueling", True, "separate outputs for the state's value and the actions' advantages"),
-        values,
-    ]
-    if not task.is_sparse:
-        lines.append(("advantage_scale", 0.2, "so that noisy returns change the policy less"))
+    lines += [("layer_norm", True, "steadies learning"), *head]
     if task.codes:
         lines.append(("codes", task.codes, "read as categories"))
     others = [
@@ -290,7 +298,8 @@ def _network(task: _Task) -> list[Line]:
 def _replay(task: _Task) -> list[Line]:
     fitting = min(memory_limit() / 4, 1e9) / task.found.spaces.frame_bytes
     capacity = max(steps for steps in _CAPACITIES if steps <= max(fitting, _CAPACITIES[0]))
-    n_step = 1 if task.is_table or task.reach else 3
+    # In very short episodes, more steps would only add the cost of exploring to the targets.
+    n_step = 1 if task.is_table or task.reach or task.length < _N_STEP else _N_STEP
     lines: list[Line] = [
         ("capacity", capacity, "steps in the replay buffer"),
         ("n_step", n_step, "higher spreads rewards sooner, with more bias"),
@@ -316,14 +325,16 @@ def _agent(task: _Task) -> list[Line]:
         ("gamma", task.gamma, f"looks about 1 / (1 − γ) = {horizon} steps ahead"),
         ("double", True, "double DQN, against overestimated values"),
         ("loss", "mse", 'learns the mean outcome; "huber" limits the effect of large errors'),
-        ("advantage", 0.0 if task.is_table else 0.5, "widens the gap to the best action"),
+        ("advantage", 0.7 if task.is_table else 0.5, "widens the gap to the best action"),
     ]
 
 
 def _learning_rate(task: _Task) -> list[list[float]]:
     """Fall with the updates, as the length of the run is not known."""
-    rate = 2e-2 if task.is_table else 5e-4 if task.has_photos else 1e-3
+    rate = 5e-4 if task.has_photos else 1e-3
     falls = ((0, 1), (20_000, 2), (100_000, 5), (500_000, 10))
+    if task.is_table:  # it fits soon, and must then average out chance
+        rate, falls = 1e-2, ((0, 1), (5000, 2), (20_000, 8), (100_000, 25))
     return [[updates * task.steps_per_update, rate / fall] for updates, fall in falls]
 
 
@@ -344,8 +355,7 @@ def _train(task: _Task) -> list[Line]:
 def _eval(task: _Task) -> list[Line]:
     patience = 25_000 * task.steps_per_update
     # Very short episodes cost little, and are mostly chance, as in a game of cards.
-    length = fmean(task.found.lengths or [_LONG_EPISODE])
-    episodes = 64 * min(max(round(_SHORT_EPISODE / length), 1), 8)
+    episodes = 64 * min(max(round(_SHORT_EPISODE / task.length), 1), 8)
     return [
         ("every_steps", 5000, "score the greedy policy, and keep the best as best.keras"),
         ("episodes", episodes, "at most"),

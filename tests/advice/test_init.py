@@ -22,7 +22,7 @@ from tests.helpers import ENVS, sets
         ("mine.py:IllegalMoves", {"env.mask_no_ops": True, "network.advantage_scale": 0.2}),
         ("mine.py:picture", {"network.kind": "board", "network.reach": 2}),
         ("mine.py:layers", {"network.kind": "mlp", "network.convolve": False}),
-        ("Blackjack-v1", {"eval.episodes": 448}),
+        ("Blackjack-v1", {"eval.episodes": 448, "replay.n_step": 1}),
     ],
 )
 def test_the_recipe_suits_the_environment_passes_the_check_and_trains(cli, env_id, expected):
@@ -43,6 +43,18 @@ def test_the_recipe_suits_the_environment_passes_the_check_and_trains(cli, env_i
 def chosen(cli, name, *settings):
     assert cli("init", f"{ENVS}:{name}", "-o", "r.toml", *sets(*settings)).exit_code == 0
     return tomllib.loads(Path("r.toml").read_text("utf-8"))
+
+
+@pytest.mark.parametrize(
+    ("env_id", "scale"),
+    [("CliffWalking-v1", None), ("CliffWalkingSlippery-v1", 0.3), ("FrozenLake8x8-v1", None)],
+)
+def test_a_table_learns_its_advantages_slowly_only_if_chance_moves_frequent_rewards(
+    cli, env_id, scale
+):
+    assert cli("init", env_id, "-o", "r.toml").exit_code == 0
+    network = tomllib.loads(Path("r.toml").read_text("utf-8"))["network"]
+    assert (network["kind"], network.get("advantage_scale")) == ("linear", scale)
 
 
 def test_waiting_is_not_masked_where_other_actions_can_lose(cli):

@@ -114,14 +114,15 @@ class _Task:
             self.steps_per_update = 4
 
     def _reach(self, history: int) -> int:
-        if not self.boards or any(leaf.name not in self.boards for leaf in self.images):
+        has_other_images = any(leaf.name not in self.boards for leaf in self.images)
+        if not self.boards or self.has_photos or has_other_images:
             return 0
         pairs = work = 0
         for name, (shape, axis) in self.boards.items():
             cells = shape[axis] * shape[axis + 1]
             kinds = history * math.prod(shape) // cells * (len(self.codes[name]) - 1)
             pairs, work = pairs + kinds**2, work + cells * kinds**2
-        if self.has_photos or pairs > _MOST_PAIRS_OF_KINDS or work > _MOST_PAIRS_IN_CELLS:
+        if pairs > _MOST_PAIRS_OF_KINDS or work > _MOST_PAIRS_IN_CELLS:
             return 0
         return 2 if pairs <= _MOST_PAIRS_OF_KINDS / 4 else 1
 
@@ -184,14 +185,17 @@ def _codes(leaf: Leaf, found: Probe) -> list[float] | None:
     counts, size = found.values.get(leaf.name, Counter[float]()), math.prod(leaf.shape)
     if len(counts) < 2 or size < _FEWEST_CODED_NUMBERS:
         return None
+    low, high = float(leaf.bounds[0].min()), float(leaf.bounds[1].max())
+
+    def is_rarer(code: float) -> bool:
+        return counts[code] < max(counts.values())
+
     if leaf.categorical:  # it needs codes only to be seen as a board
-        every = range(int(leaf.bounds[0].min()), int(leaf.bounds[1].max()) + 1)
-        if not board_of(leaf) or len(every) > MOST_CODES:
-            return None
-        return sorted(every, key=lambda code: counts[code] < max(counts.values()))
+        every = range(int(low), int(high) + 1)
+        return sorted(every, key=is_rarer) if board_of(leaf) and len(every) <= MOST_CODES else None
     if leaf.picture_axis is not None and max(leaf.shape) > _LARGEST_BOARD_SIDE and len(counts) > 4:
         return None
-    codes, low, high = sorted(counts), float(leaf.bounds[0].min()), float(leaf.bounds[1].max())
+    codes = sorted(counts)
     # Better play may go further along a series such as 1, 2, 3 or 2, 4, 8.
     gaps = np.diff(codes[-5:])
     if len(gaps) == 4 and np.allclose(ratios := gaps[1:] / gaps[:-1], ratios[-1], rtol=0.01):
@@ -205,7 +209,7 @@ def _codes(leaf: Leaf, found: Probe) -> list[float] | None:
         codes += [max(codes[0] - far, low)] * (low < codes[0] != 0)
     if size * (len(codes) - 1) > _MOST_CODED_FEATURES:
         return None
-    codes.sort(key=lambda code: counts.get(code, 0) < max(counts.values()))
+    codes.sort(key=is_rarer)
     shortest = (float(str(np.float32(code))) for code in codes)
     distinct = dict.fromkeys(shortest)  # a bound may differ from a code only in float64
     return [int(code) if code.is_integer() and abs(code) < 1e15 else code for code in distinct]

@@ -82,7 +82,7 @@ def encode(
         axis = leaf.picture_axis if settings.convolve else None
         is_normalised = settings.normalize_inputs and axis is None
         is_centred = settings.center_pictures and leaf.picture_axis is not None
-        numbers = raw if leaf.dtype == "float32" else ops.cast(raw, "float32")
+        numbers = _as_floats(raw, leaf)
         if is_centred:
             centerings.append(Centering(layer := frozen_batch_norm(epsilon=0), leaf))
             numbers = layers.Reshape(numbers.shape[1:])(layer(layers.Flatten()(numbers)))
@@ -111,6 +111,10 @@ def frozen_batch_norm(epsilon: float) -> Any:
     return layers.BatchNormalization(center=False, scale=False, epsilon=epsilon, trainable=False)
 
 
+def _as_floats(raw: Tensor, leaf: Leaf) -> Tensor:
+    return raw if leaf.dtype == "float32" else ops.cast(raw, "float32")
+
+
 def _channels_last(numbers: Tensor, frame_rank: int, picture_axis: int) -> Tensor:
     """Reshape to [B, height, width, C]. All other axes, the frame stack's too, become channels."""
     rank = len(numbers.shape)
@@ -133,7 +137,7 @@ def _one_hot(raw: Tensor, leaf: Leaf) -> Tensor:
 
 def _coded(raw: Tensor, leaf: Leaf, codes: Sequence[float], convolve: Build | None) -> Tensor:
     """Make features from an array of codes. A board is an image with a channel for each flag."""
-    flags = _one_hot_codes(raw if leaf.dtype == "float32" else ops.cast(raw, "float32"), codes)
+    flags = _one_hot_codes(_as_floats(raw, leaf), codes)
     if not (convolve and (board := board_of(leaf))):
         return as_rows(flags)
     (shape, axis), frames = board, raw.shape[1 : -len(leaf.shape)]

@@ -25,6 +25,9 @@ OBSERVATIONS = {
     "vector": spaces.Box(np.float32([-1, -np.inf, 0]), np.float32([4, np.inf, 1])),
     "picture": PICTURE,
     "planes": spaces.Box(-1, 1, (2, 8, 8)),
+    "board": spaces.Box(0, 2, (4, 4), np.int64),
+    "flat board": spaces.Box(0, 2, (16,), np.int64),
+    "board of categories": spaces.MultiDiscrete(np.full((4, 4), 3)),
     "tuple": spaces.Tuple([spaces.Discrete(k) for k in range(2, 14)]),
     "dict": spaces.Dict(
         {
@@ -124,6 +127,17 @@ def test_every_kind_of_observation(cli, observations, history):
     action = "action_" if observations == "dict" else "action"  # that Dict has a key "action"
     assert [port["name"] for port in about["outputs"]] == [action, "q_values"]
     assert about["actions"] == [[-1, 1], [-1, 2], [-1, 3], [0, 1], [0, 2], [0, 3]]
+
+
+@SLOW
+@in_process
+@pytest.mark.parametrize("board", [name for name in OBSERVATIONS if "board" in name])
+@pytest.mark.parametrize(("kind", "history"), [("board", 1), ("board", 2), ("mlp", 1)])
+def test_a_board_of_codes(cli, board, kind, history):
+    network = {"kind": kind, "codes": {"observation": [0, 1, 2]}, "normalize_values": True}
+    train(board, network=network, **{"env.history": history})
+    export(cli, "--policy")
+    check_against_the_agent(board)
 
 
 @in_process

@@ -2,6 +2,7 @@
 
 Each run has one core. Repeat the command to go on after a stop. Both Pythons need: minigrid,
 minatar, popgym, flappy-bird-gymnasium, gymnasium-2048, gym-classics, scipy and gymnasium[box2d].
+Do not run qtool's tests with such a Python, as gym-classics installs a package named `tests`.
 """
 
 import argparse

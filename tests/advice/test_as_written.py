@@ -97,8 +97,10 @@ def test_a_goal_that_random_play_meets_is_pointed_out():
 
 @pytest.mark.slow
 def test_a_rescaled_reward_is_learned(cli):
-    assert "success_return" not in init(cli, theirs("car_in_cents"))["env"]
-    assert qtool.train("it.toml", quiet=True).best_return > -1.3
+    tables = init(cli, theirs("car_in_cents"))
+    assert "success_return" not in tables["env"] and "stop_at" not in tables["eval"]
+    run = qtool.train("it.toml", overrides={"eval.stop_at": -1.25}, quiet=True)
+    assert run.best_return > -1.3
 
 
 def test_a_faint_image_is_warned_of_and_init_strengthens_it(cli):

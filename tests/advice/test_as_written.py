@@ -98,7 +98,8 @@ def test_a_goal_that_random_play_meets_is_pointed_out():
 @pytest.mark.slow
 def test_a_rescaled_reward_is_learned(cli):
     tables = init(cli, theirs("car_in_cents"))
-    assert "success_return" not in tables["env"] and "stop_at" not in tables["eval"]
+    assert "success_return" not in tables["env"]
+    assert "stop_at" not in tables["eval"]
     run = qtool.train("it.toml", overrides={"eval.stop_at": -1.25}, quiet=True)
     assert run.best_return > -1.3
 

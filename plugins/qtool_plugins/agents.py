@@ -1,8 +1,10 @@
 """The agents DQN (Mnih et al. 2015), C51 (Bellemare et al. 2017), QR-DQN and IQN (Dabney et al.
-2018). The last three learn the distribution of the return."""
+2018), of which the last three learn the distribution of the return. For learning offline, CQL
+(Kumar et al. 2020) and behaviour cloning."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -88,6 +90,12 @@ class Heads:
         best = ops.max(self._split(q_values), axis=-1)
         return ops.mean(best, axis=-1) if self.count > 1 else best
 
+    def cross_entropy(self, logits: Tensor, batch: Batch) -> Tensor:
+        """Return −ln softmax(logits)[action] among the legal choices, averaged over the heads."""
+        return -self.select(
+            self.log_softmax(legal(logits, batch.observations.masks)), batch.actions
+        )
+
     def log_softmax(self, values: Tensor) -> Tensor:
         from keras import ops
 
@@ -171,9 +179,9 @@ class DqnOptions(MunchausenOptions):
 class Dqn(Agent):
     """Moves Q(s, a) towards the reward plus the discounted value of the best next action."""
 
-    Options = DqnOptions
+    Options: ClassVar[Any] = DqnOptions
     accepts = ("transitions", "targets")
-    supported_features = ("factored_actions", "memory", "two_players")
+    supported_features: ClassVar[Collection[str]] = ("factored_actions", "memory", "two_players")
 
     @classmethod
     def conflicts(cls, options: DqnOptions, plan: Plan) -> Iterator[str]:
@@ -191,10 +199,15 @@ class Dqn(Agent):
                 )
 
     def loss(self, batch: Batch, online: NetworkCall, target: NetworkCall) -> Loss:
+        return self._td_loss(online(batch.observations, training=True)["q"], batch, online, target)
+
+    def _td_loss(
+        self, q_values: Tensor, batch: Batch, online: NetworkCall, target: NetworkCall
+    ) -> Loss:
         from keras import ops
 
         heads = Heads(self.setup.spaces.actions)
-        chosen = heads.select(online(batch.observations, training=True)["q"], batch.actions)
+        chosen = heads.select(q_values, batch.actions)
         if (targets := batch.targets) is None:
             rewards, value = look_ahead(batch, online, target, self.options, heads, "q")
             if self.options.max_value is not None:
@@ -212,6 +225,39 @@ class Dqn(Agent):
             size = ops.abs(errors)
             losses = ops.where(size <= 1, 0.5 * ops.square(errors), size - 0.5)
         return Loss(losses=losses, errors=errors, metrics={"mean_q": chosen})
+
+
+class CqlOptions(DqnOptions):
+    alpha: float = Field(default=1.0, ge=0, le=1e6)
+    """The weight α of the conservative term. Higher stays closer to the data, and 0 is `dqn`."""
+    temperature: float = Field(default=1.0, ge=1e-6, le=1e6)
+    """The temperature τ of the conservative term, in the units of Q. An action that the data never
+    take ends up a few τ below those that they do."""
+
+
+class Cql(Dqn):
+    """DQN for logged data: it also lowers the values of the actions that were not taken."""
+
+    Options = CqlOptions
+    supported_features = (*Dqn.supported_features, "offline")
+
+    def loss(self, batch: Batch, online: NetworkCall, target: NetworkCall) -> Loss:
+        """Add α · (τ · logsumexp_b Q(s, b) / τ − Q(s, a)) to DQN's loss."""
+        q_values, tau = online(batch.observations, training=True)["q"], self.options.temperature
+        loss = self._td_loss(q_values, batch, online, target)
+        gap = tau * Heads(self.setup.spaces.actions).cross_entropy(q_values / tau, batch)
+        return replace(loss, losses=loss.losses + self.options.alpha * gap)
+
+
+class BehaviorCloning(Agent):
+    """Behaviour cloning: predicts the action that was taken, and ignores the rewards."""
+
+    supported_features = ("factored_actions", "memory", "offline")
+
+    def loss(self, batch: Batch, online: NetworkCall, target: NetworkCall) -> Loss:
+        logits = online(batch.observations, training=True)["q"]
+        losses = Heads(self.setup.spaces.actions).cross_entropy(logits, batch)
+        return Loss(losses=losses, errors=losses)
 
 
 class C51Options(DoubleOptions):
@@ -379,4 +425,5 @@ class Iqn(Quantile):
 
 @hookimpl
 def qtool_agents() -> dict[str, type[Agent]]:
-    return {"dqn": Dqn, "c51": C51, "quantile": Quantile, "iqn": Iqn}
+    online = {"dqn": Dqn, "c51": C51, "quantile": Quantile, "iqn": Iqn}
+    return {**online, "cql": Cql, "bc": BehaviorCloning}

@@ -11,7 +11,7 @@ import time
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,7 @@ from qtool.errors import (
     describe_error,
     warn,
 )
+from qtool.experience.records import concatenate
 from qtool.plugin import Array, Environment, EnvironmentSetup, Progress, State, Steps, View
 from qtool.recipe.reader import read_for_evaluation
 from qtool.recipe.recipe import Choice
@@ -135,21 +136,6 @@ class WorkerPool(Environment):
     def _join(self, records: list[Any]) -> Any:
         pairs = zip(self._rows, records, strict=True)
         return concatenate([replace(r, copies=worker.copies[r.copies]) for worker, r in pairs])
-
-
-def concatenate(parts: list[Any]) -> Any:
-    """Join records of one type along their first axis."""
-    match first := parts[0]:
-        case None:
-            return None
-        case np.ndarray():
-            return np.concatenate(parts)
-        case list():
-            return [item for part in parts for item in part]
-        case dict():
-            return {key: concatenate([part[key] for part in parts]) for key in first}
-    names = [field.name for field in fields(first)]
-    return type(first)(**{n: concatenate([getattr(part, n) for part in parts]) for n in names})
 
 
 class _Worker:

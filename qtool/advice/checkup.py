@@ -3,8 +3,8 @@
 import math
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import asdict, dataclass, replace
 from statistics import fmean
 from typing import Literal
 
@@ -14,9 +14,13 @@ from qtool import seeds
 from qtool.advice.duration import seconds_to_a_limit, steps_per_second
 from qtool.advice.probe import Probe, probe
 from qtool.backend import choose_backend, prepare_for_keras
+from qtool.datasets.files import Dataset
+from qtool.datasets.no_environment import NoEnvironment
 from qtool.errors import QtoolWarning, suggest
+from qtool.experience.returns import discounted_returns, spread_of
 from qtool.experience.spaces import outside_the_bounds
 from qtool.memory import memory_limit
+from qtool.plugin import Environment
 from qtool.plugin.references import names_a_file
 from qtool.recipe.inline import inline_toml
 from qtool.recipe.kinds import SLOTS
@@ -27,7 +31,6 @@ from qtool.training.callbacks.limits import NO_UPDATES, unfinished_schedules
 from qtool.training.launch import build_loop, make_callbacks
 from qtool.training.preflight import ReplayTooLarge, preflight, with_a_single_instance
 from qtool.training.timing import updates_by
-from qtool.training.trainer import discounted_returns, spread_of
 
 SLOW_STEP_SECONDS = 1e-3
 _LARGE_INPUT = 100
@@ -59,6 +62,8 @@ class Checkup:
     random_return: float | None
     env_steps_per_second: float | None
     """None in real time, where nothing is played."""
+    demonstrations: dict[str, float] | None = None
+    """Their `episodes`, `steps` and `mean_return`."""
     updates: int | None
     """The number of gradient updates in a run that reaches train.steps."""
     steps_per_second: float | None
@@ -83,18 +88,19 @@ def check_up(recipe: Recipe, *, times_it: bool = False) -> Checkup:
     with warnings.catch_warnings(record=True) as caught, ExitStack() as stack:
         warnings.simplefilter("always", QtoolWarning)
         with seeds.globals_set_aside(recipe.seed):
-            found, single = stack.enter_context(probe(recipe.env))
+            found, single = stack.enter_context(_probe(recipe))
         named = list(_warnings(found, recipe)) if found.rewards else []
         findings = [Finding("warning", name, text) for name, text in named]
         make_callbacks(recipe)
-        rate = None
+        rate = data = None
         tested = replace(recipe, env=recipe.env.with_core(single_instance=False))
         recipe = with_a_single_instance(recipe) if single else tested
         try:
             with preflight(recipe, single=single) as checked:
                 recipe, replay_bytes = checked.recipe, checked.replay_bytes
                 kinds = (getattr(recipe, table).kind.name for table in SLOTS if table != "env")
-                if times_it and found.rewards:
+                data = asdict(checked.demonstrations.summary) if checked.demonstrations else None
+                if times_it and (found.rewards or recipe.train.offline):
                     rate = steps_per_second(checked, found.seconds_per_step)
                 if not rate and (recipe.train.init_from or any(map(names_a_file, kinds))):
                     build_loop(recipe, checked, None)
@@ -107,11 +113,15 @@ def check_up(recipe: Recipe, *, times_it: bool = False) -> Checkup:
         if warning.category is not QtoolWarning:
             warnings.warn(warning.message, stacklevel=1)
     updates = recipe.train.steps and updates_by(recipe.plan, recipe.train.steps)
+    if updates is not None and recipe.train.demonstrations:
+        train = recipe.train
+        updates = train.steps if train.offline else updates + train.pretrain_updates
     if updates == 0:
         findings.append(Finding("warning", "updates", NO_UPDATES))
     return Checkup(
         spaces=found.spaces.describe(),
         masked=found.is_masked,
+        demonstrations=data,
         count=recipe.env.core.count,
         warmup_steps=recipe.train.warmup_steps,
         max_episode_steps=found.max_episode_steps,
@@ -126,6 +136,13 @@ def check_up(recipe: Recipe, *, times_it: bool = False) -> Checkup:
         memory_bytes=memory_limit(),
         findings=findings,
     )
+
+
+def _probe(recipe: Recipe) -> AbstractContextManager[tuple[Probe, Environment | None]]:
+    if recipe.has_an_environment:
+        return probe(recipe.env)
+    dataset = NoEnvironment(Dataset(recipe.train.demonstrations or ""), recipe.env)
+    return nullcontext((Probe(dataset.spaces, None, None, is_masked=dataset.is_masked), None))
 
 
 def _warnings(found: Probe, recipe: Recipe) -> Iterator[tuple[str, str]]:

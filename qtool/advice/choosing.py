@@ -1,4 +1,4 @@
-"""Choosing a recipe, where the user has given an environment instead of one."""
+"""Choosing a recipe, where the user has given an environment or a dataset instead of one."""
 
 import os
 import re
@@ -7,17 +7,21 @@ import tomllib
 from collections.abc import Sequence
 from contextlib import suppress
 from copy import deepcopy
+from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
 from qtool import seeds
 from qtool.acting.environments import make_environment
+from qtool.advice.offline import offline_recipe
 from qtool.advice.probe import probe
 from qtool.advice.starter import starter_notes, starter_recipe
 from qtool.backend import choose_backend, prepare_for_keras
+from qtool.datasets.files import Dataset, data_folder
+from qtool.datasets.no_environment import spaces_of
 from qtool.errors import InputError, warn
 from qtool.plugin import OtherKind
-from qtool.plugin.references import GIVEN, names_a_file
+from qtool.plugin.references import GIVEN, anchor, names_a_file
 from qtool.recipe.reader import read_for_evaluation, read_recipe, read_sources
 from qtool.recipe.recipe import Recipe
 from qtool.recipe.sources import Source, from_overrides, value_at
@@ -26,7 +30,7 @@ from qtool.recipe.tables import ENV_ALIASES
 
 def read_or_choose(given: str | Path, overrides: Sequence[Source]) -> Recipe:
     """Read a recipe, or choose one if this names an environment. Then apply the overrides."""
-    if not names_an_environment(str(given)):
+    if not (names_an_environment(str(given)) or _names_data(str(given))):
         return read_recipe(given, overrides)
     return read_sources(name_for(str(given)), [chosen_for(str(given), overrides)], overrides)
 
@@ -41,9 +45,15 @@ def names_an_environment(given: str) -> bool:
     return bool(re.search(r"..:|[-_]v\d+$|^(\w+/)?\w*[A-Z][\w-]*$", given))
 
 
+def _names_data(given: str) -> bool:
+    return bool(data_folder(Path(expanduser(given)))) or given.lower().endswith(
+        (".csv", ".parquet")
+    )
+
+
 def name_for(env: str) -> str:
     """Return the last part of an environment's id, as a file can be named."""
-    return re.sub(r"[^\w.-]", "_", re.split("[:/]", env)[-1])
+    return re.sub(r"[^\w.-]", "_", re.split("[:/]", env.rstrip("/"))[-1])
 
 
 def chosen_for(env: str, overrides: Sequence[Source]) -> Source:
@@ -53,6 +63,8 @@ def chosen_for(env: str, overrides: Sequence[Source]) -> Source:
 def recipe_text(env: str, overrides: Sequence[Source], folder: Path | None = None) -> str:
     """Probe the environment, and write a recipe for it, whose file will be in `folder`."""
     prepare_for_keras(choose_backend(_last(overrides, "backend")))
+    if _names_data(env):
+        return _offline_recipe_text(env, overrides, folder)
     kind = _last(overrides, "env.kind")
     try:
         return _recipe_text(env, kind, overrides, folder)
@@ -60,6 +72,20 @@ def recipe_text(env: str, overrides: Sequence[Source], folder: Path | None = Non
         if kind or not (kind := _other_kind(env, error, overrides)):
             raise
     return _recipe_text(env, kind, overrides, folder)
+
+
+def _offline_recipe_text(path: str, overrides: Sequence[Source], folder: Path | None) -> str:
+    dataset = Dataset(Path(expanduser(path)))
+    env = {k: v for source in overrides for k, v in source.tables.get("env", {}).items()}
+    if folder and "id" in env:
+        env["id"] = _relative_to(folder, anchor(str(env["id"]), Path()))
+    place = dataset.path.resolve()
+    with suppress(ValueError):  # on Windows, it may be on another drive
+        place = Path(os.path.relpath(place, folder.resolve())) if folder else place
+    spaces = spaces_of(
+        dataset, read_for_evaluation(from_overrides({"env": {"id": ""}}, path), overrides)[0]
+    )
+    return offline_recipe(env, place.as_posix(), spaces, _last(overrides, "agent.kind"))
 
 
 def _last(sources: Sequence[Source], key: str) -> Any:
@@ -91,6 +117,8 @@ def _recipe_text(env: str, kind: Any, overrides: Sequence[Source], folder: Path 
         probe(choice.with_core(workers=0), takes_advice=True) as (found, _),
     ):
         text = starter_recipe(table, found, memory)
+    if _last(overrides, "train.offline") is True:
+        return offline_recipe(table, "", found.spaces, _last(overrides, "agent.kind"))
     for note in starter_notes(choice, found, table, memory):
         warn(note)
     return text

@@ -20,9 +20,12 @@ def steps_per_second(checked: Checked, seconds_per_env_step: float) -> float | N
     recipe, train = checked.recipe, checked.recipe.train
     parts = math.ceil(train.updates / _MOST_UPDATES_IN_A_ROUND)
     shorter = {
-        "warmup_steps": min(train.warmup_steps, _MOST_WARMUP_STEPS, int(2 / seconds_per_env_step)),
+        "warmup_steps": min(
+            train.warmup_steps, _MOST_WARMUP_STEPS, int(2 / (seconds_per_env_step or 1))
+        ),
         "every_steps": math.ceil(train.every_steps / parts),
         "updates": train.updates // parts,
+        "pretrain_updates": 0,
     }
     brief = replace(recipe, train=train.model_copy(update=shorter))
     if not any(any(p.kind.plugin.conflicts(p.options, brief.plan)) for p in brief.plugins.values()):

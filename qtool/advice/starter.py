@@ -15,7 +15,7 @@ from qtool.advice.probe import MOST_CODES, Probe
 from qtool.experience.actions import bins_by_dimension
 from qtool.experience.spaces import board_of
 from qtool.memory import memory_limit
-from qtool.plugin import Leaf
+from qtool.plugin import Leaf, Spaces
 from qtool.plugin.references import is_in_this_process_only
 from qtool.recipe.inline import inline_toml
 from qtool.recipe.recipe import Choice
@@ -65,9 +65,15 @@ def starter_recipe(env: dict[str, Any], found: Probe, memory: Any = None) -> str
     }
     if found.is_a_game:
         tables |= _for_a_game(task)
-    masks = ", of which a mask gives the legal ones" if found.is_masked else ""
-    spaces = " ".join(found.spaces.describe().split())[:400]
-    lines = [f"# For {spaces}{masks}.", "# `qtool plugins` lists every option."]
+    return recipe_text_of(tables, found.spaces, is_masked=found.is_masked)
+
+
+def recipe_text_of(
+    tables: dict[str, list[Line]], spaces: Spaces, *, is_masked: bool = False
+) -> str:
+    masks = ", of which a mask gives the legal ones" if is_masked else ""
+    described = " ".join(spaces.describe().split())[:400]
+    lines = [f"# For {described}{masks}.", "# `qtool plugins` lists every option."]
     for name, table in tables.items():
         lines += ["", f"[{name}]", *map(_write, table)]
     return "\n".join(lines) + "\n"
@@ -122,7 +128,7 @@ class _Task:
         self.is_table = bool(is_small) and history == 1 and not memory
         self.codes = {leaf.name: codes for leaf in leaves if (codes := _codes(leaf, found))}
         self.images = [leaf for leaf in leaves if leaf.picture_axis is not None]
-        self.has_photos = any(map(_is_a_photo, self.images))
+        self.has_photos = any(map(is_a_photo, self.images))
         coded = [leaf for leaf in leaves if leaf.name in self.codes]
         self.boards = {leaf.name: board for leaf in coded if (board := board_of(leaf))}
         self.reach = self._reach(history)
@@ -216,7 +222,7 @@ class _Task:
         return self.has_no_ops and max(map(abs, self.found.no_op_rewards)) <= usual / 10
 
 
-def _is_a_photo(leaf: Leaf) -> bool:
+def is_a_photo(leaf: Leaf) -> bool:
     """Tell an image that needs convolutions from a board, or from a long table with few columns."""
     short, long = sorted(leaf.shape[leaf.picture_axis :][:2])
     return long > _LARGEST_BOARD_SIDE and short > _LARGEST_BOARD_SIDE / 2

@@ -12,6 +12,7 @@ from typer.core import TyperGroup
 from qtool.backend import allow_lean_imports
 from qtool.cli import flags, plugins
 from qtool.cli.checkpoints import evaluate, export, play
+from qtool.cli.datasets import convert, record
 from qtool.cli.experiments import experiment, report, tune
 from qtool.cli.output import command
 from qtool.cli.recipes import check, init, recipes, schema
@@ -64,7 +65,7 @@ app = typer.Typer(
     },
 )
 _OF_ONE_RUN = init, check, train, resume, evaluate, play, export
-for function in (*_OF_ONE_RUN, experiment, report, tune, recipes, schema):
+for function in (*_OF_ONE_RUN, record, convert, experiment, report, tune, recipes, schema):
     app.command("eval" if function is evaluate else function.__name__)(function)
 app.add_typer(plugins.app, name="plugins")
 for entry_point in entry_points(group="qtool.commands"):

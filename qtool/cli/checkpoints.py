@@ -59,7 +59,7 @@ def evaluate(
         if render and sys.platform == "linux" and not os.environ.keys() & _SCREENS:
             warn("There is no display. Try --video FILE.")
         path = locate(checkpoint)
-        with _progress_bar(output.console) as show_progress:
+        with progress_bar(output.console) as show_progress:
             score = score_checkpoint(
                 path,
                 episodes=episodes or (3 if render or video else None),
@@ -80,7 +80,7 @@ def evaluate(
 
 
 @contextmanager
-def _progress_bar(console: Console) -> Iterator[Callable[[int, int], None]]:
+def progress_bar(console: Console) -> Iterator[Callable[[int, int], None]]:
     """Yield a function that updates a bar. The bar appears at its first call, after any prompt."""
     columns = "episodes", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)

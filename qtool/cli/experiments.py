@@ -330,7 +330,8 @@ class _Monitor:
         if outcome.score is None:
             say((f"{label} failed: ", "bold red"), f"{outcome.error}\n  See {job.folder}")
         else:
-            solved = f", solved at {outcome.solved_at_step:,}" if outcome.solved_at_step else ""
+            step = outcome.solved_at_step
+            solved = "" if step is None else f", solved at {step:,}"
             say(f"{label}: score {number(outcome.score)} after {outcome.steps:,} steps{solved}")
         with suppress(TypeError, LookupError):  # the report says that such a file is damaged
             for name, advice in stored_advice(final_result(job.folder), job.folder).items():

@@ -91,8 +91,8 @@ Recipe = Annotated[str, recipe("A TOML file, or a shipped recipe such as `frozen
 RecipeOrEnv = Annotated[
     str,
     recipe(
-        "A TOML file, a shipped recipe such as `frozenlake`, or an environment such as "
-        "`CartPole-v1` or `my_env.py:MyEnv`.",
+        "A TOML file, a shipped recipe such as `frozenlake`, an environment such as "
+        "`CartPole-v1` or `my_env.py:MyEnv`, or a dataset's folder.",
     ),
 ]
 Checkpoint = Annotated[

@@ -31,7 +31,9 @@ _COLOURS = {"error": "bold red", "warning": "bold yellow"}
 def init(
     env: Annotated[
         str,
-        typer.Argument(metavar="ENV", help="An id such as `CartPole-v1`, or `my_env.py:MyEnv`."),
+        typer.Argument(
+            metavar="ENV", help="An id such as `CartPole-v1`, `my_env.py:MyEnv`, or a dataset."
+        ),
     ],
     out: Annotated[
         Path | None, flags.path("Write this file. Default: ENV.toml.", "FILE", "-o", "--out")
@@ -126,7 +128,7 @@ def _plan(recipe: Recipe, checkup: Checkup) -> dict[str, str]:
     longest = checkup.max_episode_steps
     when = f"every {evaluation.every_steps:,} steps" if evaluation.every_steps else None
     when = when and ("after training" if recipe.env.kind.plugin.is_real_time else when)
-    return {
+    rows = {
         "Spaces": checkup.spaces + (", masked" if checkup.masked else ""),
         "Environments": (f"{checkup.count:,} in parallel" if checkup.count > 1 else "one")
         + (f", with a time limit of {longest:,} steps" if longest else ""),
@@ -141,6 +143,28 @@ def _plan(recipe: Recipe, checkup: Checkup) -> dict[str, str]:
         **({"Duration": _duration(recipe, checkup)} if checkup.steps_per_second else {}),
         "Memory": f"{gigabytes(checkup.replay_bytes)} for the replay buffer, "
         f"of {gigabytes(checkup.memory_bytes)}",
+    }
+    return _with_demonstrations(rows, recipe, checkup) if checkup.demonstrations else rows
+
+
+def _with_demonstrations(rows: dict[str, str], recipe: Recipe, checkup: Checkup) -> dict[str, str]:
+    train, data = recipe.train, checkup.demonstrations or {}
+    rows = rows | {
+        "Data": f"{data['episodes']:,} episodes of {data['steps']:,} steps, "
+        f"mean return {number(data['mean_return'])}",
+        "Memory": rows["Memory"].replace("the replay buffer", "the replay buffer and the data"),
+    }
+    limits = rows["Training"].partition(", the first")[0]
+    if not train.offline:
+        pretrained = f"{limits}, after {train.pretrain_updates:,} updates of pretraining"
+        return rows | {"Training": pretrained} if train.pretrain_updates else rows
+    rows |= {"Training": f"{limits}, offline", "Updates": f"with batches of {train.batch_size}"}
+    if not recipe.has_an_environment:
+        rows |= {"Environments": "none", "Evaluation": "no score; held-out episodes are compared"}
+        del rows["Random play"]
+    about_updates = ("Training", "Evaluation", "Duration")
+    return {
+        k: v.replace(" steps", " updates") if k in about_updates else v for k, v in rows.items()
     }
 
 

@@ -1,8 +1,9 @@
 """`qtool train` and `qtool resume`, and the summary that they print."""
 
+from collections.abc import Iterator
 from os.path import expanduser
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -84,7 +85,7 @@ def _finish(output: Output, recipe: Recipe, run: Run) -> None:
 
 
 def _print_summary(output: Output, recipe: Recipe, run: Run) -> None:
-    rows, epsilon = {}, recipe.eval.epsilon
+    rows, epsilon, unit = {}, recipe.eval.epsilon, "update" if recipe.train.offline else "step"
     episodes = f"episodes at ε = {epsilon:g}" if epsilon else "greedy episodes"
 
     def played(count: int | None, cut_off: int | None) -> str:
@@ -94,7 +95,7 @@ def _print_summary(output: Output, recipe: Recipe, run: Run) -> None:
     if run.best_return is not None:
         rows["Best"] = (
             f"mean return {number(run.best_return)} over "
-            f"{played(run.best_episodes, run.best_cut_off)}, at step {run.best_step:,}"
+            f"{played(run.best_episodes, run.best_cut_off)}, at {unit} {run.best_step:,}"
         )
         if info := info_objective(recipe.eval.best_by or ""):
             extreme = "highest" if info[1] > 0 else "lowest"
@@ -109,8 +110,15 @@ def _print_summary(output: Output, recipe: Recipe, run: Run) -> None:
         rows["Training"] = f"mean return {number(run.mean_return)} over the last {window} episodes"
     if run.random_return is not None:
         rows["Random"] = f"mean return {number(run.random_return)}, for comparison"
+    if data := run.demonstrations:
+        rows["Data"] = (
+            f"mean return {number(data['mean_return'])} over {data['episodes']:,} episodes"
+        )
+    if not recipe.has_an_environment:
+        rows["Held out"] = f"\n{'':10}".join(_about_held_out_episodes(run.held_out))
     if run.solved_at_step is not None:
-        rows["Solved"] = f"at step {run.solved_at_step:,}, after {run.solved_at_episode:,} episodes"
+        after = f", after {run.solved_at_episode:,} episodes" * bool(run.solved_at_episode)
+        rows["Solved"] = f"at {unit} {run.solved_at_step:,}{after}"
     if run.learning_stopped_at_step is not None:
         rows["Learning"] = f"stopped at step {run.learning_stopped_at_step:,}; acting continued"
     phases = sorted(run.timings.items(), key=lambda phase: -phase[1])
@@ -122,6 +130,7 @@ def _print_summary(output: Output, recipe: Recipe, run: Run) -> None:
     rows["Next"] = _next_command(recipe, run)
 
     counts = f"{run.steps:,} steps, {run.episodes:,} episodes and {run.updates:,} updates"
+    counts = f"{run.updates:,} offline updates" if recipe.train.offline else counts
     output.say((f"{_ENDINGS[run.stop_reason]} after {counts}, in {duration(run.seconds)}.", "bold"))
     for label, text in rows.items():
         output.row(label, text)
@@ -129,9 +138,27 @@ def _print_summary(output: Output, recipe: Recipe, run: Run) -> None:
         output.say(("diagnosis: ", "bold yellow"), found.advice(run.run_dir))
 
 
+def _about_held_out_episodes(found: dict[str, Any] | None) -> Iterator[str]:
+    if not found:
+        yield "nothing, as that takes at least two episodes"
+    elif "agreement" in found:
+        yield (
+            f"in {found['episodes']:,} episodes, it would take {found['agreement']:.1%} of the "
+            f"logged actions (always the commonest: {found['commonest_agreement']:.1%})"
+        )
+    if found and "value" in found:
+        yield (
+            f"it expects a discounted return of {number(found['value'])} from their starts, and "
+            f"{number(found['return'])} was logged"
+        )
+    yield "This is no score: only playing can show how good the agent is."
+
+
 def _next_command(recipe: Recipe, run: Run) -> str:
     if run.stop_reason in SIGNALS:
         return command_line("resume", run.run_dir)
+    if not recipe.has_an_environment:
+        return command_line("eval", run.run_dir, "--set", "env.id=ENV") + ", if you get one"
     env = recipe.eval_env
     has_files = any(names_a_file(part.kind.name) for part in (env, recipe.network, recipe.agent))
     trust = ["--trust"] if has_files or env.kind.plugin.risks(env.options) else []

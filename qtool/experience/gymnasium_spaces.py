@@ -18,22 +18,23 @@ Path = tuple[str | int, ...]
 
 def read_observation_space(space: Any, *, without: str) -> tuple[tuple[Leaf, ...], tuple[str, ...]]:
     """Return the space's arrays and the names of its texts, except the outermost key `without`."""
-    parts = {path: part for path, part in _parts(space, ()) if path[:1] != (without,)}
-    texts = [path for path, part in parts.items() if path and _is_text(part)]
+    parts = {path: part for path, part in parts_of(space, ()) if path[:1] != (without,)}
+    texts = [path for path, part in parts.items() if path and is_text(part)]
     leaves = tuple(_leaf(path, part, space) for path, part in parts.items() if path not in texts)
     return leaves, tuple(".".join(map(str, path)) for path in texts)
 
 
-def _parts(space: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+def parts_of(space: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    """Yield each space that is no Dict or Tuple, after the keys and indexes that lead to it."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         items = space.spaces.items() if isinstance(space, spaces.Dict) else enumerate(space.spaces)
         for key, part in items:
-            yield from _parts(part, (*path, key))
+            yield from parts_of(part, (*path, key))
     else:
         yield path, space
 
 
-def _is_text(space: Any) -> bool:
+def is_text(space: Any) -> bool:
     """Recognise Gymnasium's Text, and any other space of strings, such as MiniGrid's mission."""
     return getattr(getattr(space, "dtype", None), "kind", None) in ("U", "S")
 

@@ -5,7 +5,7 @@ of a record that you receive as read-only.
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from statistics import fmean
 from typing import Any, TypeAlias
 
@@ -16,6 +16,9 @@ Array: TypeAlias = NDArray[Any]
 
 State: TypeAlias = dict[str, Any]
 """What `get_state` returns: nested dicts and lists of JSON values and NumPy arrays."""
+
+IMITATION_WEIGHT, RETURN_SPREAD = "imitation_weight", "return_spread"
+"""The extras of a batch that has demonstrations to imitate."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -201,3 +204,20 @@ class Evaluation(Score):
     """One of "evaluation", "confirmation" (of `eval.stop_at`) and "final"."""
     is_best: bool = False
     """The evaluated weights were saved as best.keras."""
+
+
+def concatenate(parts: list[Any], axis: int = 0) -> Any:
+    """Join records of one type along an axis of their arrays."""
+    match first := parts[0]:
+        case None:
+            return None
+        case np.ndarray():
+            return np.concatenate(parts, axis)
+        case list():
+            return [item for part in parts for item in part]
+        case dict():
+            return {key: concatenate([part[key] for part in parts], axis) for key in first}
+    names = [own.name for own in fields(first)]
+    return type(first)(
+        **{n: concatenate([getattr(part, n) for part in parts], axis) for n in names}
+    )

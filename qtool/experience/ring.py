@@ -121,7 +121,7 @@ class Ring:
         self.cursors[copies] = cursors = cursors + self.count
         return cursors % self.size
 
-    def _write(self, slots: Array, observations: Observations, rows: Any) -> None:
+    def _write(self, slots: Array | slice, observations: Observations, rows: Any) -> None:
         for name, frames in self.frames.items():
             frames[slots] = observations.frames[name][rows]
         if self.masks is not None and observations.masks is not None:
@@ -304,6 +304,31 @@ class Ring:
         state = {"masks": True} | state  # a run may be resumed with masks that it began without
         for name, array in self.get_state().items():
             array[...] = state[name]
+
+
+def append_episode(
+    ring: Ring, observations: Observations, actions: Array, rewards: Array, terminal: Array
+) -> int:
+    """Store T steps and their T + 1 observations at once, and return their first slot.
+
+    The ring must be of one environment, and have room. Without masks, every action is legal.
+    """
+    start = int(ring.cursors[0]) + int(ring._newest_is_needed[0])
+    end = start + len(actions)
+    if ring.masks is not None:
+        ring.masks[start : end + 1] = True
+    ring._write(slice(start, end + 1), observations, ...)
+    ring.actions[start:end], ring.rewards[start:end] = actions, rewards
+    ring.terminal[start:end], ring.is_step[start:end] = terminal, True
+    ring.depth[start : end + 1] = np.arange(len(actions) + 1)
+    ring.cursors[0], ring._newest_is_needed[0] = end, not terminal[-1]
+    return start
+
+
+def hidden_states_in(ring: Ring) -> Array:
+    """Return the array in which a ring with memory keeps each slot's hidden state."""
+    assert ring._state_name
+    return ring._memory[ring._state_name]
 
 
 def gather_frames_with(ring: Ring, take: Callable[[Array], dict[str, Any]]) -> None:

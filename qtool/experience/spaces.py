@@ -267,6 +267,15 @@ class Spaces:
         return f"{', '.join(parts)} and {describe(self.actions)}"
 
 
+def stacked(rows: Sequence[Any]) -> Any:
+    """Stack raw observations or actions part by part, as vector environments and datasets do."""
+    if isinstance(rows[0], dict):
+        return {key: stacked([row[key] for row in rows]) for key in rows[0]}
+    if isinstance(rows[0], tuple):
+        return tuple(map(stacked, zip(*rows, strict=True)))
+    return list(rows) if isinstance(rows[0], str) else np.array(rows)
+
+
 def spaces_to_json(spaces: Spaces) -> dict[str, Any]:
     return asdict(spaces) | {"actions": actions_to_json(spaces.actions)}
 

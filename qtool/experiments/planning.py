@@ -23,6 +23,11 @@ def make_executor(
     recipes: Sequence[Recipe], runs: int, jobs: int | None, address: str | None, send: list[Path]
 ) -> Executor:
     """Check the recipes, and make an executor: on the cluster at `address`, or else local."""
+    for recipe in (recipe for recipe in recipes if not recipe.has_an_environment):
+        raise InputError(
+            f"`{recipe.name}` has no environment, so its runs cannot be scored or compared. "
+            "Set env.id, or use `qtool train`."
+        )
     if address is not None:  # this machine may be unable to build the environment
         for recipe in recipes:
             upload.pack(recipe.to_tables(), send)

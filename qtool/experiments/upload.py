@@ -27,10 +27,12 @@ def code_of(tables: dict[str, Any]) -> list[Path]:
 
 
 def pack(tables: dict[str, Any], more: Sequence[Path]) -> dict[str, bytes]:
-    """Read the recipe's code, its `train.init_from` and the paths in `more`, by absolute path."""
+    """Read the recipe's code, checkpoint and dataset, and the paths in `more`, by absolute path."""
     files, size = dict[str, bytes](), 0
     if start := tables["train"].get("init_from"):
         more = [*more, checkpoint.locate(start)]
+    if dataset := tables["train"].get("demonstrations"):
+        more = [*more, Path(dataset)]
     for path in (file for place in [*code_of(tables), *more] for file in _files_in(place)):
         size += path.stat().st_size
         if size > MAX_BYTES or len(files) >= MAX_FILES:

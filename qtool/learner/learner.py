@@ -52,6 +52,7 @@ class Learner:
         self._update = update = Update(models, agent, optimizer, rules)
         self._driver = driver_class()(update, with_lookups(models.acting))
         self._learn: Callable[[list[Tensor]], Array] | None = None
+        self._batch_size = 0
         self._in_snapshot = list(map(update.average.of, update.flat.storages(models.q.weights)))
         self._snapshot = self._snapshot_values()
         parts = unflatten(self._snapshot, [variable.shape for variable in self._in_snapshot], np)
@@ -124,7 +125,8 @@ class Learner:
         for sequences [K, B, T]."""
         shape = batch.actions.shape[: 2 if batch.first is None else 3]
         updates, batch_size = shape[0], math.prod(shape[1:])
-        if self._learn is None:
+        if self._learn is None or batch_size != self._batch_size:  # pretraining's may differ
+            self._batch_size = batch_size
             self._packer = Packer(batch, self.fused_updates)
             fits = self.fused_updates * batch_size <= _MAX_PRECOMPUTED_ROWS
             self._learn = self._driver.compile(

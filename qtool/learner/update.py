@@ -9,6 +9,7 @@ import keras
 from keras import ops
 
 from qtool.learner.encoder import Inputs
+from qtool.learner.imitation import loss_with_imitation
 from qtool.learner.lookup import with_lookups
 from qtool.learner.model import Models, with_noise
 from qtool.learner.packing import FlatParams
@@ -108,7 +109,7 @@ class Update:
         batch = unroll.steps if unroll else batch
         self._update_normalisers(batch.observations)
         networks = self._unrolled(unroll) if unroll else (self._online_outputs, target)
-        result = self._agent.loss(batch, *networks)
+        result = loss_with_imitation(self._agent, batch, *networks)
         weights = ops.ones_like(result.losses) if batch.weights is None else batch.weights
         loss = ops.mean(weights * result.losses)
         loss += sum(v.regularizer(v) for v in self.trainable if v.regularizer)

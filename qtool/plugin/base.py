@@ -68,7 +68,7 @@ class Plugin:
     """Sets of options for the conformance kit to try. A dotted key sets one of another table."""
     supported_features: ClassVar[Collection[str]] = ()
     """The optional features that it has: "extras", "factored_actions", "memory",
-    "two_players" or "set_attributes"."""
+    "two_players", "offline", "set_attributes" or "watching"."""
     required_features: ClassVar[Mapping[str, Collection[str]]] = {}
     """By table, the features that it needs from other plugins, as in {"replay": ["extras"]}.
     A recipe whose plugins do not support them is refused."""

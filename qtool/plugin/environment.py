@@ -21,7 +21,9 @@ class EnvironmentSetup:
     """How to render the first environment: "human" in a window, "rgb_array" through `render`."""
     purpose: str = "training"
     """What it is for: "training", "evaluation", or "play", where a person takes one side of a game
-    and the environment must leave both sides' moves to its caller."""
+    and the environment must leave both sides' moves to its caller. With the feature "watching"
+    it may also be "watching": a person plays directly, so `step` ignores the actions that it is
+    given, and returns the person's in `Steps.actions`."""
 
 
 class OtherKind(InputError):
@@ -124,6 +126,13 @@ class Environment(Plugin, ABC):
     def as_text(self) -> str:
         """Return the first environment's position, for a person who plays a game of two players."""
         raise NotImplementedError
+
+    def as_gymnasium(self) -> Any:
+        """Return the first environment, if it is Gymnasium's, with any mask in `info`.
+
+        `qtool record` then stores its own observations and actions, and not qtool's form of them.
+        """
+        return None
 
     def close(self) -> None:
         """Release windows, processes and files."""

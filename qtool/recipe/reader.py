@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from pydantic import ValidationError
 
@@ -23,6 +23,8 @@ from qtool.recipe.sources import Key, Source, locate, read_files, value_at
 from qtool.recipe.tables import EnvTable, EvalTable, Limits, TopLevel, TrainTable
 
 Model = TypeVar("Model", bound=Options)
+OFFLINE = "offline"
+"""The feature of an agent that does not rely on trying out the actions that it overrates."""
 _CHANGEABLE_IN_EVAL = {"eval": ["cap_steps"], "network": ["kind"], "agent": ["kind"]}
 
 
@@ -38,6 +40,9 @@ def read_sources(name: str, files: Sequence[Source], overrides: Sequence[Source]
     backends = [source.tables["backend"] for source in sources if "backend" in source.tables]
     with if_keras_is_imported(backends[-1] if backends else None):  # by a plugin or a user's file
         config = MergedConfig(sources, main=files[-1])
+        is_offline = value_at(config.tables, "train.offline") is True
+        if is_offline and not config.table(("env",)).keys() & {"id", "kind"}:
+            config = config.with_sources([replace(files[-1], tables={"env": {"id": ""}})])
         for of_a_file in warnings:
             warn_of_those_in(config.tables, of_a_file)
         result = _Reader(config).recipe(name)
@@ -197,6 +202,7 @@ def _reconcile(recipe: Recipe, config: MergedConfig) -> Recipe:
         label = f"{config.source_of(('network', 'memory')).label}: network.memory"
         needed = {table: [MEMORY] for table in ("replay", "agent")}
         check_features(recipe, label, needed, ", or set network.memory = false")
+    _check_the_demonstrations(recipe, config)
     if recipe.env.kind.plugin.is_real_time:
         _check_for_real_time(recipe, config)
     callbacks = {f"callbacks.{name}": choice for name, choice in recipe.callbacks.items()}
@@ -250,6 +256,34 @@ def _check_core_keys(recipe: Recipe, config: MergedConfig) -> None:
     if recipe.eval_env.core.history != recipe.env.core.history:
         message = "eval.env.history cannot differ from env.history, which the network is built for."
         raise config.error(("eval", "env", "history"), message)
+
+
+def _check_the_demonstrations(recipe: Recipe, config: MergedConfig) -> None:
+    train, replay = recipe.train, recipe.replay.kind
+
+    def refuse(key: str, message: str) -> NoReturn:
+        raise config.error(("train", key), message)
+
+    if train.demonstrations and recipe.network.core.memory and replay.plugin.gives == "targets":
+        refuse(
+            "demonstrations",
+            f"With network.memory, train.demonstrations cannot join the batches of replay.kind = "
+            f'`{replay.name}`. Set replay.kind = "uniform".',
+        )
+    if not train.offline:
+        return
+    if not train.demonstrations:
+        refuse("offline", "train.offline needs data. Set train.demonstrations to a dataset.")
+    label = f"{config.source_of(('train', 'offline')).label}: train.offline"
+    check_features(recipe, label, {"agent": [OFFLINE]})
+    if replay != SLOTS["replay"].pick():
+        refuse("offline", 'train.offline samples uniformly. Set replay.kind = "uniform".')
+    if not (train.steps or train.max_minutes):
+        refuse(
+            "offline", "train.offline plays no episodes. Set train.steps to a number of updates."
+        )
+    if train.imitation:
+        refuse("imitation", "train.imitation is for learning online. Set it to false.")
 
 
 def _check_for_real_time(recipe: Recipe, config: MergedConfig) -> None:

@@ -69,6 +69,14 @@ class Recipe:
         return {name: getattr(self, name) for name, slot in SLOTS.items() if slot.category}
 
     @property
+    def has_an_environment(self) -> bool:
+        """False for an offline run that has only its dataset."""
+        is_unnamed = (
+            getattr(self.env.options, "id", None) == "" and self.env.kind == SLOTS["env"].pick()
+        )
+        return not (self.train.offline and is_unnamed)
+
+    @property
     def plan(self) -> Plan:
         has_memory = bool(self.network.core.memory)
         return Plan(

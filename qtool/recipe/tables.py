@@ -1,6 +1,8 @@
 """The keys that qtool itself declares in each table. All other keys are a plugin's options."""
 
+import os
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -183,9 +185,28 @@ class Limits(Options):
         return {"steps": False, **table} if is_limited else table
 
 
+class Imitation(Schedule):
+    start: NonNegativeFloat = 1.0
+    end: NonNegativeFloat = 0.0
+    decay_steps: StepCount = as_written("25%")
+
+
 class TrainTable(Limits):
     init_from: FilePath | None = None
     """Start from the weights of this checkpoint, or of this run folder's best.keras."""
+    demonstrations: FilePath | None = None
+    """Also learn from this Minari dataset: a folder, as from `qtool record`, or the id of one that
+    is downloaded. It is pretrained on, and then makes up a share of each batch."""
+    pretrain_updates: int = Field(default=3000, ge=0, le=10**9)
+    """The number of updates on `demonstrations` alone, before the first step."""
+    demonstration_share: float = Field(default=0.25, gt=0, le=0.9)
+    """The share of each batch that is `demonstrations`. They come on top of `batch_size`."""
+    imitation: Imitation | None = None
+    """The weight of the loss for not choosing what the `demonstrations` chose, as a number or a
+    schedule. Left out: { start = 1, end = 0, decay_steps = "25%" }. false: learn only values."""
+    offline: bool = False
+    """Learn from `demonstrations` alone. Each update then counts as a step, in `steps` and in every
+    schedule and interval. The environment is only evaluated on, and [env] may be left out."""
     solved_at: float | None = None
     """Record the step at which the mean return over `window_episodes` first reaches this."""
     stop_learning_at: float | None = None
@@ -243,7 +264,26 @@ class TrainTable(Limits):
         }
         if info.context and info.context.run_steps < 10 * cls.model_fields["warmup_steps"].default:
             defaults["warmup_steps"] = info.context.run_steps // 10
+        if table.get("demonstrations") and table.get("offline") is not True:
+            return defaults | {"imitation": {}} | table
         return defaults | table
+
+    @field_validator("demonstrations", mode="wrap")
+    @classmethod
+    def _find_a_dataset_by_its_id(cls, given: Any, as_a_path: Callable[[Any], Any]) -> Any:
+        path = as_a_path(None if given is False else given)
+        if path and not os.path.lexists(path) and re.fullmatch(r"\w[\w/-]*-v\d+", given):
+            from minari.storage import get_dataset_path
+
+            return str(found) if os.path.isdir(found := get_dataset_path(given).resolve()) else path
+        return path
+
+    @field_validator("imitation")
+    @classmethod
+    def _check_imitation(cls, weight: Schedule | None) -> Schedule | None:
+        if weight and weight.extremes[0] < 0:
+            raise ValueError("must be at least 0")
+        return weight
 
     @field_validator("random_shift", mode="before")
     @classmethod

@@ -11,6 +11,8 @@ from qtool.experience.records import State
 
 CHECKPOINT = 2
 """2 adds memory, and factored, binned or nested actions. A file without those is written as 1."""
+DATASET = 1
+"""For what qtool adds to a Minari dataset: its part of the metadata, and its keys of `infos`."""
 RUN_FOLDER = 1
 STATE = 2
 EXPERIMENT = 1

@@ -47,6 +47,31 @@ CORE = {
     "loss": Metric(help="The mean weighted loss since the last row.", is_headline=True),
     "learning_rate": Metric(help="The optimizer's current learning rate."),
     "value_scale": Metric(help="What `network.normalize_values` divides the rewards by."),
+    "imitation": Metric(help="The current `train.imitation`.", is_headline=True),
+    "held_out_agreement": Metric(
+        help="The share of held-out steps at which the agent would take the logged action.",
+        label="agreement",
+        format=".1%",
+        is_headline=True,
+    ),
+    "commonest_agreement": Metric(
+        help="What `held_out_agreement` would be if it always took the commonest legal action.",
+        label="held out; commonest action {}",
+        format=".1%",
+        beside="held_out_agreement",
+    ),
+    "held_out_td_error": Metric(
+        help="The mean size of the one-step TD error at held-out steps.", label="held-out TD"
+    ),
+    "held_out_value": Metric(
+        help="The highest Q-value at the start of a held-out episode, on average.",
+        label="start value",
+    ),
+    "held_out_return": Metric(
+        help="The mean discounted return that was logged in those episodes.",
+        label="logged return {}",
+        beside="held_out_value",
+    ),
     "skipped_updates": Metric(help="Gradient updates skipped so far to keep up with real time."),
     "solved_at_step": Metric(help="The step that first met `train.solved_at` or `eval.stop_at`."),
     "solved_at_episode": Metric(
@@ -62,7 +87,10 @@ CORE = {
 SUCCESS = ("success_rate", "successes", "failures", "sampled_successes", "sampled_failures")
 """The metrics that are shown only where success is defined."""
 
-RESERVED = CORE.keys() - {"loss", "learning_rate", "value_scale", "skipped_updates"}
+OF_DATASETS = ("imitation", "held_out_agreement")
+"""The headlines that are shown only where there is a dataset."""
+
+RESERVED = CORE.keys() - {"loss", "learning_rate", "value_scale", "imitation", "skipped_updates"}
 """The metrics that come from neither the loop nor the learner, and that no plugin may replace."""
 
 

@@ -62,6 +62,10 @@ class Run:
     final_cut_off: int | None = None
     random_return: float | None
     """The mean return of a random policy."""
+    demonstrations: dict[str, Any] | None = None
+    """With train.demonstrations: their `episodes`, `steps` and `mean_return`."""
+    held_out: dict[str, Any] | None = None
+    """Without an environment: the number of held-out `episodes`, and the last metrics on them."""
     backend: str
     device: str
     """The name of the GPU, or CPU."""

@@ -15,7 +15,7 @@ from qtool.backend import choose_backend, prepare_for_keras, start_keras
 from qtool.errors import InputError, RunError, warn
 from qtool.experience.actions import without_a_legal_choice
 from qtool.experience.recurrence import RecurrentQ
-from qtool.experience.spaces import MASK_KEY
+from qtool.experience.spaces import MASK_KEY, stacked
 from qtool.plugin import Array, Leaf, Observations, QFunction, Setup, Spaces, View
 from qtool.runs import checkpoint
 from qtool.runs.loading import import_own_layers, load_model
@@ -102,7 +102,7 @@ class TrainedAgent:
         numbers = self._actor.act(_view(frames, masks, self._first)).tolist()
         self._first = np.zeros(count, bool)
         actions = list(map(self._spaces.actions.decode, numbers))
-        return _stacked(actions) if rows else actions[0]
+        return stacked(actions) if rows else actions[0]
 
     def q_values(self, observation: Any, *, unscaled: bool = False, reward: Any = None) -> Array:
         """Return the unmasked Q-values that `act` would choose from, and remember nothing.
@@ -196,14 +196,6 @@ class TrainedAgent:
                 "all the same, pass a mask that allows every action."
             )
         return masks | is_empty  # a vector environment ignores the action for a finished episode
-
-
-def _stacked(actions: Sequence[Any]) -> Any:
-    if isinstance(actions[0], dict):
-        return {key: _stacked([action[key] for action in actions]) for key in actions[0]}
-    if isinstance(actions[0], tuple):
-        return tuple(map(_stacked, zip(*actions, strict=True)))
-    return np.array(actions)
 
 
 def _has_a_batch_for_each_part(mask: Any, rows: int) -> bool:

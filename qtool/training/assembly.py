@@ -1,5 +1,6 @@
 """Building the training loop from a recipe."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -7,14 +8,16 @@ from typing import Any
 import numpy as np
 
 from qtool import seeds
-from qtool.acting.actor import Actor, Policy, random_policy
+from qtool.acting.actor import Actor, Policy, greedy_policy, random_policy
 from qtool.acting.rollout import Rollout
 from qtool.backend import choose_backend, start_keras
 from qtool.errors import InputError
 from qtool.plugin import Array, Environment, Exploration, Progress, QFunction, Setup, View
 from qtool.private_apis import without_importing_tensorflow
 from qtool.recipe.recipe import Recipe
+from qtool.recipe.tables import TrainTable
 from qtool.runs.formatting import gigabytes
+from qtool.training.demonstrations import Demonstrations
 from qtool.training.loop import Loop
 from qtool.training.preflight import replay_bytes, reset_and_describe
 from qtool.training.runner import Runner
@@ -22,16 +25,19 @@ from qtool.training.timing import Stopwatch, most_updates_due
 from qtool.training.trainer import Trainer
 from qtool.training.transforms import RandomShift, reward_transforms
 
+_GREEDY_WHILE_IMITATING = 0.9
+
 
 def assemble(
     recipe: Recipe,
     environment: Environment,
     setup: Setup | None = None,
     set_weights: Callable[[Any], None] | None = None,
+    demonstrations: Demonstrations | None = None,
 ) -> Loop:
     """Create the plugins and the learner, and connect them. This imports Keras.
 
-    `setup` and `set_weights` are the preflight's. Without a `setup` the environment is reset here.
+    The last three are the preflight's. Without a `setup` the environment is reset here.
     """
     setup = setup or reset_and_describe(recipe, environment)
     spaces, progress = setup.spaces, Progress()
@@ -60,7 +66,7 @@ def assemble(
             rng=seeds.generator(recipe.seed, "noise"),
             set_weights=set_weights,
         )
-    if recipe.replay.core.on_device and not any(recipe.train.random_shift):
+    if recipe.replay.core.on_device and not (any(recipe.train.random_shift) or demonstrations):
         learner.keep_frames_on_device(replay.ring)
     stopwatch.lap("building")
     trainer = Trainer(
@@ -76,8 +82,10 @@ def assemble(
         progress=progress,
         normalizes_values=recipe.network.core.normalize_values,
         active_bins=recipe.network.core.active_bins,
+        demonstrations=demonstrations,
+        offline_updates=_offline_updates(recipe.train) if demonstrations else 0,
     )
-    policy = _training_policy(exploration, setup, progress)
+    policy = _training_policy(exploration, setup, trainer)
     actor = Actor(
         spaces,
         learner.exploring_q,
@@ -97,6 +105,7 @@ def assemble(
         runner=Runner(trainer, stopwatch, overlap=recipe.train.overlap),
         progress=progress,
         stopwatch=stopwatch,
+        last_step=recipe.train.steps or 0,
     )
 
 
@@ -105,13 +114,29 @@ def create_plugin(recipe: Recipe, table: str, setup: Setup) -> Any:
     return recipe.plugins[table].create(replace(setup, rng=seeds.generator(recipe.seed, table)))
 
 
-def _training_policy(exploration: Exploration, setup: Setup, progress: Progress) -> Policy:
-    """Act at random during the warm-up, and then as the exploration plugin says."""
-    at_random = random_policy(setup.spaces, setup.rng)
+def _offline_updates(train: TrainTable) -> float:
+    return math.inf if train.offline else train.pretrain_updates
+
+
+def _training_policy(exploration: Exploration, setup: Setup, trainer: Trainer) -> Policy:
+    """Act at random during the warm-up, and then as the exploration plugin says.
+
+    A pretrained agent has no random warm-up, and begins to explore as its imitation fades.
+    """
+    at_random, progress = random_policy(setup.spaces, setup.rng), trainer.progress
+    greedily, shown = greedy_policy(setup.spaces.actions), trainer.demonstrations
 
     def choose(view: View, q: QFunction) -> Array:
         if progress.steps < setup.warmup_steps:
             return at_random(view, q)
         return np.asarray(exploration.act(view, q, progress))
 
-    return choose
+    def choose_after_pretraining(view: View, q: QFunction) -> Array:
+        assert shown is not None
+        actions = np.array(exploration.act(view, q, progress))
+        if share := _GREEDY_WHILE_IMITATING * min(shown.imitation(progress), 1):
+            rows = setup.rng.random(len(actions)) < share
+            actions[rows] = greedily(view, q)[rows]
+        return actions
+
+    return choose_after_pretraining if trainer.offline_updates else choose

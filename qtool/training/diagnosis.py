@@ -52,6 +52,8 @@ def diagnose(session: "Session", result: Run) -> list[Diagnosis]:
 
 
 def _causes(session: "Session", result: Run, curve: Curve) -> Iterator[Diagnosis]:
+    if session.loop.is_offline or not result.steps:  # they are all found in the agent's own steps
+        return
     is_random = not curve.beats_random
     if is_random and (found := _no_reward(session)):
         yield found

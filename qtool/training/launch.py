@@ -117,7 +117,8 @@ def _is_newly_masked(saved: Mapping[str, Any], loop: Loop) -> bool:
 def build_loop(recipe: Recipe, checked: Checked, console: Console | None) -> Loop:
     """Assemble the loop within a preflight's block, and check that its network can be saved."""
     with waiting(console, f"Starting Keras on {recipe.backend}"):
-        loop = assemble(recipe, checked.environment, checked.setup, checked.set_weights)
+        parts = checked.environment, checked.setup, checked.set_weights, checked.demonstrations
+        loop = assemble(recipe, *parts)
     if not (recipe.network.kind.is_built_in and recipe.agent.kind.is_built_in):
         check_that_it_can_be_stored(loop.learner.q_model(), recipe.to_tables())
     # Seeded again, because an import may or may not have drawn from them since the preflight.
@@ -171,7 +172,10 @@ def _allowed_changes(recipe: Recipe, saved: Mapping[str, Any], folder: RunFolder
     relocated, _ = relocate(saved["recipe"], folder.path, saved.get("origin"))
     unexplained = changes_since(relocated, recipe)
     changes = [key for key in changes_since(saved["recipe"], recipe) if key in unexplained]
+    had_data = saved["recipe"]["train"].get("demonstrations")
     for key in changes:
+        if key == "train.demonstrations" and had_data and recipe.train.demonstrations:
+            continue  # they may have moved, and a change of their content gives a warning
         if not any(fnmatchcase(key, pattern) for pattern in MAY_CHANGE):
             raise InputError(
                 f"{key} cannot change in the middle of a run. Only its limits, reports, saves, "

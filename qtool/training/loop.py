@@ -1,5 +1,6 @@
 """The one training loop. Every method is a plugin of it."""
 
+import math
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -34,11 +35,14 @@ class Loop:
     runner: Runner
     progress: Progress
     stopwatch: Stopwatch
+    last_step: int = 0
+    """Offline, a round of updates is cut short at this step."""
     _stage: Literal["between steps", "acting", "learning"] = "between steps"
 
     def run(self) -> Iterator[list[Episode]]:
         """Step all environments and learn, without end. Yield the episodes that each step ends."""
         rollout, runner = self.rollout, self.runner
+        yield from self.learn_offline()
         while True:
             self._stage, self.progress.seconds = "acting", self.stopwatch.elapsed
             actions = rollout.choose_actions()
@@ -51,11 +55,31 @@ class Loop:
             self._stage = "between steps"
             yield episodes
 
+    def learn_offline(self) -> Iterator[list[Episode]]:
+        """Learn from the demonstrations alone, and yield after each round of updates.
+
+        It ends when pretraining does. With `train.offline` it never ends, and counts each update as
+        a step, so that limits, schedules and intervals need no other unit.
+        """
+        progress, trainer, at_once = self.progress, self.trainer, self.setup.updates
+        while (left := trainer.offline_updates - progress.updates) > 0:
+            self._stage, progress.seconds = "learning", self.stopwatch.elapsed
+            if self.is_offline and self.last_step > progress.steps:
+                left = self.last_step - progress.steps
+            trainer.learn(int(min(left, at_once)), self.stopwatch.lap)
+            progress.steps = progress.updates if self.is_offline else 0
+            self._stage = "between steps"
+            yield []
+
+    @property
+    def is_offline(self) -> bool:
+        return self.trainer.offline_updates == math.inf
+
     def _with_learning_rewards(self, steps: Steps) -> Steps:
         """Scale and clip the rewards, take off action costs, and add the exploration's bonus."""
         rewards = steps.learning_rewards
         for transform in self.reward_transforms:
-            rewards = transform(rewards, steps)
+            rewards = transform(rewards, steps.actions)
         if (bonus := self.exploration.observe(steps, self.progress)) is not None:
             rewards = rewards + np.asarray(bonus)
         is_unchanged = rewards is steps.learning_rewards
@@ -81,6 +105,8 @@ class Loop:
 
     def metrics(self) -> dict[str, float]:
         """Collect the current metrics of the plugins and the learning rate."""
+        if self.is_offline:
+            return self.trainer.metrics()
         acting = self.environment.metrics(self.progress) | self.exploration.metrics(self.progress)
         return acting | self.trainer.metrics()
 

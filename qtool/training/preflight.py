@@ -18,6 +18,8 @@ from qtool.acting.evaluation import Evaluator
 from qtool.acting.independence import needs_the_test, one_instance, try_a_second_instance
 from qtool.acting.rollout import random_rollout
 from qtool.backend import choose_backend, prepare_for_keras
+from qtool.datasets.files import Dataset
+from qtool.datasets.no_environment import NoEnvironment
 from qtool.errors import InputError, QtoolError, suggest, warn
 from qtool.experience.actions import (
     FACTORED_ACTIONS,
@@ -37,6 +39,7 @@ from qtool.recipe.recipe import Choice, Recipe
 from qtool.recipe.tables import EnvTable
 from qtool.runs.formatting import gigabytes
 from qtool.runs.loading import weights_to_start_from
+from qtool.training.demonstrations import Demonstrations, bytes_needed
 from qtool.training.transforms import RandomShift, reward_transforms
 
 PROGRAM_BYTES = 10**9
@@ -63,6 +66,7 @@ class Checked:
     replay_bytes: int
     set_weights: Callable[[Any], None] | None
     """Gives a Q-model the weights of `train.init_from`."""
+    demonstrations: Demonstrations | None
 
 
 @contextmanager
@@ -84,6 +88,9 @@ def preflight(
     with seeds.globals_set_aside(recipe.seed), ExitStack() as stack:
         # They stay open, as closing an instance may close what all use, such as pygame.
         spares = stack.enter_context(ExitStack())
+        dataset = Dataset(path) if (path := recipe.train.demonstrations) else None
+        if dataset and not recipe.has_an_environment:
+            single = NoEnvironment(dataset, recipe.env)
         if resumed_spaces is None and single is None:
             recipe, single = _settle_the_instances(recipe, spares, _STEPS_COMPARED * may_step)
 
@@ -96,10 +103,9 @@ def preflight(
         spaces, set_weights = environment.spaces, None
         if spaces.left_out:
             warn(text_left_out(spaces))
-        evaluator = (
-            _evaluator(recipe, environment, open_beside) if recipe.eval.every_steps else None
-        )
-        if resumed_spaces is None and may_step:
+        is_evaluated = recipe.eval.every_steps and recipe.has_an_environment
+        evaluator = _evaluator(recipe, environment, open_beside) if is_evaluated else None
+        if resumed_spaces is None and may_step and not recipe.train.offline:
             recipe = _fit_the_warmup(recipe, environment)
         if resumed_spaces is None:
             set_weights = weights_to_start_from(recipe, spaces)
@@ -117,13 +123,15 @@ def preflight(
             raise InputError(f"{recipe.network.origin}: {reason}")
         reward_transforms(recipe.env, spaces.actions.count)  # making the transforms checks them
         RandomShift(spaces.leaves, recipe.train.random_shift, setup.rng)
+        needed = _check_the_memory(recipe, setup, dataset)
         yield Checked(
             recipe=recipe,
             environment=environment,
             evaluator=evaluator,
             setup=setup,
-            replay_bytes=_check_the_memory(recipe, setup),
+            replay_bytes=needed,
             set_weights=set_weights,
+            demonstrations=Demonstrations(dataset, recipe, setup) if dataset else None,
         )
 
 
@@ -134,13 +142,16 @@ def reset_and_describe(recipe: Recipe, environment: Environment) -> Setup:
         size = network.memory_units * (2 if network.memory == "lstm" else 1)
         memory = MemoryInputs.of(environment.spaces, size, network.memory_inputs)
     environment.reset(seeds.integers(recipe.seed, "environment", count))
+    plan = recipe.plan
+    if recipe.train.offline:  # the replay buffer stays empty
+        plan = replace(plan, capacity=count)
     return Setup(
         spaces=environment.spaces,
         rng=seeds.generator(recipe.seed, "warmup"),
         masked=not environment.is_real_time  # observing it would start the game
         and environment.observe(np.arange(count)).observations.masks is not None,
         memory=memory,
-        **asdict(recipe.plan),
+        **asdict(plan),
     )
 
 
@@ -302,11 +313,17 @@ def _warn_of_large_batches_of_sequences(setup: Setup) -> None:
         )
 
 
-def _check_the_memory(recipe: Recipe, setup: Setup) -> int:
+def _check_the_memory(recipe: Recipe, setup: Setup, dataset: Dataset | None) -> int:
     needed, limit = replay_bytes(recipe, setup), memory_limit()
-    room = max(limit - PROGRAM_BYTES, limit // 4)
+    shown = bytes_needed(dataset, setup) if dataset else 0
+    room = max(limit - PROGRAM_BYTES, limit // 4) - shown
     if needed <= room:
-        return needed
+        return needed + shown
+    if dataset and (room <= 0 or recipe.train.offline):
+        raise InputError(
+            f"The {dataset.step_count:,} steps of {dataset.path} need {gigabytes(shown)} of "
+            f"memory, and there is {gigabytes(limit)} in all. Use fewer episodes."
+        )
     fitting = int(float(f"{0.8 * setup.capacity * room / needed:.1e}"))
     error = ReplayTooLarge(
         f"{recipe.replay.origin}: replay.capacity = {setup.capacity:,} needs "

@@ -90,7 +90,8 @@ class Runner:
     def _scheduled(self) -> int:
         """Count the updates that should have been made by now."""
         trainer = self._trainer
-        return updates_by(trainer.plan, trainer.progress.steps) if self.is_learning else 0
+        by_steps = updates_by(trainer.plan, trainer.progress.steps)
+        return int(trainer.offline_updates) + by_steps if self.is_learning else 0
 
     def _updates_due(self, scheduled: int) -> int:
         """Count how many of the scheduled updates are neither made nor skipped yet."""

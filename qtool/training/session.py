@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from qtool.runs.state_store import check_can_store
 from qtool.runs.trained import LiveAgent, TrainedAgent
 from qtool.training.callbacks.display import Display
 from qtool.training.callbacks.evaluation import BestPolicy, EvalCallback
+from qtool.training.callbacks.held_out import HeldOut
 from qtool.training.callbacks.limits import Limits
 from qtool.training.callbacks.reporting import Reporter, RunLogger
 from qtool.training.callbacks.saving import Saver
@@ -63,10 +64,14 @@ class Session:
         self.user_callbacks = dict(user_callbacks)
         self.reporter, self.logger = Reporter(recipe), RunLogger(folder)
         self.saver, self.evaluation = Saver(recipe.train), EvalCallback(recipe.eval, evaluator)
+        self.held_out = None
+        if (data := loop.trainer.demonstrations) and len(data.held_out):
+            self.held_out = HeldOut(data, recipe.eval.every_steps)
         # They are called in this order. So a report has a user's metrics of the same step, and
         # a save comes before an evaluation, which may take long.
         self._callbacks: dict[str, Callback] = {
             **self.user_callbacks,
+            **({"qtool/held_out": self.held_out} if self.held_out else {}),
             "qtool/reporter": self.reporter,
             "qtool/logger": self.logger,
             "qtool/display": Display(console),
@@ -114,23 +119,32 @@ class Session:
 
     def _train(self) -> None:
         self._leave_if_interrupted()
-        if self.ending:
-            return
+        if not self.ending:
+            self._follow(self.loop.learn_offline())
+        if self.progress.updates and not (self.progress.steps or self.ending):  # just pretrained
+            self.reporter.on_interval()
+            self.evaluation.on_interval()
+            self._leave_if_interrupted()
+        if not self.ending:
+            with self.loop.running():
+                self._follow(self.loop.run())
+
+    def _follow(self, steps: Iterator[list[Episode]]) -> None:
+        """Advance the loop, and call the callbacks, until it or training ends."""
         due = self._earliest_due()
-        with self.loop.running():
-            for episodes in self.loop.run():
-                for episode in episodes:
-                    self.emit("on_episode", episode)
-                if self._has_reached(due):
-                    self._call_due(self._callbacks)
-                    self.saver.announce_saves()
-                    due = self._earliest_due()
-                elif not (episodes or self._signal.reason):
-                    continue
-                self.loop.stopwatch.lap("reporting")
-                self._leave_if_interrupted()
-                if self.ending:
-                    return
+        for episodes in steps:
+            for episode in episodes:
+                self.emit("on_episode", episode)
+            if self._has_reached(due):
+                self._call_due(self._callbacks)
+                self.saver.announce_saves()
+                due = self._earliest_due()
+            elif not (episodes or self._signal.reason):
+                continue
+            self.loop.stopwatch.lap("reporting")
+            self._leave_if_interrupted()
+            if self.ending:
+                return
 
     def _finish(self) -> Run:
         self.saver.save()  # before the last report, which a longer run would not have made
@@ -141,6 +155,7 @@ class Session:
         best_step = checkpoint.read_description(self.folder.best).steps
         best = best if best.step == best_step else BestPolicy()
         latest = latest if latest and latest.step == steps else None
+        data = self.loop.trainer.demonstrations
         result = Run(
             run_dir=self.run_dir,
             steps=steps,
@@ -159,6 +174,8 @@ class Session:
             final_episodes=latest and latest.episodes,
             final_cut_off=latest and latest.cut_off,
             random_return=self.evaluation.random_return,
+            demonstrations=asdict(data.summary) if data else None,
+            held_out=self.held_out.result() if self.held_out else None,
             backend=str(self.recipe.backend),
             device=self.loop.learner.gpu or "CPU",
             diagnosis=[],

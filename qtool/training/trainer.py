@@ -1,5 +1,6 @@
 """Sampling batches from the replay buffer, and handing them to the learner."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -8,10 +9,24 @@ import numpy as np
 
 from qtool.errors import warn
 from qtool.experience.growing_bins import mixing_matrix
+from qtool.experience.returns import LARGEST_SCALED_RETURN, discounted_returns, spread_of
 from qtool.experience.spaces import outside_the_bounds
-from qtool.plugin import Agent, Array, Network, Plan, Progress, Replay, Ring, Schedule, State, Steps
+from qtool.plugin import (
+    Agent,
+    Array,
+    Batch,
+    Network,
+    Plan,
+    Progress,
+    Replay,
+    Ring,
+    Schedule,
+    State,
+    Steps,
+)
 from qtool.plugin.base import Part
 from qtool.seeds import get_generators, set_generators
+from qtool.training.demonstrations import Demonstrations
 from qtool.training.timing import chunks
 from qtool.training.transforms import RandomShift, divided
 
@@ -20,9 +35,8 @@ if TYPE_CHECKING:
 
 _STEPS_CHECKED, _FEWEST_STEPS_PER_ENVIRONMENT = 8192, 256
 _BYTES_CHECKED = 2**22
-_UPDATES_PER_SCALE, _SCALE_SLACK, _LARGEST_SCALED_RETURN = 2000, 2, 5
+_UPDATES_PER_SCALE, _SCALE_SLACK = 2000, 2
 _CHANGES_PER_BIN = 16
-_LARGEST_SCALE = 1e18  # its square must fit in float32
 
 
 @dataclass(kw_only=True)
@@ -39,6 +53,9 @@ class Trainer:
     progress: Progress
     normalizes_values: bool = False
     active_bins: Schedule | None = None
+    demonstrations: Demonstrations | None = None
+    offline_updates: float = 0
+    """The number of first updates that learn from the demonstrations alone."""
     skipped_updates: int = 0
     _bins_in_use: float = 0
     _next_check_step: float = 0
@@ -49,14 +66,14 @@ class Trainer:
         self.replay.add(steps)
         if self.normalizes_values and self.progress.updates:
             scale, largest = self.learner.value_scale, np.abs(steps.learning_rewards).max()
-            if largest > (0 if scale == 1 else _LARGEST_SCALED_RETURN * _SCALE_SLACK * scale):
+            if largest > (0 if scale == 1 else LARGEST_SCALED_RETURN * _SCALE_SLACK * scale):
                 self._fit_the_value_scale()
 
     def learn(self, updates: int, lap: Callable[[str], None] = lambda phase: None) -> None:
         """Make this many gradient updates, up to K of them in each compiled call."""
         learner, progress = self.learner, self.progress
         if not progress.updates:
-            learner.center_images_on(self.replay.ring)
+            learner.center_images_on(self.ring)
         if self.normalizes_values and -progress.updates % _UPDATES_PER_SCALE < updates:
             self._fit_the_value_scale()
         if self.active_bins:
@@ -65,14 +82,29 @@ class Trainer:
             self._check_recent_steps()
         rate = self.learning_rate.at(progress)
         sizes = chunks(updates, learner.fused_updates)
+        shown, now = self.demonstrations, (learner.q, progress, learner.value_scale)
+        if shown and progress.updates < self.offline_updates:
+            for size in sizes:
+                self._update(shown.batch(size, *now), rate, lap)
+            return
         for ids, batch in self.replay.batches(sizes, learner.q, progress):
-            batch = divided(self.shift.apply(batch), learner.value_scale)
-            lap("replay")
-            phase = "learning" if learner.is_compiled else "compiling"
-            errors = learner.update(batch, rate)
-            progress.updates += len(errors)
-            lap(phase)
-            self.replay.feedback(ids, errors)
+            errors = self._update(shown.add_to(batch, *now) if shown else batch, rate, lap)
+            self.replay.feedback(ids, errors[:, : batch.actions.shape[1]] if shown else errors)
+
+    def _update(self, batch: Batch, rate: float, lap: Callable[[str], None]) -> Array:
+        batch = divided(self.shift.apply(batch), self.learner.value_scale)
+        lap("replay")
+        phase = "learning" if self.learner.is_compiled else "compiling"
+        errors = self.learner.update(batch, rate)
+        self.progress.updates += len(errors)
+        lap(phase)
+        return errors
+
+    @property
+    def ring(self) -> Ring:
+        """The steps that tell what the task is like: the agent's own, once it has taken any."""
+        is_empty = self.replay.ring.cursors.max() < self.plan.count
+        return self.demonstrations.ring if self.demonstrations and is_empty else self.replay.ring
 
     def _grow_the_bins(self, wanted: float) -> None:
         rounded = round(wanted * _CHANGES_PER_BIN) / _CHANGES_PER_BIN  # each change takes time
@@ -81,15 +113,16 @@ class Trainer:
             self.learner.set_bin_mixing(mixing_matrix(self.replay.setup.spaces.actions, rounded))
 
     def _returns_from(self, slots: Array) -> tuple[Array, Array]:
-        ring = self.replay.ring
+        ring = self.ring
         steps = ring.rewards[slots], ring.terminal[slots], ring.continues(slots)
         return discounted_returns(*steps, ring.gammas(slots, self.plan.gamma))
 
     def _fit_the_value_scale(self) -> None:
         """Follow the spread of recent returns. Only large changes count, as each upsets Q."""
-        ring, scale = self.replay.ring, self.learner.value_scale
+        ring, scale = self.ring, self.learner.value_scale
         returns, _ = self._returns_from(recent_slots(ring))
         spread = spread_of(returns, largest_reward=float(np.abs(ring.rewards).max()))
+        spread = max(spread, self.demonstrations.spread) if self.demonstrations else spread
         if spread and (scale == 1 or not 1 / _SCALE_SLACK <= spread / scale <= _SCALE_SLACK):
             # A scale of exactly 1 stands for none yet.
             self.learner.set_value_scale(spread * 1.001 if abs(spread - 1) < 1e-6 else spread)
@@ -97,13 +130,15 @@ class Trainer:
     def _check_recent_steps(self) -> None:
         """Warn of observations outside their bounds, and of returns that do not suit the agent."""
         # Again each time that the run has doubled, since better play brings other returns.
-        self._next_check_step, ring = 2 * self.progress.steps, self.replay.ring
+        self._next_check_step, ring = max(2 * self.progress.steps, 1), self.ring
         slots = recent_slots(ring)
         known, discounts = self._returns_from(slots)
         returns = known / self.learner.value_scale, discounts
         for message in () if self._has_doubted else self.agent.doubts(self.agent.options, *returns):
             self._has_doubted = True
             warn(message)
+        if ring is not self.replay.ring:  # its bounds were checked when it was read
+            return
         spaces = self.replay.setup.spaces
         some = slots[-max(_BYTES_CHECKED // spaces.frame_bytes, 1) :]
         for leaf in spaces.leaves if len(some) and not self._has_seen_an_outlier else ():
@@ -115,7 +150,10 @@ class Trainer:
     def metrics(self) -> dict[str, float]:
         metrics: dict[str, float] = {}
         for plugin in self._plugins().values():
-            metrics |= plugin.metrics(self.progress)
+            if plugin is not self.replay or self.offline_updates < math.inf:
+                metrics |= plugin.metrics(self.progress)
+        if self.demonstrations and self.offline_updates < math.inf:
+            metrics["imitation"] = self.demonstrations.imitation(self.progress)
         metrics["learning_rate"] = self.learning_rate.at(self.progress)
         if self.normalizes_values:
             metrics["value_scale"] = self.learner.value_scale
@@ -130,6 +168,7 @@ class Trainer:
             "generators": get_generators(self._generators()),
             "learner": self.learner.get_state(),
             **{name: plugin.get_state() for name, plugin in self._plugins().items()},
+            **({"demonstrations": self.demonstrations.get_state()} if self.demonstrations else {}),
         }
 
     def set_state(self, state: State) -> None:
@@ -138,12 +177,15 @@ class Trainer:
         self.learner.set_state(state["learner"])
         for name, plugin in self._plugins().items():
             plugin.set_state(state[name])
+        if self.demonstrations:
+            self.demonstrations.set_state(state["demonstrations"])
 
     def _plugins(self) -> dict[str, Part]:
         return {"replay": self.replay, "network": self.network, "agent": self.agent}
 
     def _generators(self) -> dict[str, np.random.Generator]:
         own = {"shift": self.shift.rng, "noise": self.learner.rng}
+        own |= {"demonstrations": self.demonstrations.rng} if self.demonstrations else {}
         return own | {name: plugin.setup.rng for name, plugin in self._plugins().items()}
 
 
@@ -152,25 +194,3 @@ def recent_slots(ring: Ring) -> Array:
     span = max(_STEPS_CHECKED // ring.count, _FEWEST_STEPS_PER_ENVIRONMENT) * ring.count
     slots = ring.between(np.maximum(ring.cursors - span, ring.oldest), ring.cursors)
     return slots[ring.is_step[slots]]
-
-
-def spread_of(returns: Array, largest_reward: float = 0) -> float:
-    """Return the unit for `network.normalize_values`, or 0 if there has been no reward.
-
-    It is the returns' standard deviation, unless a rare reward would then be too large (SimbaV2).
-    """
-    largest = max(float(np.abs(returns).max(initial=0)), largest_reward)
-    spread = max(float(returns.std()), largest / _LARGEST_SCALED_RETURN) if largest else 0.0
-    return spread and min(max(spread, 1 / _LARGEST_SCALE), _LARGEST_SCALE)
-
-
-def discounted_returns(
-    rewards: Array, terminal: Array, continues: Array, gammas: float | Array
-) -> tuple[Array, Array]:
-    """Compute each consecutive step's return so far, and the discount of its unknown remainder."""
-    known, discounts = [0.0], [1.0]
-    columns = (c[::-1].tolist() for c in np.broadcast_arrays(rewards, terminal, continues, gammas))
-    for reward, is_terminal, goes_on, gamma in zip(*columns, strict=True):
-        known.append(reward + gamma * known[-1] if goes_on else reward)
-        discounts.append(gamma * discounts[-1] if goes_on else gamma * (not is_terminal))
-    return np.array(known[:0:-1]), np.array(discounts[:0:-1])

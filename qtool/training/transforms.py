@@ -6,22 +6,22 @@ from dataclasses import replace
 import numpy as np
 
 from qtool.errors import InputError
-from qtool.experience.records import Array, Batch, Observations, Steps
+from qtool.experience.records import Array, Batch, Observations
 from qtool.experience.spaces import SMALLEST_IMAGE_SIDE, Leaf
 from qtool.recipe.recipe import Choice
 from qtool.recipe.tables import EnvTable
 
-RewardTransform = Callable[[Array, Steps], Array]
-"""Takes the [n] rewards for learning and their steps, and returns new rewards."""
+RewardTransform = Callable[[Array, Array], Array]
+"""Takes the [n] rewards for learning and their actions, and returns new rewards."""
 
 
 def reward_transforms(env: Choice[EnvTable], actions: int) -> list[RewardTransform]:
     """Return the transforms for `reward_scale`, `reward_clip` and `action_cost`, in that order."""
     transforms: list[RewardTransform] = []
     if (scale := env.core.reward_scale) != 1:
-        transforms.append(lambda rewards, steps: rewards * scale)
+        transforms.append(lambda rewards, chosen: rewards * scale)
     if limit := float(env.core.reward_clip):
-        transforms.append(lambda rewards, steps: rewards.clip(-limit, limit))
+        transforms.append(lambda rewards, chosen: rewards.clip(-limit, limit))
     if isinstance(cost := env.core.action_cost, list) and len(cost) != actions:
         raise InputError(
             f"{env.origin}: env.action_cost has {len(cost)} numbers, and there are "
@@ -29,7 +29,7 @@ def reward_transforms(env: Choice[EnvTable], actions: int) -> list[RewardTransfo
         )
     if cost:
         costs = np.array(cost) if isinstance(cost, list) else cost * (np.arange(actions) > 0)
-        transforms.append(lambda rewards, steps: rewards - costs[steps.actions])
+        transforms.append(lambda rewards, chosen: rewards - costs[chosen])
     return transforms
 
 

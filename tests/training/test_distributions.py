@@ -9,7 +9,7 @@ import pytest
 
 import qtool
 from qtool import InputError
-from qtool.training.trainer import discounted_returns
+from qtool.experience.returns import discounted_returns
 from tests.helpers import OWN_PARTS, QUICK, advance, env, make_loop, python, quick_recipe, weights
 
 SLOW = pytest.mark.slow

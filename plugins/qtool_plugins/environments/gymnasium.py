@@ -14,6 +14,7 @@ from qtool.plugin import (
     Count,
     Environment,
     EnvironmentSetup,
+    InputError,
     Observations,
     Options,
     Reference,
@@ -133,6 +134,11 @@ class Gymnasium(Environment):
         from qtool_plugins.environments import gymnasium_make as making
 
         super().__init__(options, setup)
+        if not options.id:
+            raise InputError(
+                "It is empty, as for an agent that learned from a dataset alone. Name an "
+                "environment, as in --set env.id=CartPole-v1."
+            )
         with ExitStack() as on_failure:  # an instance that stayed open could block the next attempt
             env = on_failure.enter_context(closing(making.make(options, setup.render_mode)))
             self.spaces = Spaces.from_gymnasium(
@@ -235,6 +241,11 @@ class Gymnasium(Environment):
             return self._envs[0].env.render()
         except NotImplementedError:
             return None
+
+    def as_gymnasium(self) -> Any:
+        from qtool_plugins.environments.gymnasium_make import MaskInInfo
+
+        return MaskInInfo(self._envs[0].env, self._envs[0].masks, self.spaces.actions.count)
 
     def get_state(self) -> State:
         state = {"copies": [env.get_state() for env in self._envs]}

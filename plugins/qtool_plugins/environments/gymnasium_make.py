@@ -27,6 +27,7 @@ from qtool.plugin import (
 )
 from qtool_plugins.environments.gymnasium import GymnasiumOptions, WrapperOptions
 from qtool_plugins.environments.gymnasium_ids import A_PETTINGZOO_GAME, find_spec
+from qtool_plugins.environments.gymnasium_masks import MaskReader
 
 _PACKAGES = {"Box2D": "gymnasium[box2d]", "mujoco": "gymnasium[mujoco]", "pygame": "pygame-ce"}
 _WITH_STATISTICS = {
@@ -70,6 +71,31 @@ def make(options: GymnasiumOptions, render_mode: str | None) -> Any:
             f"{frame.lineno}). Install it, or put it beside the file."
         ) from error
     return env
+
+
+class MaskInInfo(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Puts the legal actions in info["action_mask"] as [A] bool, from wherever they are."""
+
+    def __init__(self, env: Any, masks: MaskReader, actions: int) -> None:
+        super().__init__(env)
+        self._masks, self._anything = masks, np.ones(actions, bool)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        observation, info = self.env.reset(seed=seed)
+        self._mask = self._masks.read(observation, info)
+        return observation, self._with_the_mask(info)
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if not terminated:
+            self._mask = self._masks.read(observation, info, is_last=bool(truncated))
+        elif self._mask is not None:
+            self._mask = self._anything
+        return observation, reward, terminated, truncated, self._with_the_mask(info)
+
+    def _with_the_mask(self, info: dict[str, Any]) -> dict[str, Any]:
+        others = {key: value for key, value in info.items() if key != "action_mask"}
+        return others if self._mask is None else {**others, "action_mask": self._mask}
 
 
 def time_limit(env: Any) -> int | None:

@@ -105,9 +105,12 @@ class InputDevice:
     def check(self, presses: Iterable[Press]) -> None:
         for part in (part for press in presses for part in press.parts):
             # On X11 a key that the layout lacks has the code 0. On macOS that is the code of A.
-            code = isinstance(part, Click) or self._gui.platformModule.keyboardMapping.get(part)
+            code = isinstance(part, Click) or self.code_of(part)
             if code is None or (code == 0 and sys.platform == "linux"):
                 raise InputError(f"This keyboard has no key `{part}`. Use another.")
+
+    def code_of(self, key: str) -> int | None:
+        return self._gui.platformModule.keyboardMapping.get(key)
 
     def pointer(self) -> tuple[int, int]:
         x, y = self._gui.position()

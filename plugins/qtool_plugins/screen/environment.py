@@ -14,7 +14,6 @@ from qtool.plugin import (
     Array,
     Environment,
     EnvironmentSetup,
-    InputError,
     Leaf,
     Metric,
     Observations,
@@ -43,6 +42,7 @@ class Screen(Environment):
 
     Options: ClassVar[Any] = ScreenOptions
     is_real_time = True
+    supported_features = ("watching",)
     glossary = {
         "game_rate": Metric(
             help="Each game's steps per second, over the latest 500 steps.", is_headline=True
@@ -79,17 +79,11 @@ class Screen(Environment):
         return 1 if cls.game(options).options.is_visible else _MAX_GAMES
 
     def __init__(self, options: Any, setup: EnvironmentSetup) -> None:
-        if setup.render_mode == "human":
-            game = self.game(options)
-            if not (game.options.is_visible or game.finds_its_window):
-                raise InputError(
-                    "This game's coordinates are for a private display, so --render cannot find "
-                    "it on the desktop. Use --video FILE, or set env.visible = true and the "
-                    "game's env.region there."
-                )
-            options = options.model_copy(update={"visible": True})
         super().__init__(options, setup)
         self._game = self.game(options)
+        self._game.is_watched = setup.purpose == "watching"
+        if setup.render_mode == "human" or self._game.is_watched:
+            self._game.move_to_the_desktop()
         self._game.check()
         self._settings = settings = self._game.options
         shape = (*settings.size[::-1], *[3] * settings.color)
@@ -205,7 +199,7 @@ class Screen(Environment):
             copies=np.array([player.copy for player in players], int),
             first=np.array([snapshot.is_first for snapshot in earlier], bool),
             observations=self._observations(earlier),
-            actions=np.array([player.action for player in players], int),
+            actions=np.array([snapshot.action for snapshot in snapshots], int),
             rewards=rewards(self._settings.reward),
             learning_rewards=rewards(self._settings.learning_reward or self._settings.reward),
             next_observations=self._observations(snapshots),

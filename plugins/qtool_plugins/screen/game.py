@@ -20,6 +20,7 @@ from qtool_plugins.screen.controls import Click, InputDevice, Press, read_move
 from qtool_plugins.screen.desktop import ScreenCapture
 from qtool_plugins.screen.options import Box, Launch, ScreenOptions
 from qtool_plugins.screen.vision import Vision
+from qtool_plugins.screen.windows import GameWindow
 
 Sleep = Callable[[float], None]
 LAUNCH_SECONDS = 60
@@ -43,7 +44,19 @@ class Game:
         self.can_launch = options.launch is not None
         self.region: Box = (0, 0, 1, 1)
         """The game's box in desktop coordinates, set while it runs."""
+        self.is_watched = False
+        """A person plays it, so the keys count only while its window has the focus."""
         self._process: Any = None
+        self._own_window: GameWindow | None = None
+        self._size_to_find: tuple[int, int] | None = None
+
+    def move_to_the_desktop(self) -> None:
+        """Show a game that is set up for a private display. Its window is found by its size."""
+        options = self.options
+        if not (options.is_visible or self.finds_its_window):
+            self._size_to_find = options.region[2:] if options.region else options.display_size
+            options = options.model_copy(update={"region": (0, 0, *self._size_to_find)})
+        self.options = options.model_copy(update={"visible": True})
 
     def risks(self) -> list[str]:
         """List one risk per setting, so that a user's `--set` waives only that setting's risk."""
@@ -91,6 +104,8 @@ class Game:
         left, top, *size = capture.monitor(options.monitor if options.is_visible else 1)
         x, y, width, height = options.region or (0, 0, *size)
         self.region = left + x, top + y, width, height
+        if self.is_watched or self._size_to_find:
+            self._own_window = GameWindow(is_yet_to_open=self.can_launch)
         if not options.launch:
             yield
             return
@@ -106,9 +121,25 @@ class Game:
                 self.wait_until(desktop.focus_the_window, sleep, "opened no window")
                 sleep(0.5)  # for its first frame, and because some games open their window twice
                 desktop.focus_the_window()
+            elif self._own_window and self._size_to_find:
+                self._find(self._own_window, self._size_to_find, sleep)
             yield
         finally:
             desktop.end_process(self._process)
+
+    def _find(self, window: GameWindow, size: tuple[int, int], sleep: Sleep) -> None:
+        self.wait_until(window.new_sizes, sleep, "opened no window")
+        deadline = monotonic() + _RESTART_SECONDS
+        sleep(0.5)  # some games open their window twice
+        while not window.find(size):
+            if monotonic() > deadline:
+                raise InputError(
+                    "This game's coordinates are for a private display, and on the desktop it has "
+                    "no window of {} by {}, their size. Set env.visible = true, and env.region to "
+                    "where that part of the game is there.".format(*size)
+                )
+            sleep(0.1)
+        self.region = window.box() or self.region
 
     def wait_until(self, is_ready: Callable[[], Any], sleep: Sleep, failure: str) -> Any:
         deadline = monotonic() + LAUNCH_SECONDS
@@ -128,7 +159,11 @@ class Game:
 
     def has_focus(self) -> bool:
         """Whether the game has the keyboard focus. True if that cannot be known."""
-        return True
+        if not self._own_window:
+            return True
+        self.check_that_it_runs()
+        self.region = self._own_window.box() or self.region
+        return self._own_window.has_focus(self.region)
 
 
 def _program(launch: Launch) -> str:

@@ -23,11 +23,14 @@ from qtool.plugin import Array, InputError, RunError
 from qtool_plugins.screen import desktop
 from qtool_plugins.screen.controls import read_press
 from qtool_plugins.screen.game import Game, GameLost, GameSession, open_session
+from qtool_plugins.screen.listening import Listener
 
 NEXT_GAME = -1
 """Sent instead of an action, to start the next episode."""
 _EXIT_SECONDS = 10
-_STALL_SECONDS = 1
+_STALL_SECONDS = _SECONDS_TO_GET_READY = 1
+_SECONDS_TO_SHOW = 0.01
+"""A key pressed later than this before a capture is not yet in it, and counts for the next step."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +50,8 @@ class Snapshot:
 
     observation: Array
     image: Array | None
+    action: int = 0
+    """The action of the step that led here."""
     is_first: bool = False
     is_over: bool = False
     is_truncated: bool = False
@@ -84,7 +89,6 @@ class PlayerHandle:
     def __init__(self, copy: int, job: Job, messages: queue.SimpleQueue[Any]) -> None:
         self.copy = copy
         self.snapshot: Snapshot | None = None
-        self.action = 0
         self.is_waiting = False
         """The player waits for an action, or for NEXT_GAME after an episode."""
         # In its own session, it survives a signal to the terminal and can clean up.
@@ -97,7 +101,7 @@ class PlayerHandle:
         threading.Thread(target=self._listen, args=[job, messages], daemon=True).start()
 
     def answer(self, action: int) -> None:
-        self.action, self.is_waiting = action, False
+        self.is_waiting = False
         _write_message(self._process.stdin, action)
 
     def stop(self) -> None:
@@ -122,6 +126,10 @@ class PlayerHandle:
 
 class Stopped(Exception):
     """The run has told this player to stop, or has ended."""
+
+
+class _FocusWasLost(Exception):
+    """A person who is being watched has left the game for a while."""
 
 
 class RunConnection:
@@ -167,12 +175,15 @@ class Player:
         self._actions = list(map(read_press, self._options.actions))
         self._period = 1 / self._options.steps_per_second
         self._score: int | None = None
+        self._listener = Listener(self._actions) if job.game.is_watched else None
 
     def play(self) -> None:
         session, score = self._session, self._options.score
         session.has_restarted = self._job.has_restarted
         if self._job.follows_a_crash:
             session.device.release_held(self._actions)
+        if self._listener:
+            self._listener.start(session.device)
         session.count_down()
         session.perform(self._options.start)
         is_new_game = self._job.game.can_launch
@@ -181,23 +192,35 @@ class Player:
             frame = session.begin()
             has_a_start = score and score.start is not None and is_new_game
             self._score = score.start if score and has_a_start else session.vision.score(frame)
-            is_new_game = self._play_an_episode(frame)
+            try:
+                is_new_game = self._play_an_episode(frame)
+            except _FocusWasLost:  # the game went on unseen, so what follows is a new episode
+                is_new_game = False
+                continue
             self._run.receive()
+            if self._listener and is_new_game:
+                self._run.sleep(_SECONDS_TO_GET_READY)
 
     def _play_an_episode(self, frame: Image.Image) -> bool:
         """Play one episode, and return whether it terminated rather than being truncated."""
         session, options = self._session, self._options
         due = seen_at = changed_at = monotonic()
+        if self._listener:
+            self._hear(self._listener)  # what was pressed before does not count
         self._send(frame, is_first=True)
         for step in range(1, options.max_episode_steps + 1):
             action = self._run.receive(session.device.release)
-            if session.pause_without_focus():
+            if self._pause():
                 due = seen_at = changed_at = monotonic()
-            session.press(self._actions[action])
+            if not self._listener:
+                session.press(self._actions[action])
             was_late = (pressed_at := monotonic()) > due + self._period / 2
             due = (pressed_at if was_late else due) + self._period  # never speed up to catch up
+            if self._listener:
+                self._run.sleep(due - monotonic() - min(_SECONDS_TO_SHOW, self._period / 2))
+                action = self._hear(self._listener)
             self._run.sleep(due - monotonic())
-            if session.pause_without_focus():  # another window may cover the game
+            if self._pause():  # another window may cover the game
                 due = seen_at = changed_at = monotonic()
             before, frame = frame, session.grab()
             seconds, seen_at = monotonic() - seen_at, monotonic()
@@ -214,10 +237,21 @@ class Player:
                 session.device.release()
             points = self._points(frame) + (self._last_points() if is_over else 0)
             ending = {"is_over": is_over, "is_truncated": is_last and not is_over}
-            self._send(frame, points=points, seconds=seconds, was_late=was_late, **ending)
+            timing = {"seconds": seconds, "was_late": was_late}
+            self._send(frame, action=action, points=points, **timing, **ending)
             if is_over:
                 return True
         return False
+
+    def _pause(self) -> bool:
+        has_paused = self._session.pause_without_focus()
+        if has_paused and self._listener:
+            raise _FocusWasLost
+        return has_paused
+
+    def _hear(self, listener: Listener) -> int:
+        listener.region = self._session.game.region
+        return listener.take()
 
     def _points(self, frame: Image.Image) -> int:
         before, score = self._score, self._session.vision.score(frame)

@@ -1,5 +1,6 @@
 """The callback that shows a run: a live table in a terminal or notebook, plain lines elsewhere."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Mapping
@@ -17,7 +18,7 @@ from rich.text import Text
 
 from qtool.plugin import Callback, Metric, Progress
 from qtool.runs.formatting import duration, number, sparkline
-from qtool.runs.glossary import SUCCESS, glossary_for
+from qtool.runs.glossary import OF_DATASETS, SUCCESS, glossary_for
 from qtool.runs.result import Run
 from qtool.training.callbacks.evaluation import Latest
 from qtool.training.callbacks.limits import shares_done
@@ -44,6 +45,18 @@ class Status:
     seconds: float
     metrics: dict[str, float]
     evaluation: Latest | None
+    offline_updates: float = 0
+    """The number of updates before the first step, which is infinite offline."""
+
+    @property
+    def unit(self) -> str:
+        return "update" if self.offline_updates == math.inf else "step"
+
+    @property
+    def pretraining(self) -> str:
+        """Says how far pretraining is, while it lasts."""
+        done, total = self.progress.updates, self.offline_updates
+        return f"pretraining {done / total:.0%}" if done < total < math.inf else ""
 
 
 class Display(Callback):
@@ -75,6 +88,7 @@ class Display(Callback):
                 seconds=run.loop.stopwatch.elapsed,
                 metrics=run.reporter.collect(self._means),
                 evaluation=run.evaluation.latest,
+                offline_updates=run.loop.trainer.offline_updates,
             )
             self._renderer.show(status, is_last=is_last)
 
@@ -153,8 +167,9 @@ class PlainLines(Renderer):
             return
         self._next_line = status.seconds + LINE_SECONDS
         rate, left = self._pace()
-        parts = [f"step {status.progress.steps:,} ({status.done:.0%})", f"{rate} steps/s"]
-        if not is_last:
+        parts = [f"{status.unit} {status.progress.steps:,} ({status.done:.0%})"]
+        parts.append(status.pretraining or f"{rate} {status.unit}s/s")
+        if not (is_last or status.pretraining):
             parts.append(f"{left} left")
         parts += [f"{n} {self._value(n)}" for n in self._headlines() if n in self._metrics]
         if status.evaluation:
@@ -207,7 +222,7 @@ class LiveTable(Renderer):
         row.add_column(ratio=1)
         row.add_column(justify="right", width=22)
         bar = ProgressBar(total=1, completed=status.done, complete_style="cyan")
-        row.add_row(bar, Text(f"{status.done:.0%}  {time}"))
+        row.add_row(bar, Text(status.pretraining or f"{status.done:.0%}  {time}"))
         return row
 
     def _table(self, status: Status) -> RenderableType:
@@ -222,19 +237,21 @@ class LiveTable(Renderer):
     def _rows(self, status: Status) -> list[tuple[str, str, RenderableType]]:
         progress = status.progress
         rows: list[tuple[str, str, RenderableType]] = [
-            ("steps", f"{progress.steps:,}", f"{self._pace()[0]} steps/s"),
-            ("episodes", f"{progress.episodes:,}", f"{progress.updates:,} updates"),
+            (f"{status.unit}s", f"{progress.steps:,}", f"{self._pace()[0]} {status.unit}s/s")
         ]
+        if is_played := status.unit == "step":
+            rows.append(("episodes", f"{progress.episodes:,}", f"{progress.updates:,} updates"))
         for name in dict.fromkeys([*_FIRST_ROWS, *self._headlines(), *self._metrics]):
-            is_undefined = name in SUCCESS and name not in self._metrics
+            is_optional = name in SUCCESS or name in OF_DATASETS or not is_played
+            is_undefined = is_optional and name not in self._metrics
             if not ((about := self._about(name)).beside or is_undefined):
                 label = about.label or name.replace("_", " ")
                 rows.append((label, self._value(name), self._note(name)))
         if latest := status.evaluation:
-            note = f"± {number(latest.standard_error)} at step {latest.step:,}"
+            note = f"± {number(latest.standard_error)} at {status.unit} {latest.step:,}"
             note += f", {latest.cut_off:,} cut off" if latest.cut_off else ""
             return [*rows, ("evaluation", number(latest.mean), note)]
-        return [*rows, ("evaluation", "-", "")]
+        return [*rows, ("evaluation", "-", "")] if is_played else rows
 
     def _note(self, name: str) -> Text:
         if name == "mean_return":

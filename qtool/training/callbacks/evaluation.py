@@ -121,7 +121,8 @@ class EvalCallback(Callback):
     def on_interval(self) -> None:
         # A saved state may have it due even without `every_steps`.
         if self.every_steps and self.run.progress.updates and self._has_the_time():
-            self._is_waiting = self._shares_the_environment
+            is_playing = self.run.progress.steps and not self.run.loop.is_offline
+            self._is_waiting = bool(is_playing and self._shares_the_environment)
             if not self._is_waiting:
                 self._evaluate()
 

@@ -49,7 +49,7 @@ class Limits(Callback):
 
     def _check_the_schedules(self, factor: float) -> None:
         now = self.run.progress
-        if self._has_warned or not now.updates:
+        if self._has_warned or not (now.updates and now.steps):
             return
         steps, episodes = round(now.steps * factor), round(now.episodes * factor)
         for message in unfinished_schedules(self.run.recipe, steps, episodes):
@@ -96,6 +96,6 @@ def shares_done(train: TrainTable, loop: Loop) -> dict[str, float]:
 
 
 def limit_reached(train: TrainTable, loop: Loop) -> str | None:
-    """Name the first limit that is reached. Every run takes at least one step."""
+    """Name the first limit that is reached. Every run takes at least one step or update."""
     reached = (limit for limit, share in shares_done(train, loop).items() if share >= 1)
-    return next(reached, None) if loop.progress.steps else None
+    return next(reached, None) if loop.progress.steps or loop.progress.updates else None

@@ -53,7 +53,8 @@ class Reporter(Callback):
 
     def on_interval(self) -> None:
         progress = self.run.progress
-        if progress.steps != self._reported_step:
+        is_pretrained = progress.updates > self._means.count and not progress.steps
+        if progress.steps != self._reported_step or is_pretrained:
             self._reported_step = progress.steps
             row = {
                 "step": progress.steps,
@@ -71,6 +72,7 @@ class Reporter(Callback):
         learned = means.read(run.loop.learner.metric_totals, progress.updates)
         metrics |= _renamed(run.loop.metrics() | learned, taken=glossary.RESERVED)
         metrics |= run.evaluation.metrics(progress) | self.milestones
+        metrics |= run.held_out.metrics(progress) if run.held_out else {}
         for name, callback in run.user_callbacks.items():
             with run.holding_errors():
                 own = _numbers(callback.metrics(copy(progress)) or {}, name)

@@ -46,7 +46,7 @@ class Saver(Callback):
 
     def on_interval(self) -> None:
         before, now = self._previous, self.run.progress
-        if now.steps > before.steps:  # else the run has just been resumed from this very save
+        if now != before:  # else the run has just been resumed from this very save
             self._previous = copy(now)
             self.save(
                 is_numbered=now.steps >= next_multiple(self.every_steps, before.steps)

@@ -1,0 +1,1 @@
+"""The benchmarks of learning from demonstrations and from logged data."""

@@ -1,0 +1,1 @@
+"""Demonstrations and logged data: Minari datasets, and recording or converting to them."""

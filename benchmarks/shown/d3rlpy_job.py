@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from contextlib import redirect_stdout
+from typing import Any
 
 started = time.perf_counter()
 
@@ -28,26 +29,30 @@ def read(folder: str) -> list[object]:
     return episodes
 
 
-def main() -> None:
-    job = json.loads(sys.argv[1])
-    torch.set_num_threads(1)
-    d3rlpy.seed(job["seed"])
-    settings = job["settings"]
-    if hidden := settings.pop("hidden", None):
-        settings["encoder_factory"] = d3rlpy.models.VectorEncoderFactory(hidden)
-        settings["observation_scaler"] = d3rlpy.preprocessing.StandardObservationScaler()
-    with redirect_stdout(sys.stderr):
-        data = d3rlpy.dataset.create_infinite_replay_buffer(read(job["dataset"]))
-        agent = d3rlpy.algos.DiscreteCQLConfig(**settings).create()
-        quiet = {"show_progress": False, "logger_adapter": d3rlpy.logging.NoopAdapterFactory()}
-        agent.fit(data, n_steps=job["updates"], n_steps_per_epoch=job["updates"], **quiet)
-    seconds, env, total = time.perf_counter() - started, gymnasium.make(job["env"]), 0.0
-    for seed in job["episode_seeds"]:
+def score(agent: Any, name: str, seeds: list[int]) -> float:
+    env, total = gymnasium.make(name), 0.0
+    for seed in seeds:
         (observation, _), is_over = env.reset(seed=seed), False
         while not is_over:
             observation, reward, *ends, _ = env.step(int(agent.predict(observation[None])[0]))
             total, is_over = total + float(reward), any(ends)
-    print(json.dumps({"seconds": seconds, "score": total / len(job["episode_seeds"])}))
+    return total / len(seeds)
+
+
+def main() -> None:
+    """Print the seconds so far, without scoring, and the score after each part of the updates."""
+    job, results, scoring = json.loads(sys.argv[1]), [], 0.0
+    torch.set_num_threads(1)
+    d3rlpy.seed(job["seed"])
+    with redirect_stdout(sys.stderr):
+        data = d3rlpy.dataset.create_infinite_replay_buffer(read(job["dataset"]))
+        agent = d3rlpy.algos.DiscreteCQLConfig().create()
+        quiet = {"show_progress": False, "logger_adapter": d3rlpy.logging.NoopAdapterFactory()}
+        for _ in agent.fitter(data, job["parts"] * job["updates"], job["updates"], **quiet):
+            began = time.perf_counter()
+            results.append((began - started - scoring, score(agent, job["env"], job["starts"])))
+            scoring += time.perf_counter() - began
+    print(json.dumps(results))
 
 
 if __name__ == "__main__":

@@ -5,8 +5,9 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.envs.box2d.lunar_lander import heuristic
+from gymnasium.envs.box2d import lunar_lander
 
+heuristic: Any = lunar_lander.heuristic
 _DIGITS = 40
 _CODE = np.random.default_rng(0).integers(4, size=_DIGITS).tolist()
 

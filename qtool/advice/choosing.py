@@ -85,7 +85,9 @@ def _offline_recipe_text(path: str, overrides: Sequence[Source], folder: Path | 
     spaces = spaces_of(
         dataset, read_for_evaluation(from_overrides({"env": {"id": ""}}, path), overrides)[0]
     )
-    return offline_recipe(env, place.as_posix(), spaces, _last(overrides, "agent.kind"))
+    return offline_recipe(
+        env, place.as_posix(), dataset.step_count, spaces, _last(overrides, "agent.kind")
+    )
 
 
 def _last(sources: Sequence[Source], key: str) -> Any:
@@ -118,7 +120,9 @@ def _recipe_text(env: str, kind: Any, overrides: Sequence[Source], folder: Path 
     ):
         text = starter_recipe(table, found, memory)
     if _last(overrides, "train.offline") is True:
-        return offline_recipe(table, "", found.spaces, _last(overrides, "agent.kind"))
+        path = Path(expanduser(str(_last(overrides, "train.demonstrations"))))
+        steps = Dataset(path).step_count if data_folder(path) else 0
+        return offline_recipe(table, "", steps, found.spaces, _last(overrides, "agent.kind"))
     for note in starter_notes(choice, found, table, memory):
         warn(note)
     return text

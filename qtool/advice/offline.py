@@ -5,11 +5,14 @@ from typing import Any
 from qtool.advice.starter import Line, is_a_photo, recipe_text_of
 from qtool.plugin import Spaces
 
-_UPDATES = 20_000
+_FEWEST_UPDATES, _MOST_UPDATES, _STEPS_PER_UPDATE = 10_000, 200_000, 5
 
 
-def offline_recipe(env: dict[str, Any], dataset: str, spaces: Spaces, agent: Any = None) -> str:
-    """Return the recipe's text. `env` is empty if there is none, and `agent` is the user's kind."""
+def offline_recipe(
+    env: dict[str, Any], dataset: str, steps: int, spaces: Spaces, agent: Any
+) -> str:
+    """Return the recipe's text. `steps` is the size of the dataset, and `agent` any given kind."""
+    updates = round(steps // _STEPS_PER_UPDATE, -3)
     images = [leaf for leaf in spaces.leaves if leaf.picture_axis is not None]
     has_photos = any(map(is_a_photo, images))
     network: list[Line] = [("hidden", [256] if has_photos else [128, 128], "")]
@@ -28,8 +31,8 @@ def offline_recipe(env: dict[str, Any], dataset: str, spaces: Spaces, agent: Any
         ]
         learning = [
             ("kind", "cql", 'conservative Q-learning; "bc" only imitates'),
-            ("alpha", 0.03, "higher stays closer to the logged actions"),
-            ("temperature", 0.03, ""),
+            ("alpha", 0.2, "higher stays closer to the logged actions"),
+            ("temperature", 0.3, ""),
             ("gamma", 0.99, "looks about 1 / (1 − γ) = 100 steps ahead"),
             ("double", True, "double DQN, against overestimated values"),
             ("loss", "mse", ""),
@@ -43,10 +46,15 @@ def offline_recipe(env: dict[str, Any], dataset: str, spaces: Spaces, agent: Any
         "train": [
             ("demonstrations", dataset or False, ""),
             ("offline", True, "learns from these alone"),
-            ("steps", _UPDATES, "updates"),
+            (
+                "steps",
+                min(max(updates, _FEWEST_UPDATES), _MOST_UPDATES),
+                "updates; too many overfit",
+            ),
             ("batch_size", 32 if has_photos else 128, "samples in one gradient update"),
             ("updates", 50, "in each compiled call"),
-            ("target_sync_updates", 50, "updates between two target syncs"),
+            ("target_sync_updates", 100, "updates between two target syncs"),
+            ("average_tau", 0.005, "saves a moving average of the weights"),
         ],
         "eval": [
             (

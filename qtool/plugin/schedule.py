@@ -88,7 +88,7 @@ class Schedule(Options):
 
     @model_validator(mode="after")
     def _check_the_curve(self) -> Self:
-        if self.shape == "exponential" and min(self.start, self.end) <= 0:
+        if self.shape == "exponential" and not self.points and min(self.start, self.end) <= 0:
             raise ValueError("needs a start and an end above 0 to be exponential")
         if any(a[0] > b[0] for a, b in pairwise(self.points or ())):
             raise ValueError("needs its `points` in the order of their steps")

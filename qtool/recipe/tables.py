@@ -186,9 +186,11 @@ class Limits(Options):
 
 
 class Imitation(Schedule):
+    # Exponential, as the gap that a weight can hold open between two actions is proportional to it.
     start: NonNegativeFloat = 1.0
-    end: NonNegativeFloat = 0.0
-    decay_steps: StepCount = as_written("25%")
+    end: NonNegativeFloat = 0.001
+    decay_steps: StepCount = as_written("50%")
+    shape: Literal["linear", "exponential", "cosine", "constant"] = "exponential"
 
 
 class TrainTable(Limits):
@@ -203,7 +205,8 @@ class TrainTable(Limits):
     """The share of each batch that is `demonstrations`. They come on top of `batch_size`."""
     imitation: Imitation | None = None
     """The weight of the loss for not choosing what the `demonstrations` chose, as a number or a
-    schedule. Left out: { start = 1, end = 0, decay_steps = "25%" }. false: learn only values."""
+    schedule. Left out, it falls exponentially from 1 to 0.001 over half of the run. false: learn
+    only their values."""
     offline: bool = False
     """Learn from `demonstrations` alone. Each update then counts as a step, in `steps` and in every
     schedule and interval. The environment is only evaluated on, and [env] may be left out."""

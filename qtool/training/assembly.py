@@ -25,8 +25,6 @@ from qtool.training.timing import Stopwatch, most_updates_due
 from qtool.training.trainer import Trainer
 from qtool.training.transforms import RandomShift, reward_transforms
 
-_GREEDY_WHILE_IMITATING = 0.9
-
 
 def assemble(
     recipe: Recipe,
@@ -134,7 +132,7 @@ def _training_policy(exploration: Exploration, setup: Setup, trainer: Trainer) -
     def choose_after_pretraining(view: View, q: QFunction) -> Array:
         assert shown is not None
         actions = np.array(exploration.act(view, q, progress))
-        if share := _GREEDY_WHILE_IMITATING * min(shown.imitation(progress), 1):
+        if share := 1 - shown.share_faded(progress) ** 2:
             rows = setup.rng.random(len(actions)) < share
             actions[rows] = greedily(view, q)[rows]
         return actions

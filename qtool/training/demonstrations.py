@@ -128,6 +128,9 @@ class Demonstrations:
         """Return the weight of the imitation term."""
         return self._train.imitation.at(progress) if self._train.imitation else 0.0
 
+    def share_faded(self, progress: Progress) -> float:
+        return self._train.imitation.share_done(progress) if self._train.imitation else 1.0
+
     def batch(self, updates: int, q: QFunction, progress: Progress, value_scale: float) -> Batch:
         """Sample a batch of demonstrations alone. To pretrain, it is as large as a mixed one."""
         rows = self._setup.batch_size + (0 if self._train.offline else self._rows)

@@ -83,7 +83,9 @@ def record(
             )
         _print_what_was_stored(output, out, result.returns, result.steps, result.earlier_episodes)
         if result.dropped_steps:
-            output.row("Left out", f"an unfinished episode of {result.dropped_steps:,} steps")
+            output.row(
+                "Left out", f"an unfinished episode of {_counted(result.dropped_steps, 'step')}"
+            )
         if result.returns:
             output.row("Next", _training_on(out, recipe, set_))
         output.json({"out": str(out), "episodes": len(result.returns), **asdict(result)})
@@ -151,7 +153,7 @@ def _print_what_was_stored(
     if not returns:
         output.say(("No episode was finished, so nothing was stored.", "bold"))
         return
-    added = f"{len(returns):,} episode{'s' * (len(returns) > 1)} of {steps:,} steps"
+    added = f"{_counted(len(returns), 'episode')} of {_counted(steps, 'step')}"
     output.say(
         (
             f"Added {added} to the {earlier:,} in {out}."
@@ -162,6 +164,10 @@ def _print_what_was_stored(
     )
     extremes = f"from {number(min(returns))} to {number(max(returns))}"
     output.say(f"Their mean return is {number(fmean(returns))}, {extremes}.")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _training_on(out: Path, recipe: str, sets: list[str] | None) -> str:

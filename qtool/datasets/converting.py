@@ -187,7 +187,7 @@ class _Log:
             return table.numbers(name)
         labels = sorted({str(v) for own in (name, *alike) for v in table.labels(own) if v})
         self._labels[name], numbers = labels, {label: n for n, label in enumerate(labels)}
-        return np.array([[numbers[str(v)] if v else np.nan] for v in table.labels(name)])
+        return np.array([[numbers[str(v)] if v else np.nan] for v in table.labels(name)], float)
 
     def _observations(self) -> tuple[dict[str, Array], dict[str, Array] | None]:
         names, later = self._columns["observation"], self._columns.get("next_observation", [])
@@ -225,7 +225,7 @@ class _Log:
         if self._labels.keys() & self._now.keys():
             seen = gym_spaces.Dict(
                 {
-                    name.replace("/", "_"): gym_spaces.Discrete(len(self._labels[name]))
+                    name: gym_spaces.Discrete(len(self._labels[name]))
                     if name in self._labels
                     else gym_spaces.Box(-np.inf, np.inf, values.shape[1:], np.float32)
                     for name, values in self._now.items()

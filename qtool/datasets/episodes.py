@@ -3,13 +3,11 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import reduce
-from operator import getitem
 from typing import Any
 
 import numpy as np
 
-from qtool.datasets.files import LEARNING_REWARD, Dataset, StoredEpisode
+from qtool.datasets.files import LEARNING_REWARD, Dataset, StoredEpisode, stored_key
 from qtool.errors import InputError, RunError, warn
 from qtool.experience.actions import Actions, arrays_of, meanings, without_a_legal_choice
 from qtool.experience.records import Array, Observations
@@ -179,9 +177,11 @@ class EpisodeChecker:
 
 def _part(value: Any, path: tuple[Any, ...], name: str) -> Any:
     try:
-        if path and isinstance(value, np.ndarray):
-            raise KeyError
-        return reduce(getitem, path, value)
+        for key in path:
+            if isinstance(value, np.ndarray):
+                raise KeyError
+            value = value[stored_key(key) if isinstance(value, dict) and key not in value else key]
+        return value
     except (LookupError, TypeError):
         raise Fault(0, f"{name} is not in the data. Use data of this environment.") from None
 

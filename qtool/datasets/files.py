@@ -9,6 +9,7 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, NamedTuple
 
+from gymnasium import spaces as gym_spaces
 from xxhash import xxh3_64_hexdigest as digest
 
 from qtool.errors import InputError, QtoolError
@@ -136,6 +137,22 @@ def settings_of(env: Choice[EnvTable]) -> dict[str, str]:
     }
 
 
+def stored_key(key: Any) -> str:
+    """Return the name under which a part of a Dict is stored. To HDF5, a slash means a group."""
+    return str(key).replace("/", "_")
+
+
+def _with_stored_keys(value: Any) -> Any:
+    """Rename the keys in a space, or in nested dicts and tuples of arrays."""
+    if isinstance(value, gym_spaces.Dict):
+        return gym_spaces.Dict(list(_with_stored_keys(value.spaces).items()))
+    if isinstance(value, gym_spaces.Tuple):
+        return gym_spaces.Tuple(_with_stored_keys(value.spaces))
+    if isinstance(value, dict):
+        return {stored_key(key): _with_stored_keys(part) for key, part in value.items()}
+    return tuple(map(_with_stored_keys, value)) if isinstance(value, tuple) else value
+
+
 def check_can_add_to(path: Path) -> None:
     if os.path.lexists(path) and not (
         os.path.isdir(path) and (data_folder(path) or not any(path.iterdir()))
@@ -150,7 +167,8 @@ class DatasetWriter:
         self, path: Path, observation_space: Any, action_space: Any, settings: dict[str, str]
     ) -> None:
         check_can_add_to(path)
-        self._path, self._spaces, self._settings = path, (observation_space, action_space), settings
+        self._path, self._settings = path, settings
+        self._spaces = _with_stored_keys((observation_space, action_space))
         self._waiting: list[StoredEpisode] = []
         self._storage: Any = None
         self._written_at = -_SECONDS_BETWEEN_WRITES
@@ -177,7 +195,8 @@ class DatasetWriter:
             return
         with writing(self._path):
             self._storage = self._storage or self._create()
-            self._storage.update_episodes(EpisodeBuffer(**own._asdict()) for own in episodes)
+            fields = (_with_stored_keys(own._asdict()) for own in episodes)
+            self._storage.update_episodes(EpisodeBuffer(**own) for own in fields)
         self._written_at = monotonic()
 
     def _create(self) -> Any:

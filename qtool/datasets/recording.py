@@ -248,7 +248,7 @@ def _numeric_infos(infos: list[dict[str, Any]]) -> dict[str, Any]:
     """Stack the numbers that every step had. Where the reset lacked one, it gets 0."""
     reset, *steps = infos
     return {
-        key.replace("/", "_"): np.array([reset.get(key, 0 * value), *(own[key] for own in steps)])
+        key: np.array([reset.get(key, 0 * value), *(own[key] for own in steps)])
         for key, value in steps[0].items()
         if all(key in own and own[key].shape == value.shape for own in steps)
         and reset.get(key, value).shape == value.shape

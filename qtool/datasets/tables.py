@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import islice
 from pathlib import Path
@@ -69,6 +70,7 @@ class Table:
         wide = [(number, *own) for number, own in splits if len(list(filter(None, own[1]))) > 1]
         found = [line for line in wide if is_a_header(line[2])] or wide or [(0, ",", [])]
         above, self._separator, names = found[0]
+        self._refuse_a_cut_line(len(names))
         frame = pandas.read_csv(
             self.path,
             sep=self._separator,
@@ -79,13 +81,27 @@ class Table:
             index_col=False,
             keep_default_na=False,
             na_values=[""],
-            float_precision="round_trip",
             low_memory=False,
         )
         frame.columns = [own or f"Unnamed: {index}" for index, own in enumerate(names)]
         frame.index += above + 2
         is_the_header = frame.iloc[:, 0].astype(str).str.strip() == frame.columns[0]
         return frame[~is_the_header]  # as where logs were appended to one file
+
+    def _refuse_a_cut_line(self, columns: int) -> None:
+        """A logger that is stopped leaves half a line, whose missing cells would read as empty."""
+        with self.path.open("rb") as file:
+            file.seek(max(self.path.stat().st_size - 1, 0))
+            if file.read() in (b"", b"\n", b"\r"):
+                return
+        with self.path.open(encoding="utf-8-sig", newline="") as file:
+            reader = csv.reader(file, delimiter=self._separator, skipinitialspace=True)
+            (last,) = deque(reader, maxlen=1)
+        if "".join(last).strip() and len(last) < columns:
+            raise InputError(
+                f"{self.path}, line {reader.line_num:,} is cut short: it has {len(last)} of the "
+                f"{columns} cells. Complete it or remove it."
+            )
 
     @property
     def names(self) -> list[str]:

@@ -137,7 +137,7 @@ def test_a_run_trains_resumes_and_is_evaluated_from_the_checkpoint_alone(cli, wr
         ([], "press keys"),
         (["--set", "env.launch.folder=.", "--set", "env.visible=true"], "would start `"),
         (["--set", "env.launch=false"], "would press keys"),
-        (["--trust", "--render"], "Use --video"),
+        (["--trust", "--render"], "There is no display"),
     ]:
         refused = cli("eval", "agent.keras", *flags)
         assert (refused.exit_code, LOG.exists()) == (2, False)

@@ -5,6 +5,7 @@ import struct
 import sys
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from qtool.plugin import RunError
@@ -86,7 +87,7 @@ class Listener:
 
     def _listen_to_x11(self, device: InputDevice) -> None:
         """Use the RECORD extension. pynput would too, but needs a compiler and another Xlib."""
-        from Xlib import X
+        from Xlib import X, error
         from Xlib.display import Display
         from Xlib.ext import record
 
@@ -111,8 +112,12 @@ class Listener:
         wanted |= dict.fromkeys(("client_started", "client_died"), False)
         wanted["device_events"] = X.KeyPress, X.ButtonRelease
         context = display.record_create_context(0, [record.AllClients], [wanted])
-        listen = display.record_enable_context
-        threading.Thread(target=listen, args=(context, receive), daemon=True).start()
+
+        def listen() -> None:
+            with suppress(error.ConnectionClosedError):  # the next capture reports it
+                display.record_enable_context(context, receive)
+
+        threading.Thread(target=listen, daemon=True).start()
         has_started.wait(_SECONDS_TO_START)
 
     def _listen_with_pynput(self) -> None:

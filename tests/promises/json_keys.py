@@ -26,11 +26,14 @@ ARGUMENTS = {
     "check": [QUICK, "--set", "env.id=CliffWalking-v1"],
     "experiment": ["twin.toml", *COMMANDS["experiment"].split()[1:]],
     "tune": COMMANDS["study"].split()[1:],
+    "record": [QUICK, "-o", "shown", "--policy", "new", "--episodes", 2],
+    "convert": ["log.csv", "-o", "logged"],
     "plugins": [],
     "plugins test": ["qtool:greedy"],
     "recipes": [],
 }
-NAMED_BY_THE_USER = ("info", "options", "settings")
+OFFLINE = ["logged", "--set", "train.steps=50"]
+NAMED_BY_THE_USER = ("info", "options", "settings", "columns", "labels")
 
 
 def paths(value, path=""):
@@ -61,8 +64,9 @@ def copy_finished_runs():
 def json_keys():
     """Run the commands in the current folder, on TensorFlow, and return surface.txt's lines."""
     copy_finished_runs()
+    Path("log.csv").write_text("state,action,reward,terminated\n0,up,1,1\n1,down,0,1\n", "utf-8")
     lines = set()
-    for command, arguments in ARGUMENTS.items():
+    for command, arguments in [*ARGUMENTS.items(), ("train", OFFLINE)]:
         words = [*command.split(), *map(str, arguments), "--json"]
         result = CliRunner().invoke(app, words, catch_exceptions=False)
         assert result.exit_code == 0, (command, result.stderr)

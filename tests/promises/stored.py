@@ -124,8 +124,26 @@ def remembered(run):
     return values
 
 
+def make_the_dataset():
+    """Record a dataset, and train on it. Both are stored since format 2."""
+    with TemporaryDirectory() as scratch:
+        teacher = qtool.train(RECIPE, out=Path(scratch, "run"), quiet=True).run_dir
+        words = "record", "CartPole-v1", "--policy", teacher, "--episodes", "2", "-o", "dataset"
+        subprocess.run([sys.executable, "-m", "qtool", *words], check=True)
+        copy = shutil.copytree("dataset", Path(scratch, "dataset"))
+        shown = {"train.demonstrations": str(copy), "train.pretrain_updates": 16}
+        return make_run("run-shown", shown, shown_again)
+
+
+def shown_again(run):
+    """The last weights' values, after 100 more steps beside the dataset."""
+    overrides = {"train.steps": 300, "train.demonstrations": "dataset"}
+    qtool.resume(run, overrides=overrides, backend=choose_backend(None), quiet=True)
+    return q_values(run / "last.keras", [[0.1, -0.5, 0.05, 1]])[0]
+
+
 def make():
-    values = make_run("run-factored", FACTORED, played)
+    values = make_run("run-factored", FACTORED, played) | make_the_dataset()
     values |= make_run("run-memory", WITH_MEMORY, remembered)
     with TemporaryDirectory() as scratch:
         for name, changes in CHECKPOINTS.items():

@@ -18,6 +18,7 @@ from tests.promises.stored import (
     played,
     q_values,
     remembered,
+    shown_again,
 )
 
 FOLDERS = sorted(Path(__file__).parent.glob("format-*"))
@@ -61,6 +62,12 @@ def test_a_run_with_factored_bins(values):
 @pytest.mark.parametrize("values", FOLDERS[1:], indirect=True, ids=lambda folder: folder.name)
 def test_a_run_with_memory(values):
     assert remembered(Path("run-memory")) == pytest.approx(values["run-memory"], abs=1e-2)
+
+
+@pytest.mark.filterwarnings("error::qtool.QtoolWarning")
+@pytest.mark.parametrize("values", FOLDERS[1:], indirect=True, ids=lambda folder: folder.name)
+def test_a_dataset_and_a_run_that_learned_from_it(values):
+    assert shown_again(Path("run-shown")) == pytest.approx(values["run-shown"], abs=1e-2)
 
 
 @as_stored

@@ -123,7 +123,8 @@ def test_columns_are_in_the_order_of_their_numbers_and_text_becomes_categories(c
 
 
 def test_with_an_environment_done_at_its_time_limit_is_a_truncation(cli):
-    text = "state,action,reward,next_state,done\n0,1,0,4,0\n4,2,0,5,1\n0,0,0,0,0\n0,0,0,0,0\n0,2,0,1,1\n"
+    text = "state,action,reward,next_state,done\n0,1,0,4,0\n4,2,0,5,1\n"
+    text += "0,0,0,0,0\n0,0,0,0,0\n0,2,0,1,1\n"
     flags = "--env", QUICK, *sets("env.id=FrozenLake-v1", "env.max_episode_steps=3")
     assert convert(cli, text, *flags).exit_code == 0
     assert stored() == [

@@ -40,7 +40,8 @@ from gymnasium.spaces import Box, Dict, Text
 IMAGE = np.random.default_rng(0).integers(256, size=(40, 40, 3), dtype=np.uint8)
 
 class Noisy(gymnasium.Env):
-    observation_space = Dict(image=Box(0, 255, (40, 40, 3), np.uint8), x=Box(0, 1, (), float), say=Text(9))
+    image = Box(0, 255, (40, 40, 3), np.uint8)
+    observation_space = Dict(image=image, x=Box(0, 1, (), float), say=Text(9))
     action_space = Box(-1, 1)
 
     def reset(self, *, seed=None, options=None):

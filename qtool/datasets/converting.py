@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 from gymnasium import spaces as gym_spaces
@@ -186,6 +187,15 @@ class _Log:
         if not (self._takes_labels and table.is_text(name)):
             return table.numbers(name)
         labels = sorted({str(v) for own in (name, *alike) for v in table.labels(own) if v})
+        by_spelling: dict[str, str] = {}
+        for label in labels if name not in self._columns.get("next_observation", ()) else ():
+            plain = normalize("NFKC", label).casefold().rstrip(".")
+            if (other := by_spelling.setdefault(plain, label)) != label:
+                warn(
+                    f"`{name}` has both `{other[:40]}` and `{label[:40]}`, which count as two "
+                    "categories. If they are one, spell them alike, and convert into a new folder."
+                )
+                break
         self._labels[name], numbers = labels, {label: n for n, label in enumerate(labels)}
         return np.array([[numbers[str(v)] if v else np.nan] for v in table.labels(name)], float)
 
@@ -277,7 +287,8 @@ class _Log:
         if self._times is None:
             return np.ones(len(rows) - 1, bool)
         gaps = np.diff(self._times[rows, 0])
-        return gaps < 1.5 * (np.median(gaps) if len(gaps) else 0)
+        known = gaps[~np.isnan(gaps)]
+        return ~(gaps >= 1.5 * (np.median(known) if len(known) else 0))
 
     def episodes(self) -> Iterator[tuple[Array, StoredEpisode]]:
         """Yield each episode, after the numbers of its rows."""

@@ -19,6 +19,7 @@ _SEPARATORS, _MOST_LINES_ABOVE_THE_HEADER = ",;\t|", 30
 _TRUTHS = {"true": 1, "false": 0, "yes": 1, "no": 0, "t": 1, "f": 0, "y": 1, "n": 0}
 _MISSING = {"", "nan", "na", "n/a", "none", "null", "<na>"}
 _AROUND_NUMBERS = re.compile(r"dtype=[\w.']+|(?:np\.)?(?:array|tensor|u?int\d+|float\d+|bool_?)\(")
+_WITH_A_UNIT = re.compile(r"-?[$€£¥]\s?-?\d[\d.,]*|-?\d[\d.,]*(\s\D{1,8}|[%$€£¥])")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 
 
@@ -120,7 +121,7 @@ class Table:
         return [value.strip() or None if isinstance(value, str) else value for value in values]
 
     def is_text(self, name: str) -> bool:
-        """Return whether no cell of a column reads as numbers."""
+        """Return whether no cell of a column reads as numbers, even beside a unit."""
         if self._frame[name].dtype.kind in "biuf":
             return False
         for value in self.labels(name):
@@ -128,7 +129,8 @@ class Table:
                 if not np.isnan(self._read(value)).all():
                     return False
             except (TypeError, ValueError):
-                continue
+                if _WITH_A_UNIT.fullmatch(str(value)):
+                    return False
         return True
 
     def numbers(self, name: str) -> Array:

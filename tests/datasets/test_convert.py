@@ -122,6 +122,11 @@ def test_columns_are_in_the_order_of_their_numbers_and_text_becomes_categories(c
     ]
 
 
+def test_categories_that_differ_only_in_spelling_give_a_warning(cli):
+    result = convert(cli, "state,action,reward,terminated\nsun,0,1,1\nSun.,1,1,1\n")
+    assert "has both `Sun.` and `sun`" in message(result)
+
+
 def test_with_an_environment_done_at_its_time_limit_is_a_truncation(cli):
     text = "state,action,reward,next_state,done\n0,1,0,4,0\n4,2,0,5,1\n"
     text += "0,0,0,0,0\n0,0,0,0,0\n0,2,0,1,1\n"
@@ -142,6 +147,8 @@ def test_with_an_environment_done_at_its_time_limit_is_a_truncation(cli):
         (PLAIN.replace("1,-2", ",-2"), [], "line 3 (episode 0, step 1): the action has nan"),
         (PLAIN.replace("-2", '"1,234"'), [], "line 3: `reward` is `1,234`"),
         (PLAIN.replace("-2", "(2)"), [], "line 3: `reward` is `(2)`"),
+        ("price,action\n2.5 kg,0\n3 kg,1\n", [], "line 2: `price` is `2.5 kg`"),
+        ("note,t,x,action\n,0,1,0\n,1,2,1\nEnd,,,\n", ["--column", "observation=x"], "line 4"),
         (PLAIN.replace("True,False", "2,False"), [], "line 3: `terminated` is 2"),
         (PLAIN + "1,1,9,1", [], "line 5 is cut short"),
         (PLAIN + "1,1,9,1,1,1,1,1,0,0,5,5\n", [], "line 5"),

@@ -25,17 +25,21 @@ from qtool.plugin.references import GIVEN, anchor, names_a_file
 from qtool.recipe.reader import read_for_evaluation, read_recipe, read_sources
 from qtool.recipe.recipe import Recipe
 from qtool.recipe.sources import Source, from_overrides, value_at
-from qtool.recipe.tables import ENV_ALIASES
+from qtool.recipe.tables import ENV_ALIASES, downloaded_dataset
 
 
 def read_or_choose(given: str | Path, overrides: Sequence[Source]) -> Recipe:
     """Read a recipe, or choose one if this names an environment. Then apply the overrides."""
-    if not (names_an_environment(str(given)) or _names_data(str(given))):
+    if not needs_a_recipe(str(given)):
         return read_recipe(given, overrides)
     return read_sources(name_for(str(given)), [chosen_for(str(given), overrides)], overrides)
 
 
-def names_an_environment(given: str) -> bool:
+def needs_a_recipe(given: str) -> bool:
+    return _names_an_environment(given) or _names_data(given)
+
+
+def _names_an_environment(given: str) -> bool:
     """Go by the look of it, so that a misspelt name gets the suggestions of its own kind."""
     is_a_path = os.path.exists(given) or os.path.exists(f"{given}.toml")  # noqa: PTH110
     if given.endswith(".py"):
@@ -46,9 +50,12 @@ def names_an_environment(given: str) -> bool:
 
 
 def _names_data(given: str) -> bool:
-    return bool(data_folder(Path(expanduser(given)))) or given.lower().endswith(
-        (".csv", ".parquet")
-    )
+    return bool(data_folder(_path_of(given))) or given.lower().endswith((".csv", ".parquet"))
+
+
+def _path_of(dataset: str) -> Path:
+    path = Path(expanduser(dataset))
+    return path if os.path.lexists(path) else downloaded_dataset(dataset) or path
 
 
 def name_for(env: str) -> str:
@@ -75,8 +82,9 @@ def recipe_text(env: str, overrides: Sequence[Source], folder: Path | None = Non
 
 
 def _offline_recipe_text(path: str, overrides: Sequence[Source], folder: Path | None) -> str:
-    dataset = Dataset(Path(expanduser(path)))
-    env = {k: v for source in overrides for k, v in source.tables.get("env", {}).items()}
+    dataset = Dataset(_path_of(path))
+    env: dict[str, Any] = {"history": dataset.history} if dataset.history > 1 else {}
+    env |= {k: v for source in overrides for k, v in source.tables.get("env", {}).items()}
     if folder and "id" in env:
         env["id"] = _relative_to(folder, anchor(str(env["id"]), Path()))
     place = dataset.path.resolve()
@@ -120,7 +128,7 @@ def _recipe_text(env: str, kind: Any, overrides: Sequence[Source], folder: Path 
     ):
         text = starter_recipe(table, found, memory)
     if _last(overrides, "train.offline") is True:
-        path = Path(expanduser(str(_last(overrides, "train.demonstrations"))))
+        path = _path_of(str(_last(overrides, "train.demonstrations")))
         steps = Dataset(path).step_count if data_folder(path) else 0
         return offline_recipe(table, "", steps, found.spaces, _last(overrides, "agent.kind"))
     for note in starter_notes(choice, found, table, memory):

@@ -21,7 +21,7 @@ from qtool.extras import command_line
 from qtool.recipe.inline import inline_toml
 from qtool.recipe.recipe import Recipe
 from qtool.recipe.sources import Source, parse_assignment
-from qtool.runs.formatting import number
+from qtool.runs.formatting import counted, number
 from qtool.runs.signals import signal_of
 
 _Out = Annotated[
@@ -84,7 +84,7 @@ def record(
         _print_what_was_stored(output, out, result.returns, result.steps, result.earlier_episodes)
         if result.dropped_steps:
             output.row(
-                "Left out", f"an unfinished episode of {_counted(result.dropped_steps, 'step')}"
+                "Left out", f"an unfinished episode of {counted(result.dropped_steps, 'step')}"
             )
         if result.returns:
             output.row("Next", _training_on(out, recipe, set_))
@@ -118,10 +118,10 @@ def convert(
 
         named, target = {}, None
         for text in column or ():
-            role, _, names = (part.strip() for part in text.partition("="))
-            if not names:
+            role, sign, names = (part.strip() for part in text.partition("="))
+            if not sign:
                 raise InputError(f"--column {text} needs a role and a name, as in reward=profit.")
-            named[role] = [name.strip() for name in names.split(",")]
+            named[role] = [name.strip() for name in names.split(",") if name.strip()]
         if set_ and not env:
             raise InputError("--set changes the environment, so it needs --env.")
         if env:
@@ -153,7 +153,7 @@ def _print_what_was_stored(
     if not returns:
         output.say(("No episode was finished, so nothing was stored.", "bold"))
         return
-    added = f"{_counted(len(returns), 'episode')} of {_counted(steps, 'step')}"
+    added = f"{counted(len(returns), 'episode')} of {counted(steps, 'step')}"
     output.say(
         (
             f"Added {added} to the {earlier:,} in {out}."
@@ -164,10 +164,6 @@ def _print_what_was_stored(
     )
     extremes = f"from {number(min(returns))} to {number(max(returns))}"
     output.say(f"Their mean return is {number(fmean(returns))}, {extremes}.")
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _training_on(out: Path, recipe: str, sets: list[str] | None) -> str:

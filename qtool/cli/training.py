@@ -15,7 +15,7 @@ from qtool.extras import command_line
 from qtool.plugin.references import names_a_file
 from qtool.recipe.recipe import Recipe
 from qtool.recipe.tables import info_objective
-from qtool.runs.formatting import duration, games_won, number
+from qtool.runs.formatting import counted, duration, games_won, number
 from qtool.runs.result import Run, run_to_json
 from qtool.runs.signals import SIGNALS, signal_of
 from qtool.training import launch
@@ -112,7 +112,7 @@ def _print_summary(output: Output, recipe: Recipe, run: Run) -> None:
         rows["Random"] = f"mean return {number(run.random_return)}, for comparison"
     if data := run.demonstrations:
         rows["Data"] = (
-            f"mean return {number(data['mean_return'])} over {data['episodes']:,} episodes"
+            f"mean return {number(data['mean_return'])} over {counted(data['episodes'], 'episode')}"
         )
     if not recipe.has_an_environment:
         rows["Held out"] = f"\n{'':10}".join(_about_held_out_episodes(run.held_out))
@@ -143,14 +143,15 @@ def _about_held_out_episodes(found: dict[str, Any] | None) -> Iterator[str]:
         yield "nothing, as that takes at least two episodes"
     elif "agreement" in found:
         yield (
-            f"in {found['episodes']:,} episodes, it would take {found['agreement']:.1%} of the "
-            f"logged actions (always the commonest: {found['commonest_agreement']:.1%})"
+            f"in {counted(found['episodes'], 'episode')}, it would take {found['agreement']:.1%} "
+            f"of the logged actions (always the commonest: {found['commonest_agreement']:.1%})"
         )
     if found and "value" in found:
         yield (
             f"it expects a discounted return of {number(found['value'])} from their starts, and "
             f"{number(found['return'])} was logged"
         )
+        yield f"its mean absolute TD error is {number(found['td_error'])}"
     yield "This is no score: only playing can show how good the agent is."
 
 

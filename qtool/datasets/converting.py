@@ -1,10 +1,10 @@
-"""`qtool convert`: finding the meaning of a table's columns, and cutting its rows into episodes."""
+"""`qtool convert`: cutting a table's rows into episodes, and storing them."""
 
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 from unicodedata import normalize
@@ -12,31 +12,24 @@ from unicodedata import normalize
 import numpy as np
 from gymnasium import spaces as gym_spaces
 
+from qtool.datasets.columns import columns_by_role, plain, role_of
 from qtool.datasets.episodes import EpisodeChecker, Fault
-from qtool.datasets.files import DatasetWriter, StoredEpisode, check_can_add_to
+from qtool.datasets.files import (
+    Dataset,
+    DatasetWriter,
+    StoredEpisode,
+    check_can_add_to,
+    data_folder,
+)
 from qtool.datasets.tables import Table
-from qtool.errors import InputError, suggest, warn
+from qtool.errors import InputError, warn
 from qtool.experience.actions import MAX_ACTIONS
 from qtool.experience.gymnasium_spaces import parts_of
 from qtool.experience.spaces import MASK_KEY
 from qtool.plugin import Array, Spaces
 
 MAX_EPISODES = 100_000
-ROLES = {
-    "observation": r"(observations?|obs|states?)(_.*|\d+)?|[os]_?\d*",
-    "next_observation": r"(next|new)_?(observations?|obs|states?|[os]$)(_.*|\d+)?|s_prime.*",
-    "action": r"(actions?|act|a)(_?\d+)?",
-    "reward": r"rewards?|rew|r",
-    "terminated": r"(is_)?(terminated|terminals?|terminations?)",
-    "truncated": r"(is_)?(truncated|truncations?|time_?outs?)",
-    "done": r"(is_)?dones?",
-    "episode": r"(episodes?|ep|trajectory|traj)(_?(id|idx|index|number|no))?",
-    "step": r"(time_?)?step(_?(id|idx|index|number|no))?|t",
-    "mask": r"(action_)?masks?(_?\d+)?",
-}
-"""What the usual names of each role's columns look like, in lower case and with underscores."""
-_OF_SEVERAL_COLUMNS = ("observation", "next_observation", "action", "mask")
-_ROW_LABELS = re.compile(r"unnamed_\d+|index|id|row|seed|timestamp|date|datetime")
+_FEW_CATEGORIES = 50
 
 
 @dataclass(frozen=True)
@@ -66,14 +59,14 @@ def convert(
 ) -> Conversion:
     """Add a table's steps to a dataset. Nothing is written unless the whole table is sound."""
     check_can_add_to(out)
-    for role in named.keys() - ROLES.keys():
-        raise InputError(f"--column: there is no role `{role}`. {suggest(role, ROLES)}")
 
     def is_a_header(names: Sequence[str]) -> bool:
-        return any(n in named.get("action", ()) or _role_of(n) == "action" for n in names)
+        return any(n in named.get("action", ()) or role_of(n) == "action" for n in names)
 
     table = Table(path, is_a_header)
-    result = Conversion(_columns_by_role(table, named))
+    result = Conversion(columns_by_role(table, named))
+    if data_folder(out) and (earlier := Dataset(out)).columns:
+        target = _read_as_before(earlier, result, target)
     log = _Log(table, result, target)
     checker, episodes = EpisodeChecker(log.target.spaces), []
     for index, (rows, episode) in enumerate(log.episodes()):
@@ -93,8 +86,9 @@ def convert(
             f"{path} has no step whose next observation is known. Put each episode's steps in "
             "consecutive rows, or add columns such as `next_observation`."
         )
-    labels = {f"labels of {name}": repr(own) for name, own in result.labels.items()}
-    writer = DatasetWriter(out, log.target.observation_space, log.target.action_space, labels)
+    spaces = log.target.observation_space, log.target.action_space
+    columns = {role: result.columns[role] for role in ("observation", "action")}
+    writer = DatasetWriter(out, spaces, columns=columns, labels=result.labels)
     for episode in episodes:
         writer.add(episode)
         result.returns.append(float(episode.rewards.sum()))
@@ -104,61 +98,21 @@ def convert(
     return result
 
 
-def _plain(name: str) -> str:
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name.replace("'", "_prime"))
-    return re.sub(r"[\W_]+", "_", spaced.lower()).strip("_")
-
-
-def _role_of(name: str) -> str | None:
-    return next((role for role in ROLES if re.fullmatch(ROLES[role], _plain(name))), None)
-
-
-def _columns_by_role(table: Table, named: Mapping[str, list[str]]) -> dict[str, list[str]]:
-    for name in (name for own in named.values() for name in own if name not in table.names):
-        raise InputError(f"{table.path} has no column `{name}`. {suggest(name, table.names)}")
-    free = [name for name in table.names if not any(name in own for own in named.values())]
-    by_plain = {_plain(name): name for name in free}
-
-    def next_of(name: str) -> str | None:
-        own = _plain(name)
-        first, _, rest = own.partition("_")
-        forms = (f"next_{own}", f"{own}_next", f"new_{own}", f"{own}_prime", f"{first}_next_{rest}")
-        return next((by_plain[form] for form in forms if form in by_plain), None)
-
-    later = {next_of(name) for name in table.names}
-    unnamed = [name for name in free if name not in later or _role_of(name) != "observation"]
-    found = {r: _in_order([n for n in unnamed if _role_of(n) == r]) for r in ROLES} | dict(named)
-    others = [name for name in free if not _role_of(name) and name not in later]
-    others = [name for name in others if not _ROW_LABELS.fullmatch(_plain(name))]
-    if not found["observation"]:
-        found["observation"] = list(filter(next_of, others)) or [
-            name for name in others if not (table.is_text(name) and _are_all_different(table, name))
-        ]
-    if not found["next_observation"] and all(following := list(map(next_of, found["observation"]))):
-        found["next_observation"] = list(map(str, following))
-    for role in (role for role in ("action", "observation") if not found[role]):
-        raise InputError(
-            f"{table.path} has no column for the {role}, among {', '.join(table.names)[:300]}. "
-            f"Name it with --column {role}=NAME."
-        )
-    for role in (r for r in ROLES if len(found[r]) > 1 and r not in _OF_SEVERAL_COLUMNS):
-        raise InputError(
-            f"{table.path} has several columns for `{role}`: {', '.join(found[role])}. "
-            f"Choose one with --column {role}=NAME."
-        )
-    found["unused"] = [n for n in table.names if not any(n in own for own in found.values())]
-    return {role: names for role, names in found.items() if names}
-
-
-def _are_all_different(table: Table, name: str) -> bool:
-    return len(set(map(str, table.labels(name)))) > len(table) / 2
-
-
-def _in_order(names: list[str]) -> list[str]:
-    """Sort names that differ only in their numbers, so that obs_10 follows obs_9."""
-    if len({re.sub(r"\d+", "", name) for name in names}) > 1:
-        return names
-    return sorted(names, key=lambda name: list(map(int, re.findall(r"\d{1,9}", name))))
+def _read_as_before(earlier: Dataset, result: Conversion, target: Target | None) -> Target:
+    """Give a further part of a log the order of columns, categories and spaces of the first."""
+    columns = result.columns
+    for role, names in earlier.columns.items():
+        if sorted(names) != sorted(now := columns[role]):
+            raise InputError(
+                f"The {role} of {earlier.path} is {', '.join(names)[:200]}, and this table's is "
+                f"{', '.join(now)[:200]}. Name the columns alike, or name a new folder with -o."
+            )
+        if len(later := columns.get(f"next_{role}", [])) == len(now):
+            columns[f"next_{role}"] = [later[now.index(name)] for name in names]
+        columns[role] = names
+    result.labels = earlier.labels
+    spaces = earlier.observation_space, earlier.action_space
+    return target or Target(*spaces, Spaces.from_gymnasium(*spaces))
 
 
 class _Log:
@@ -168,8 +122,11 @@ class _Log:
         self._table, self._columns, self._labels = table, result.columns, result.labels
         self._takes_labels = target is None
         self._now, self._next = self._observations()
-        self._actions = np.hstack([self._read(name) for name in self._columns["action"]])
-        self._masks, self._times = self._optional("mask"), self._optional("step")
+        self._actions = np.hstack([self._read(name)[0] for name in self._columns["action"]])
+        self._masks = self._optional("mask")
+        dates = table.dates(self._columns["step"][0]) if "step" in self._columns else None
+        self._times = self._optional("step") if dates is None else dates
+        self._is_dated = dates is not None
         if (rewards := self._optional("reward")) is None:
             warn(
                 f"{table.path} has no rewards, so they are all 0, and it can only be imitated. "
@@ -181,37 +138,58 @@ class _Log:
             self._flags, ("terminated", "truncated", "done")
         )
 
-    def _read(self, name: str, *alike: str) -> Array:
-        """Read a column. Text stands for its place among the values of it and of those `alike`."""
-        table = self._table
-        if not (self._takes_labels and table.is_text(name)):
-            return table.numbers(name)
-        labels = sorted({str(v) for own in (name, *alike) for v in table.labels(own) if v})
+        self._breaks: list[int] = []
+        """The rows at which an episode begins, although the table does not say so."""
+
+    def _read(self, name: str, *following: str) -> list[Array]:
+        """Read a column, and that of its next values if there is one. Text is numbered."""
+        table, names = self._table, (name, *following)
+        if self._takes_labels and table.is_text(name):
+            self._labels[name] = self._categories(names)
+        if name not in self._labels:
+            return [table.numbers(own) for own in names]
+        numbers = {None: np.nan} | {label: n for n, label in enumerate(self._labels[name])}
+        cells = [[value and str(value) for value in table.labels(own)] for own in names]
+        for row, cell in (
+            pair for own in cells for pair in enumerate(own) if pair[1] not in numbers
+        ):
+            raise InputError(
+                f"{table.place(row)}: `{name}` is `{str(cell)[:60]}`, which the first part "
+                "never had. Join the parts into one table, and convert that into a new folder."
+            )
+        return [np.array([[numbers[cell]] for cell in own], float) for own in cells]
+
+    def _categories(self, names: Sequence[str]) -> list[str]:
+        table, name = self._table, names[0]
+        labels = sorted({str(v) for own in names for v in table.labels(own) if v})
+        if len(labels) > max(len(table) / 2, _FEW_CATEGORIES):
+            raise InputError(
+                f"{table.path}: `{name}` is text that differs in most rows, such as "
+                f"`{labels[0][:60]}`, so it cannot be a category. Put its numbers in columns of "
+                "their own, or choose other columns with --column."
+            )
         by_spelling: dict[str, str] = {}
-        for label in labels if name not in self._columns.get("next_observation", ()) else ():
-            plain = normalize("NFKC", label).casefold().rstrip(".")
-            if (other := by_spelling.setdefault(plain, label)) != label:
+        for label in labels:
+            key = normalize("NFKC", label).casefold().rstrip(".")
+            if (other := by_spelling.setdefault(key, label)) != label:
                 warn(
                     f"`{name}` has both `{other[:40]}` and `{label[:40]}`, which count as two "
                     "categories. If they are one, spell them alike, and convert into a new folder."
                 )
                 break
-        self._labels[name], numbers = labels, {label: n for n, label in enumerate(labels)}
-        return np.array([[numbers[str(v)] if v else np.nan] for v in table.labels(name)], float)
+        return labels
 
     def _observations(self) -> tuple[dict[str, Array], dict[str, Array] | None]:
         names, later = self._columns["observation"], self._columns.get("next_observation", [])
         if not later:
-            return {name: self._read(name) for name in names}, None
-        pairs = list(zip(names, later, strict=False))
-        now, following = ({a: self._read(*(a, b)[::way]) for a, b in pairs} for way in (1, -1))
+            return {name: self._read(name)[0] for name in names}, None
+        pairs = {a: self._read(a, b) for a, b in zip(names, later, strict=False)}
+        now, following = ({name: own[i] for name, own in pairs.items()} for i in (0, 1))
         if len(names) != len(later) or any(now[a].shape != following[a].shape for a in now):
             raise InputError(
                 f"{self._table.path}: the next observation ({', '.join(later)[:200]}) does not "
                 f"match the observation ({', '.join(names)[:200]}). Name both with --column."
             )
-        for name in later:
-            self._labels.pop(name, None)
         return now, following
 
     def _optional(self, role: str) -> Array | None:
@@ -253,29 +231,75 @@ class _Log:
             if len(sizes) == 1:
                 masked = 0 if self._masks is None else self._masks.shape[1]
                 chosen = gym_spaces.Discrete(max(sizes[0], masked), start=starts[0])
+            if 2 * (seen_values := len(np.unique(known))) < sizes.max():
+                warn(
+                    f"The actions are the numbers from {starts.min()} to {high.max():g}, of which "
+                    f"only {seen_values} occur. If no others are possible, number them from 0."
+                )
         return Target(seen, chosen, Spaces.from_gymnasium(seen, chosen))
+
+    def _groups(self) -> list[Array]:
+        """Return the numbers of the rows with each episode's name, in time order."""
+        table, times = self._table, self._times
+        by_name: dict[tuple[str, ...], list[int]] = {}
+        names = []
+        for column in self._columns.get("episode", ()):  # a sheet may name it in one row only
+            filled: Iterator[Any] = accumulate(
+                table.labels(column), lambda a, b: a if b is None else b
+            )
+            names.append(list(map(str, filled)))
+        for row in range(len(table)):
+            by_name.setdefault(tuple(own[row] for own in names), []).append(row)
+        return [
+            rows[np.argsort(times[rows, 0], kind="stable")]
+            if times is not None and len(np.unique(times[rows])) == len(rows)
+            else rows
+            for rows in map(np.array, by_name.values())
+        ]
+
+    def _lacks_an_action(self, rows: Array) -> Array:
+        return np.isnan(self._actions[rows]).all(axis=1)
+
+    def _move_actions_up(self, groups: list[Array]) -> None:
+        """Read a log in which a row has the result of `reset`, or an action and its result."""
+        starts = np.array([rows[0] for rows in groups])
+        has_rewards = np.nan_to_num(self._rewards[starts]).any()
+        if self._next or has_rewards or not self._lacks_an_action(starts).all():
+            return
+        warn(
+            f"{self._table.place(starts[0])} begins an episode without an action, so each action "
+            "counts as the one that led to the observation in its row. If not, fill that row in."
+        )
+        columns = self._actions, self._rewards, self._terminal, self._truncated, self._done
+        for rows in groups:
+            finals = rows[np.append(self._lacks_an_action(rows[1:]), True)]
+            for values in columns:
+                values[rows[:-1]] = values[rows[1:]]
+                values[finals] = np.nan if values.dtype.kind == "f" else False
 
     def _runs(self) -> Iterator[Array]:
         """Yield the numbers of the rows of each of the table's episodes, in time order."""
-        table, columns = self._table, self._columns
-        if "episode" not in columns:
-            groups = [np.arange(len(table))]
-        else:
-            by_label: dict[str, list[int]] = {}
-            label = None
-            for row, own in enumerate(table.labels(columns["episode"][0])):
-                label = label if own is None else own  # a sheet may name it in the first row only
-                by_label.setdefault(str(label), []).append(row)
-            groups = list(map(np.array, by_label.values()))
-        times = self._times
+        self._move_actions_up(groups := self._groups())
+        is_flagged = self._terminal | self._truncated | self._done
+        start = 0 if self._times is None else np.fmin.reduce(self._times[:, 0])
         for rows in groups:
-            if times is not None and len(np.unique(times[rows])) == len(rows):
-                rows = rows[np.argsort(times[rows, 0], kind="stable")]
-            is_last = (self._terminal | self._truncated | self._done)[rows]
-            is_last |= np.isnan(self._actions[rows]).all(axis=1)
-            is_last[:-1] &= ~np.isnan(self._actions[rows[1:]]).all(axis=1)
-            if times is not None:
-                is_last[:-1] |= np.diff(times[rows, 0]) <= 0
+            is_idle, is_last = self._lacks_an_action(rows), is_flagged[rows]
+            is_final = is_last[:-1] & is_idle[1:]  # the row after an end has its final observation
+            is_last[1:] |= is_final
+            is_last[:-1] &= ~is_final
+            if self._times is not None:
+                times = self._times[rows, 0]
+                begins_again = (times[1:] < times[:-1]) & (times[1:] <= max(start, 1))
+                is_last[:-1] |= begins_again
+                for row in rows[1:][(times[1:] <= times[:-1]) & ~is_last[:-1]][:1]:
+                    raise InputError(
+                        f"{self._table.place(row)}: `{self._columns['step'][0]}` does not rise, "
+                        "and no episode has ended. If the rows of several are mixed, name the "
+                        "columns that tell them apart, as in --column episode=shop,episode."
+                    )
+            elif "episode" not in self._columns:  # else a row without an action is a fault
+                self._breaks += rows[1:][(is_idle & ~is_last)[:-1]].tolist()
+                is_last |= is_idle
             yield from filter(len, np.split(rows, np.flatnonzero(is_last) + 1))
 
     def _is_followed(self, rows: Array) -> Array:
@@ -284,7 +308,7 @@ class _Log:
             pairs = ((self._next[n][rows[:-1]], now[rows[1:]]) for n, now in self._now.items())
             same = [np.isclose(a, b, 1e-4, 1e-6, equal_nan=True).all(axis=1) for a, b in pairs]
             return np.logical_and.reduce(same)
-        if self._times is None:
+        if self._times is None or self._is_dated:  # dates skip weekends, and months differ
             return np.ones(len(rows) - 1, bool)
         gaps = np.diff(self._times[rows, 0])
         known = gaps[~np.isnan(gaps)]
@@ -292,11 +316,11 @@ class _Log:
 
     def episodes(self) -> Iterator[tuple[Array, StoredEpisode]]:
         """Yield each episode, after the numbers of its rows."""
-        breaks: list[int] = []
-        doubtful = 0
-        for run in self._runs():
+        doubtful, runs = 0, list(self._runs())
+        self._warn_of_dates(runs)
+        for run in runs:
             cuts = np.flatnonzero(~self._is_followed(run)) + 1
-            breaks += run[cuts].tolist()
+            self._breaks += run[cuts].tolist()
             for start, end in pairwise([0, *cuts.tolist(), len(run)]):
                 rows = run[start:end]
                 has_a_final_row = bool(np.isnan(self._actions[rows[-1]]).all())
@@ -312,7 +336,16 @@ class _Log:
                     steps = rows[:-1]  # the last row is only the final observation
                 if len(steps):
                     yield rows, self._episode(rows, steps, is_terminal)
-        self._warn(breaks, doubtful)
+        self._warn(sorted(self._breaks), doubtful)
+
+    def _warn_of_dates(self, runs: list[Array]) -> None:
+        for name in self._columns.get("unused", ()) if self._times is None else ():
+            dates = self._table.dates(name)
+            if dates is not None and any((np.diff(dates[rows, 0]) < 0).any() for rows in runs):
+                warn(
+                    f"The rows of {self._table.path} are not in the order of `{name}`. To sort "
+                    f"them by it, convert into a new folder with --column step={name}."
+                )
 
     def _warn(self, breaks: list[int], doubtful: int) -> None:
         if breaks:
@@ -363,8 +396,8 @@ class _Log:
         if isinstance(space, gym_spaces.Dict):
             parts = {}
             for key, part in space.spaces.items():
-                pattern = rf"((obs|observation|state|action)_)?{re.escape(_plain(key))}(_?\d+)*"
-                if own := {n: v for n, v in columns.items() if re.fullmatch(pattern, _plain(n))}:
+                pattern = rf"((obs|observation|state|action)_)?{re.escape(plain(key))}(_?\d+)*"
+                if own := {n: v for n, v in columns.items() if re.fullmatch(pattern, plain(n))}:
                     parts[key] = self._as_space(part, own, role)
                 else:
                     raise InputError(

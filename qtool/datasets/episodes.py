@@ -34,9 +34,9 @@ class Fault(Exception):
         self.step = int(step)
 
 
-def checked_episodes(dataset: Dataset, spaces: Spaces) -> Iterator[CheckedEpisode]:
+def checked_episodes(dataset: Dataset, spaces: Spaces, *, masked: bool) -> Iterator[CheckedEpisode]:
     """Yield each episode that has a step. A fault is reported with its episode and its step."""
-    checker, steps = EpisodeChecker(spaces), 0
+    checker, steps = EpisodeChecker(spaces, masked=masked), 0
     for index, stored in enumerate(dataset.episodes()):
         place = f"{dataset.path}, episode {index:,}"
         if (steps := steps + len(stored.rewards)) > dataset.step_count:
@@ -57,8 +57,8 @@ def checked_episodes(dataset: Dataset, spaces: Spaces) -> Iterator[CheckedEpisod
 class EpisodeChecker:
     """Converts episodes. It raises a `Fault`, or warns of each kind of doubt once."""
 
-    def __init__(self, spaces: Spaces) -> None:
-        self._spaces = spaces
+    def __init__(self, spaces: Spaces, *, masked: bool = True) -> None:
+        self._spaces, self._is_masked = spaces, masked
         self._warned: set[str] = set()
         self._moved_to_bins, self._binned = 0.0, 0
 
@@ -145,7 +145,7 @@ class EpisodeChecker:
         actions, rows = self._spaces.actions, len(chosen) + 1
         sources = (stored.infos, stored.observations)
         given = next((s[MASK_KEY] for s in sources if isinstance(s, dict) and MASK_KEY in s), None)
-        if given is None:
+        if given is None or not self._is_masked:
             return None
         if isinstance(given, np.ndarray) and given.shape == (rows, actions.count):
             masks = given.astype(bool)
@@ -156,7 +156,8 @@ class EpisodeChecker:
             raise Fault(
                 step,
                 f"the action {actions.decode(chosen[step].tolist())} is illegal by that step's "
-                f"`{MASK_KEY}`. Each mask must belong to the observation before the action.",
+                f"`{MASK_KEY}`. Each mask must belong to the observation before the action. "
+                "If the environment allows such actions, set env.action_mask = false.",
             )
         if not terminal[-1]:  # its value is needed
             masks[-1:] |= without_a_legal_choice(actions, masks[-1:])

@@ -21,11 +21,12 @@ from qtool.recipe.relocation import has_paths
 from qtool.recipe.tables import EnvTable
 from qtool.runs import formats
 from qtool.runs.atomic import writing
+from qtool.runs.lock import FolderLock
 
 LEARNING_REWARD = "learning_reward"
 """The key of `infos` that holds the rewards for learning, where they are not the reported ones."""
 _METADATA = "metadata.json"
-_SECONDS_BETWEEN_WRITES = 1.0
+_SECONDS_BETWEEN_WRITES, _SECONDS_FOR_THE_LOCK = 1.0, 60
 _WITHOUT_EFFECT = {"bins", "action_range", "factored", "action_mask", "max_episode_steps"}
 _WITHOUT_EFFECT |= {"visible", "monitor", "region", "display_size", "countdown_seconds", "opponent"}
 """The keys of [env] that do not change what a recorded step means."""
@@ -74,6 +75,10 @@ class Dataset:
             formats.refuse_if_newer(path, own.get("format", 0), formats.DATASET)
             self.settings: dict[str, str] = dict(own.get("settings", {}))
             """By key of [env], a hash of the value that it was recorded with."""
+            self.history = int(own.get("history", 1))
+            """The frame stack of the recipe that it was recorded with."""
+            self.columns, self.labels = (dict(own.get(key, {})) for key in ("columns", "labels"))
+            """If it is of a table: the columns of each role, and the categories of each column."""
         self.observation_space = self.storage.observation_space
         self.action_space = self.storage.action_space
 
@@ -155,7 +160,7 @@ def _with_stored_keys(value: Any) -> Any:
 
 def check_can_add_to(path: Path) -> None:
     if os.path.lexists(path) and not (
-        os.path.isdir(path) and (data_folder(path) or not any(path.iterdir()))
+        os.path.isdir(path) and (data_folder(path) or not any(path.glob("[!.]*")))
     ):
         raise InputError(f"{path} exists and is no dataset. Name a new folder with -o.")
 
@@ -163,24 +168,26 @@ def check_can_add_to(path: Path) -> None:
 class DatasetWriter:
     """Adds episodes to a new or an existing dataset. Nothing is written before the first one."""
 
-    def __init__(
-        self, path: Path, observation_space: Any, action_space: Any, settings: dict[str, str]
-    ) -> None:
+    def __init__(self, path: Path, spaces: tuple[Any, Any], **metadata: Any) -> None:
+        """`metadata` is what `Dataset` reads as `settings`, `history`, `columns` and `labels`."""
         check_can_add_to(path)
-        self._path, self._settings = path, settings
-        self._spaces = _with_stored_keys((observation_space, action_space))
+        self._path, self._spaces, self._metadata = path, _with_stored_keys(spaces), metadata
         self._waiting: list[StoredEpisode] = []
-        self._storage: Any = None
         self._written_at = -_SECONDS_BETWEEN_WRITES
-        self.earlier_episodes = 0
-        if data_folder(path):
-            found = Dataset(path)
-            changed = [k for k, v in found.settings.items() if settings.get(k, v) != v]
-            has_them = (found.observation_space, found.action_space) == self._spaces
-            if changed or not has_them or found.storage.jpeg_encoding:
-                other = f"another `{changed[0]}`" if changed else "other spaces or storage"
-                raise InputError(f"{path} holds episodes with {other}. Name a new folder with -o.")
-            self._storage, self.earlier_episodes = found.storage, found.episode_count
+        self.earlier_episodes = found.episode_count if (found := self._existing()) else 0
+
+    def _existing(self) -> Dataset | None:
+        if not data_folder(self._path):
+            return None
+        found, settings = Dataset(self._path), self._metadata.get("settings", {})
+        changed = [k for k, v in found.settings.items() if settings.get(k, v) != v]
+        has_them = (found.observation_space, found.action_space) == self._spaces
+        if changed or not has_them or found.storage.jpeg_encoding:
+            other = f"another `{changed[0]}`" if changed else "other spaces or storage"
+            raise InputError(
+                f"{self._path} holds episodes with {other}. Name a new folder with -o."
+            )
+        return found
 
     def add(self, episode: StoredEpisode) -> None:
         self._waiting.append(episode)
@@ -194,16 +201,19 @@ class DatasetWriter:
         if not episodes:
             return
         with writing(self._path):
-            self._storage = self._storage or self._create()
-            fields = (_with_stored_keys(own._asdict()) for own in episodes)
-            self._storage.update_episodes(EpisodeBuffer(**own) for own in fields)
+            lock = FolderLock(self._path, _SECONDS_FOR_THE_LOCK)  # another may be recording too
+            try:
+                storage = found.storage if (found := self._existing()) else self._create()
+                fields = (_with_stored_keys(own._asdict()) for own in episodes)
+                storage.update_episodes(EpisodeBuffer(**own) for own in fields)
+            finally:
+                lock.release()
         self._written_at = monotonic()
 
     def _create(self) -> Any:
         import minari
         from minari.dataset.minari_storage import MinariStorage
 
-        self._path.mkdir(parents=True, exist_ok=True)
         folder = self._path.resolve() / "data"  # Minari fails on a relative path
         storage = MinariStorage.new(folder, *self._spaces, jpeg_encoding=False)
         name = re.sub(r"[^\w-]", "_", self._path.resolve().name)
@@ -211,7 +221,7 @@ class DatasetWriter:
             {
                 "dataset_id": name if re.search(r".-v\d+$", name) else f"{name}-v0",
                 "minari_version": minari.__version__,
-                "qtool": {"format": formats.DATASET, "settings": self._settings},
+                "qtool": {"format": formats.DATASET, **self._metadata},
             }
         )
         return storage

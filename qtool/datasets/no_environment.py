@@ -19,7 +19,8 @@ class NoEnvironment(Environment):
         super().__init__(choice.options, EnvironmentSetup())
         self.spaces = spaces_of(dataset, choice)
         first = next(dataset.episodes(), None)
-        self.is_masked = self.spaces.mask_in_observation or bool(first and MASK_KEY in first.infos)
+        has_masks = self.spaces.mask_in_observation or bool(first and MASK_KEY in first.infos)
+        self.is_masked = has_masks and getattr(choice.options, "action_mask", True)
 
     def reset(self, seeds: Sequence[int]) -> None:
         pass

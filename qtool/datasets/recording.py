@@ -94,7 +94,9 @@ def record(
 
         env = as_gymnasium(environment, heed_a_signal)
         spaces = _storable(env.observation_space), env.action_space
-        writer = DatasetWriter(out, *spaces, settings_of(choice))
+        writer = DatasetWriter(
+            out, spaces, settings=settings_of(choice), history=choice.core.history
+        )
         result.earlier_episodes = writer.earlier_episodes
         player: Player
         if has_a_window:
@@ -297,7 +299,8 @@ def _function(function: Any, env: Any) -> Player:
     is_first = bool(others) and others[0].name == next(iter(parameters))
 
     def act(observation: Any, info: Mapping[str, Any], reward: float | None) -> Any:
-        given = {"env": env.unwrapped, "info": info, "mask": info.get(MASK_KEY)}
+        mask = info[MASK_KEY].astype(bool) if MASK_KEY in info else None
+        given = {"env": env.unwrapped, "info": info, "mask": mask}
         keywords = {name: given[name] for name in named}
         if is_first:
             return function(observation, **keywords)

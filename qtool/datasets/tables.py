@@ -20,6 +20,7 @@ _TRUTHS = {"true": 1, "false": 0, "yes": 1, "no": 0, "t": 1, "f": 0, "y": 1, "n"
 _MISSING = {"", "nan", "na", "n/a", "none", "null", "<na>"}
 _AROUND_NUMBERS = re.compile(r"dtype=[\w.']+|(?:np\.)?(?:array|tensor|u?int\d+|float\d+|bool_?)\(")
 _WITH_A_UNIT = re.compile(r"-?[$€£¥]\s?-?\d[\d.,]*|-?\d[\d.,]*(\s\D{1,8}|[%$€£¥])")
+_KEY = re.compile(r"""['"]([^'"]{1,100})['"]\s*:""")
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 
 
@@ -53,6 +54,8 @@ class Table:
             raise InputError(f"{path} is no table, or is damaged: {reason}.") from error
         frame.columns = [str(name).strip() for name in frame.columns]
         frame = frame.dropna(how="all").dropna(axis=1, how="all")
+        if not frame.empty:
+            frame = pandas.concat([_expanded(pandas, own) for _, own in frame.items()], axis=1)
         if twice := list(frame.columns[frame.columns.duplicated()]):
             raise InputError(f"{path} has two columns called `{twice[0]}`. Rename one.")
         if frame.empty:
@@ -124,7 +127,11 @@ class Table:
         """Return whether no cell of a column reads as numbers, even beside a unit."""
         if self._frame[name].dtype.kind in "biuf":
             return False
-        for value in self.labels(name):
+        values = self.labels(name)
+        others = [value for value in values if str(value).lower() not in _TRUTHS]
+        if len(others) < len(values) and all(str(value).lower() in _MISSING for value in others):
+            return False
+        for value in others:  # among words, N may be north
             try:
                 if not np.isnan(self._read(value)).all():
                     return False
@@ -132,6 +139,19 @@ class Table:
                 if _WITH_A_UNIT.fullmatch(str(value)):
                     return False
         return True
+
+    def dates(self, name: str) -> Array | None:
+        """Return a column of ISO dates or times as [rows, 1] seconds, or None if it is another."""
+        import pandas
+
+        column = self._frame[name]
+        if column.dtype.kind != "M" and not re.match(r"\d{4}-\d\d", str(column.dropna().iloc[0])):
+            return None
+        try:
+            dates = pandas.to_datetime(column, format="ISO8601", utc=True)
+        except ValueError:
+            return None
+        return (dates - dates.min()).dt.total_seconds().to_numpy(float)[:, None]
 
     def numbers(self, name: str) -> Array:
         """Return a column as [rows, n] floats, with NaN for an empty cell. A cell may be a list."""
@@ -178,6 +198,24 @@ class Table:
         if self._separator != ";" and _THOUSANDS.fullmatch(text):  # 1,234 may be either
             raise ValueError
         return [float(_TRUTHS.get(text, text if "." in text else text.replace(",", ".")))]
+
+
+def _expanded(pandas: Any, column: Any) -> Any:
+    """Replace a column of dicts, or of their text, with a column for each key."""
+    first = column.dropna().iloc[0]
+    if not (isinstance(first, dict) or (isinstance(first, str) and first.startswith("{"))):
+        return column
+
+    def items(cell: Any) -> dict[str, Any]:
+        if isinstance(cell, dict):
+            return cell
+        _, *pieces = _KEY.split(str(cell))
+        return {
+            k: v.strip(" ,{}'\"") or None for k, v in zip(pieces[::2], pieces[1::2], strict=True)
+        }
+
+    parts = pandas.DataFrame(list(map(items, column)), column.index).dropna(axis=1, how="all")
+    return column if parts.empty else parts.add_prefix(f"{column.name}_")
 
 
 def _cells(line: str, separator: str) -> tuple[str, list[str]]:

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from qtool.advice.choosing import chosen_for, name_for, names_an_environment
+from qtool.advice.choosing import chosen_for, name_for, needs_a_recipe
 from qtool.backend import choose_backend
 from qtool.errors import InputError
 from qtool.experiments import planning
@@ -37,7 +37,7 @@ def read_variants(
         raise InputError(f"That makes {count:,} recipes. The limit is {MAX_VARIANTS:,}: vary less.")
     if len({values[0].partition("=")[0] for values in choices}) < len(choices):
         raise InputError("--vary has a key twice. Give all its values in one: --vary KEY=A,B,C.")
-    stems = [name_for(r) if names_an_environment(r) else locate(r).stem for r in recipes]
+    stems = [name_for(r) if needs_a_recipe(r) else locate(r).stem for r in recipes]
     choose = cache(lambda env: chosen_for(env, overrides))
     variants: list[Recipe] = []
     for recipe, stem in zip(recipes, stems, strict=True):
@@ -45,7 +45,7 @@ def read_variants(
             varied = from_overrides(dict(map(parse_assignment, assignments)), "--vary")
             changes = [*overrides, varied]
             name = " ".join([stem if stems.count(stem) == 1 else recipe, *assignments])
-            if names_an_environment(recipe):
+            if needs_a_recipe(recipe):
                 files = _chosen_before(recipe, name, folder, changes) or [choose(recipe)]
             else:
                 files = read_files(locate(recipe))

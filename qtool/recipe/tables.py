@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
@@ -185,6 +186,15 @@ class Limits(Options):
         return {"steps": False, **table} if is_limited else table
 
 
+def downloaded_dataset(name: str) -> Path | None:
+    """Return the folder of the Minari dataset with this id, if it is on this machine."""
+    if not re.fullmatch(r"\w[\w/-]*-v\d+", name):
+        return None
+    # Minari's own function would create this folder.
+    store = os.environ.get("MINARI_DATASETS_PATH") or os.path.expanduser("~/.minari/datasets")
+    return Path(store, name).resolve() if os.path.isdir(Path(store, name)) else None
+
+
 class Imitation(Schedule):
     # Exponential, as the gap that a weight can hold open between two actions is proportional to it.
     start: NonNegativeFloat = 1.0
@@ -275,11 +285,8 @@ class TrainTable(Limits):
     @classmethod
     def _find_a_dataset_by_its_id(cls, given: Any, as_a_path: Callable[[Any], Any]) -> Any:
         path = as_a_path(None if given is False else given)
-        if path and not os.path.lexists(path) and re.fullmatch(r"\w[\w/-]*-v\d+", given):
-            from minari.storage import get_dataset_path
-
-            return str(found) if os.path.isdir(found := get_dataset_path(given).resolve()) else path
-        return path
+        found = path and not os.path.lexists(path) and downloaded_dataset(str(given))
+        return str(found) if found else path
 
     @field_validator("imitation")
     @classmethod

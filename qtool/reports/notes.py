@@ -22,7 +22,7 @@ def environments(groups: Sequence[Group]) -> list[str]:
         env = group.tables["env"]
         trained, scored = _name(env), _name(env | group.tables["eval"].get("env", {}))
         name = trained if trained == scored else f"{trained}, evaluated in {scored}"
-        alike.setdefault(name, []).append(group)
+        alike.setdefault(name or "none", []).append(group)
     return [
         f"Environment: {name}{f' (for {_names(these)})' * (len(alike) > 1)}. {_baseline(these)}"
         for name, these in alike.items()

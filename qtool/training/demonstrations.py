@@ -91,7 +91,7 @@ class Demonstrations:
     def _load(self, dataset: Dataset, recipe: Recipe) -> None:
         transforms = reward_transforms(recipe.env, self._setup.spaces.actions.count)
         spans, total, content, lacks_masks = [], 0.0, xxh3_64(), False
-        for episode in checked_episodes(dataset, self._setup.spaces):
+        for episode in checked_episodes(dataset, self._setup.spaces, masked=self._setup.masked):
             rewards, seen = episode.learning_rewards.astype(float), episode.observations
             for transform in transforms:
                 rewards = transform(rewards, episode.actions)

@@ -42,6 +42,20 @@ May 1,0.5,1,0,1.5,1.5,2,no,no,fine
 May 2,1.5,2,1,-2,2.5,3,yes,no,
 May 3,7,8,2,0,9,10,no,yes,odd
 """,
+    "dicts": """\
+obs,action,reward,next_obs,terminated,truncated
+"{'x': 0.5, 'y': array([1])}",0,1.5,"{'x': 1.5, 'y': array([2])}",0,0
+"{'y': 2, 'x': np.float32(1.5)}",1,-2,"{""x"": 2.5, ""y"": 3}",1,0
+"{'x': 7, 'y': 8}",2,0,"{'x': 9, 'y': 10}",0,1
+""",
+    "interleaved": """\
+env_id,episode,step,x,T,action,reward,terminated
+0,0,0,0.5,1,0,1.5,0
+1,0,0,7,8,2,0,0
+0,0,1,1.5,2,1,-2,1
+1,0,1,9,10,,,
+0,0,2,2.5,3,,,
+""",
     "final rows": """\
 ep,x,y,a,r,terminated
 first,0.5,1,0,1.5,
@@ -70,6 +84,47 @@ def test_each_form_gives_the_same_episodes(cli, form):
     result = convert(cli, FORMS[form])
     assert (result.exit_code, "warning" in result.stderr) == (0, False), result.output
     assert stored() == EXPECTED
+
+
+@pytest.mark.parametrize("flags", [[], ["--column", "step="]])
+def test_a_log_of_each_reset_and_step_has_its_actions_a_row_later(cli, flags):
+    text = "step,x,y,action,reward,terminated,truncated\n0,0.5,1,,,,\n1,1.5,2,0,1.5,0,0\n"
+    text += "2,2.5,3,1,-2,1,0\n0,7,8,,,,\n1,9,10,2,0,0,1\n"
+    assert "the one that led to the observation" in message(convert(cli, text, *flags))
+    assert stored() == EXPECTED
+
+
+def test_dates_order_the_rows_and_may_skip_a_weekend(cli):
+    text = "date,x,action,reward,terminated\n2026-03-09,3,0,0,0\n"
+    text += "2026-03-06,2,1,0,0\n2026-03-05,1,0,0,0\n2026-03-04,0,0,0,0\n"
+    assert "--column step=date" in message(convert(cli, text))
+    assert convert(cli, text, "--column", "step=date").exit_code == 0
+    assert stored()[1][:2] == ([[0], [1], [2], [3]], [0, 0, 1])
+
+
+def test_a_later_part_is_read_as_the_first_was(cli):
+    convert(cli, "x,y,action,reward,terminated\n1,2,N,0,1\n3,4,S,0,1\n5,6,E,0,1\n")
+    assert convert(cli, "y,x,action,reward,terminated\n8,7,S,0,1\n").exit_code == 0
+    assert [(seen[0], action) for seen, (action,), *_ in stored()][1:] == [
+        ([3, 4], 2),
+        ([5, 6], 0),
+        ([7, 8], 2),
+    ]
+    assert "`W`, which" in message(convert(cli, "x,y,action,reward,terminated\n8,7,W,0,1\n"))
+    assert "is x, y, and" in message(convert(cli, "x,z,action,reward,terminated\n8,7,S,0,1\n"))
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("stock,O2,action,reward,terminated\n1,2,0,0,1\n1,2,1,0,1\n", "is O2, without stock"),
+        ("x,action,reward,terminated\n1,0,0,1\n1,50,0,1\n", "0 to 50, of which only 2 occur"),
+        ("x,action,reward,terminated\n1,0,0,0\n2,,0,0\n3,1,0,1\n", "line 4 does not follow"),
+    ],
+    ids=["left out", "few actions", "no action"],
+)
+def test_a_doubtful_reading_gives_a_warning(cli, text, said):
+    assert said in message(convert(cli, text))
 
 
 def test_parquet_with_arrays_in_its_cells(cli):
@@ -147,6 +202,9 @@ def test_with_an_environment_done_at_its_time_limit_is_a_truncation(cli):
         (PLAIN.replace("1,-2", ",-2"), [], "line 3 (episode 0, step 1): the action has nan"),
         (PLAIN.replace("-2", '"1,234"'), [], "line 3: `reward` is `1,234`"),
         (PLAIN.replace("-2", "(2)"), [], "line 3: `reward` is `(2)`"),
+        ("step,x,action\n0,1,0\n0,7,0\n1,2,1\n1,8,1\n", [], "line 3: `step` does not rise"),
+        ("ep,x,action,reward\n0,1,0,0\n0,2,,0\n0,3,1,1\n", [], "step 1): the action has nan"),
+        ("obs,action\n" + "".join(f"<{n}>,{n % 2}\n" for n in range(60)), [], "cannot be a categ"),
         ("price,action\n2.5 kg,0\n3 kg,1\n", [], "line 2: `price` is `2.5 kg`"),
         ("note,t,x,action\n,0,1,0\n,1,2,1\nEnd,,,\n", ["--column", "observation=x"], "line 4"),
         (PLAIN.replace("True,False", "2,False"), [], "line 3: `terminated` is 2"),

@@ -48,7 +48,7 @@ def train(*tables, **arguments):
 )
 def test_the_agent_starts_as_good_as_its_teacher(cli, remembering):
     record(cli, QUICK, "names_the_cue", *sets(f"env.id={env('Cue')}"), episodes=12)
-    settings = {"env.id": env("Cue"), "eval": {"episodes": 20, "stop_at": 1}}
+    settings = {"env.id": env("Cue"), "eval": {"episodes": 20, "stop_at": 1, "time_share": 1e-3}}
     run = train(SHOWN, settings, remembering, {"optimizer.learning_rate": 0.01})
     assert (run.steps, run.updates, run.best_return, run.solved_at_step) == (0, 200, 1, 0)
     assert run.demonstrations == {"episodes": 12, "steps": 36, "mean_return": 1}

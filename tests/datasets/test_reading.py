@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 
+from qtool.advice.choosing import read_or_choose
 from qtool.errors import InputError, QtoolWarning
 from qtool.training.preflight import preflight
 from tests.datasets.kit import LINE, episode, message, write
@@ -53,6 +54,12 @@ def test_a_dataset_of_minaris_own_collector_is_found_by_its_id(monkeypatch, data
     ring = load({"env.id": "Taxi-v4"}, "taxi/mine-v0").ring
     assert ring.actions[ring.is_step].tolist() == taken
     assert ring.masks[20].tolist() == info["action_mask"].tolist()
+    assert read_or_choose("taxi/mine-v0", []).train.offline
+
+
+def test_masks_can_be_ignored():
+    write([episode(infos={"action_mask": np.array([[1, 0]] * 4)})])
+    assert load(ALONE | {"env.action_mask": False}).ring.masks is None
 
 
 def test_continuous_actions_get_their_nearest_bins():
@@ -88,7 +95,7 @@ def test_continuous_actions_get_their_nearest_bins():
     ],
 )
 def test_a_fault_is_reported_with_its_episode_and_step(changes, said):
-    write([episode(), replace(episode(), **changes)])
+    write([episode(infos={"action_mask": np.ones((4, 2))}), replace(episode(), **changes)])
     with pytest.raises(InputError, match=f"data, episode 1, {said}"):
         load()
 

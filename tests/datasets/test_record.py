@@ -9,8 +9,10 @@ import pytest
 
 import qtool
 from qtool import seeds
+from qtool.advice.choosing import read_or_choose
+from qtool.datasets.files import Dataset, DatasetWriter, StoredEpisode
 from qtool.experience.spaces import stacked
-from tests.datasets.kit import balance, message, policy, read, record
+from tests.datasets.kit import LINE, balance, episode, message, policy, read, record
 from tests.helpers import QUICK, env, sets, theirs
 
 
@@ -83,6 +85,30 @@ def test_masks_are_stored_wherever_the_environment_has_them(cli, name):
     record(cli, QUICK, "first_legal", *of(theirs(name)))
     assert read()[0].actions.tolist() == [0, 1, 2]
     assert read()[0].infos["action_mask"][:3].tolist() == [[1, 1, 1], [0, 1, 1], [0, 0, 1]]
+
+
+def test_a_policy_gets_the_mask_as_the_environment_gave_it_and_as_booleans(cli):
+    Path("rule.py").write_text(
+        "def choose(observation, info, mask, env):\n"
+        "    assert mask.dtype == bool\n"
+        "    return env.action_space.sample(info['action_mask'])\n"
+    )
+    words = "--policy", "rule.py:choose", "--episodes", 1, *of("Taxi-v4")
+    assert cli("record", QUICK, "-o", "data", *words).exit_code == 0
+
+
+def test_an_offline_recipe_has_the_frame_stack_of_the_recording(cli):
+    record(cli, QUICK, "balance", *sets("env.history=3"), episodes=1)
+    assert read_or_choose("data", []).env.core.history == 3
+
+
+def test_two_recordings_at_once_keep_all_their_episodes():
+    writers = [DatasetWriter(Path("data"), LINE) for _ in range(2)]
+    for steps in range(1, 5):
+        own = episode([0] * steps)
+        writers[steps % 2].add(StoredEpisode(*(getattr(own, k) for k in StoredEpisode._fields)))
+        writers[steps % 2].flush()
+    assert (list(map(len, read())), Dataset("data").step_count) == ([1, 2, 3, 4], 10)
 
 
 def test_an_environment_that_reuses_its_array_is_copied(cli):

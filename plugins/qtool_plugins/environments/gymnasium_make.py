@@ -74,7 +74,7 @@ def make(options: GymnasiumOptions, render_mode: str | None) -> Any:
 
 
 class MaskInInfo(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Puts the legal actions in info["action_mask"] as [A] bool, from wherever they are."""
+    """Puts the legal actions in info["action_mask"] as [A], from wherever they are."""
 
     def __init__(self, env: Any, masks: MaskReader, actions: int) -> None:
         super().__init__(env)
@@ -95,7 +95,10 @@ class MaskInInfo(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def _with_the_mask(self, info: dict[str, Any]) -> dict[str, Any]:
         others = {key: value for key, value in info.items() if key != "action_mask"}
-        return others if self._mask is None else {**others, "action_mask": self._mask}
+        if self._mask is None:
+            return others
+        dtype = getattr(info.get("action_mask"), "dtype", bool)  # `Space.sample` needs int8
+        return {**others, "action_mask": self._mask.astype(dtype)}
 
 
 def time_limit(env: Any) -> int | None:

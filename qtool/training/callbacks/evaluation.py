@@ -129,7 +129,7 @@ class EvalCallback(Callback):
     def _has_the_time(self) -> bool:
         """Return whether `eval.time_share` has room for an evaluation, and for the last one."""
         share, stopwatch = self._settings.time_share, self.run.loop.stopwatch
-        if not share:
+        if not (share and self.run.progress.steps):  # the pretrained policy may stay the best
             return True
         coming = 2 * self._last_seconds
         return stopwatch.seconds["evaluation"] + coming <= share * (stopwatch.elapsed + coming)

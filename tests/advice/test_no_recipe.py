@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import qtool
-from qtool.advice.choosing import names_an_environment
+from qtool.advice.choosing import needs_a_recipe
 from tests.envs import PaysTheAction
 from tests.helpers import QUICK, env, rows, sets, theirs
 
@@ -28,7 +28,7 @@ def test_the_runs_recipe_shows_what_was_chosen_and_what_was_set(cli):
 
 @pytest.mark.parametrize("name", ["CartPole", "Taxi-v4", "MinAtar/Breakout-v1", "a.py:B", "a.py"])
 def test_the_names_of_environments(name):
-    assert names_an_environment(name)
+    assert needs_a_recipe(name)
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_the_names_of_environments(name):
 def test_the_names_of_recipes(name):
     Path("Mine.toml").touch()
     Path("Kept-v1").touch()
-    assert not names_an_environment(name)
+    assert not needs_a_recipe(name)
 
 
 @pytest.mark.parametrize(

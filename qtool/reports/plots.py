@@ -113,7 +113,10 @@ def scores(groups: Sequence[Group], summaries: dict[str, Summary]) -> Iterator[P
 
 
 def learning_curves(groups: Sequence[Group], window: int) -> Iterator[Plot]:
+    is_offline = all(group.tables["train"].get("offline") for group in groups)
     for (name, (metric, quantity)), axis in product(_METRICS.items(), AXES):
+        if is_offline and axis == "episode":
+            continue
         if len(data := _bands(groups, metric, axis, window)):
             figure, (axes,) = _panels(1)
             _draw_bands(axes, groups, data, axis, quantity)
@@ -171,6 +174,8 @@ def _draw_bands(axes: Any, groups: Sequence[Group], data: Any, axis: str, quanti
     if high - low < 1e-9 * abs(high):  # a constant: do not magnify its rounding errors
         axes.set_ylim(low - abs(low) / 20, high + abs(high) / 20)
     _label(axes, axis, quantity)
+    if axis == "step" and any(offline := [g.tables["train"].get("offline") for g in groups]):
+        axes.set_xlabel("updates" if all(offline) else "environment steps, or offline updates")
 
 
 def _add_legend(figure: Figure, groups: Sequence[Group], data: pd.DataFrame) -> None:

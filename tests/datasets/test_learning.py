@@ -206,6 +206,11 @@ def test_an_agent_from_a_dataset_alone_is_scored_once_there_is_an_environment(cl
     run = qtool.train("mine/offline.toml", overrides={"train.steps": 100}, quiet=True)
     scored = cli("eval", run.run_dir, *sets(f"env.id={theirs('CardsByMethod')}"), "--json")
     assert json.loads(scored.stdout)["mean"] == 6
+    assert cli("report", run.run_dir).exit_code == 0
+    assert {path.stem for path in run.run_dir.rglob("loss-*")} == {
+        "loss-by-steps",
+        "loss-by-seconds",
+    }
 
 
 @pytest.mark.parametrize(

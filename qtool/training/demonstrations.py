@@ -23,6 +23,7 @@ _HELD_OUT_ONE_IN = 10
 _BYTES_AT_ONCE, _MOST_ROWS_AT_ONCE = 2**24, 4096
 _FEWEST_UPDATES_PER_REFRESH, _EPOCHS_PER_REFRESH = 200, 2
 _OTHER_BYTES_PER_STEP = 32
+_LARGEST_ACTION_WEIGHT = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +82,7 @@ class Demonstrations:
         for start, end in self.held_out.tolist():
             self.ring.is_step[start:end] = False
         self.spread = spread_of(self.returns[self.ring.is_step])
+        self._action_weights = self._weigh_the_actions()
         share = recipe.train.demonstration_share
         self._rows = max(round(setup.batch_size * share / (1 - share)), 1)
         per_update = setup.batch_size * setup.sequence_steps or 1
@@ -123,6 +125,16 @@ class Demonstrations:
             if leaf:
                 arrays[leaf.name][1:] = values
         return arrays
+
+    def _weigh_the_actions(self) -> Array:
+        """Weigh each column of Q by 1 / √(how often it was chosen), so that the mean is 1.
+
+        A person's tap lands on one of several frames, so on each the likeliest action is none.
+        """
+        actions = self._setup.spaces.actions
+        chosen = actions.columns(self.ring.actions[self.ring.is_step]).ravel()
+        weights = np.maximum(np.bincount(chosen, minlength=actions.count), 1) ** -0.5
+        return np.minimum(weights / weights[chosen].mean(), _LARGEST_ACTION_WEIGHT)
 
     def imitation(self, progress: Progress) -> float:
         """Return the weight of the imitation term."""
@@ -176,7 +188,8 @@ class Demonstrations:
 
     def _marked(self, batch: Batch, own_rows: int, progress: Progress, scale: float) -> Batch:
         if self._train.imitation:
-            weights = np.full_like(batch.weights, self.imitation(progress), np.float32)
+            by_head = self._action_weights[self._setup.spaces.actions.columns(batch.actions)]
+            weights = (self.imitation(progress) * by_head.mean(axis=-1)).astype(np.float32)
             weights[:, :own_rows] = 0
             spread = np.full_like(weights, self.spread / scale or 1)
             batch.extras = {IMITATION_WEIGHT: weights, RETURN_SPREAD: spread}

@@ -13,6 +13,8 @@ from scipy.special import logsumexp
 
 import qtool
 from qtool.errors import InputError, QtoolWarning
+from qtool.experience.records import IMITATION_WEIGHT
+from qtool.plugin import Progress
 from qtool.training.assembly import assemble
 from qtool.training.preflight import preflight
 from qtool.training.trainer import Trainer
@@ -103,6 +105,16 @@ def test_demonstrations_join_the_batches_of_any_replay_buffer(replay):
     else:
         assert last.targets[:, -4:] == pytest.approx(1 + 0.9 * value, abs=0.1)
     assert loop.progress.updates == 20 + (200 - 50) // 16 * 8
+
+
+def test_a_rare_action_weighs_more_in_the_imitation_term():
+    write([episode((a,), observations=np.zeros(2, int)) for a in (0, 0, 0, 0, 1)], ONE_STATE)
+    recipe = quick_recipe(SHOWN | {"env.id": env("PaysTheAction"), "train.imitation": 3})
+    with preflight(recipe) as checked:
+        batch = checked.demonstrations.batch(4, None, Progress(), value_scale=1)
+    weights = batch.extras[IMITATION_WEIGHT]
+    assert set(batch.actions.flat) == {0, 1}
+    assert weights == pytest.approx(np.where(batch.actions, 5, 2.5))
 
 
 def test_masks_and_factored_actions_are_imitated(cli):

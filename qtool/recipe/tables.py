@@ -197,7 +197,7 @@ def downloaded_dataset(name: str) -> Path | None:
 
 class Imitation(Schedule):
     # Exponential, as the gap that a weight can hold open between two actions is proportional to it.
-    start: NonNegativeFloat = 1.0
+    start: NonNegativeFloat = 5.0
     end: NonNegativeFloat = 0.001
     decay_steps: StepCount = as_written("50%")
     shape: Literal["linear", "exponential", "cosine", "constant"] = "exponential"
@@ -215,7 +215,7 @@ class TrainTable(Limits):
     """The share of each batch that is `demonstrations`. They come on top of `batch_size`."""
     imitation: Imitation | None = None
     """The weight of the loss for not choosing what the `demonstrations` chose, as a number or a
-    schedule. Left out, it falls exponentially from 1 to 0.001 over half of the run. false: learn
+    schedule. Left out, it falls exponentially from 5 to 0.001 over half of the run. false: learn
     only their values."""
     offline: bool = False
     """Learn from `demonstrations` alone. Each update then counts as a step, in `steps` and in every

@@ -104,6 +104,7 @@ def test_a_rescaled_reward_is_learned(cli):
     assert run.best_return > -1.3
 
 
+@pytest.mark.slow
 def test_a_faint_image_is_warned_of_and_init_strengthens_it(cli):
     assert "picture_gain = 300" in findings(cli, QUICK, f"env.id={theirs('Dim')}")["input_scale"]
     init(cli, theirs("Dim"))

@@ -17,12 +17,16 @@ from tests.helpers import ENVS, env, sets
     [
         ("CartPole-v1", {"network.kind": "mlp", "env.success_return": 475}),
         ("CliffWalking-v1", {"network.kind": "linear", "env.max_episode_steps": 10_000}),
-        ("mine.py:FarFromZero", {"network.normalize_inputs": True}),
+        pytest.param(
+            "mine.py:FarFromZero", {"network.normalize_inputs": True}, marks=pytest.mark.slow
+        ),
         ("mine.py:Loud", {"network.normalize_values": True, "env.id": "../mine.py:Loud"}),
         ("mine.py:IllegalMoves", {"env.mask_no_ops": True, "network.advantage_scale": 0.2}),
         ("mine.py:picture", {"network.kind": "board", "network.reach": 2}),
         ("mine.py:layers", {"network.kind": "mlp", "network.convolve": False}),
-        ("Blackjack-v1", {"eval.episodes": 448, "replay.n_step": 1}),
+        pytest.param(
+            "Blackjack-v1", {"eval.episodes": 448, "replay.n_step": 1}, marks=pytest.mark.slow
+        ),
     ],
 )
 def test_the_recipe_suits_the_environment_passes_the_check_and_trains(cli, env_id, expected):

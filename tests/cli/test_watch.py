@@ -39,6 +39,7 @@ def test_a_video_has_every_frame_of_every_episode(cli, run, name, read):
     assert [path.name for path in Path().iterdir()] == [name]
 
 
+@pytest.mark.slow
 def test_filming_a_gymnasium_environment_changes_no_score(cli):
     cli("train", QUICK, "--out", "run", "--set", "env.count=2")
     plain = cli("eval", "run", "--episodes", 3, "--json")

@@ -130,13 +130,14 @@ def test_masks_and_factored_actions_are_imitated(cli):
 @pytest.mark.parametrize(
     ("settings", "updates"),
     [
-        (MEMORY | {"train.pretrain_updates": 400}, 248),
+        pytest.param(MEMORY | {"train.pretrain_updates": 400}, 248, marks=pytest.mark.slow),
+        ({"train.pretrain_updates": 400}, 248),
         ({"replay.kind": "prioritized", "network.normalize_values": True}, 248),
         ({"train.offline": True, "agent.kind": "cql", "env.id": ""}, 104),
         pytest.param({"train.overlap": True}, 200, marks=pytest.mark.slow),
         pytest.param({"train.offline": True, "agent.kind": "bc"}, 200, marks=pytest.mark.slow),
     ],
-    ids=["pretraining", "online", "offline", "just pretrained", "scored offline"],
+    ids=["memory", "pretraining", "online", "offline", "just pretrained", "scored offline"],
 )
 def test_an_interrupted_run_resumes_exactly(cli, monkeypatch, settings, updates):
     record(cli, QUICK, "at_random", episodes=4)

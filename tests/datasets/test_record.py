@@ -68,7 +68,9 @@ def choose(observation):
     assert {key: values.tolist() for key, values in own.infos.items()} == {"gold": [0, 7]}
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 12))]
+)
 def test_any_spaces_are_recorded_and_learned_from(cli, seed):
     flags = *of(env("AnySpaces")), *sets(f"env.kwargs.seed={seed}")
     record(cli, QUICK, "at_random", *flags)

@@ -59,7 +59,7 @@ def is_caught_writing(process, pattern):
 
 
 @pytest.mark.parametrize(
-    "trial", [pytest.param(n, marks=pytest.mark.slow if n > 1 else ()) for n in range(30)]
+    "trial", [pytest.param(n, marks=pytest.mark.slow if n else ()) for n in range(30)]
 )
 def test_a_killed_run_resumes_to_the_unbroken_result(unbroken, trial):
     whole, rng = unbroken(REPLAYS[trial % 5]), np.random.default_rng(trial)

@@ -40,7 +40,7 @@ def as_text(state):
     [
         {"env.count": 3, "env.history": 2, "replay.n_step": 3, "replay.capacity": 90},
         {"env.id": "Taxi-v4", "env.max_episode_steps": 25},
-        {"env.id": env("Composed"), "env.count": 2},
+        pytest.param({"env.id": env("Composed"), "env.count": 2}, marks=pytest.mark.slow),
         {"env.id": env("Composed"), "train": {"average_tau": 0.1}, "agent.advantage": 0.5},
         *(
             {"env.count": 3, "replay": {"kind": kind, "capacity": 150}, "exploration.kind": other}

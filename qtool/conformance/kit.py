@@ -16,6 +16,7 @@ from qtool.plugin import registry
 from qtool.plugin.references import anchor, import_reference, names_a_file
 from qtool.recipe.inline import brief_toml
 from qtool.recipe.kinds import TABLES, slot_at
+from qtool.recipe.reader import OFFLINE
 
 _CHECKS: dict[str, Any] = {
     "env": environments.CHECKS,
@@ -77,11 +78,13 @@ def _of_a_file(reference: str, backend: str) -> Iterator[Check]:
 
 def _of_a_plugin(table: str, kind: str, plugin: Any, backend: str) -> Iterator[Check]:
     key = CALLBACK_TABLE if table == "callbacks" else table
+    is_offline = table == "agent" and OFFLINE in plugin.supported_features
+    tests = models.OFFLINE_AGENT_CHECKS if is_offline else _CHECKS[table]
     for example in plugin.examples or [{}]:
         subject = PluginUnderTest(
             table=key, kind=kind, plugin=plugin, example=example, backend=backend
         )
         label = f"{table} {kind.rpartition(':')[2]}"
         label += f" {brief_toml(dict(example))}" if example else ""
-        for test in (options, *_CHECKS[table]):
+        for test in (options, *tests):
             yield Check(label, test.__name__.removeprefix(f"{table}_"), partial(test, subject))

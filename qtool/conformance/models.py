@@ -241,3 +241,5 @@ def agent_known_value(subject: PluginUnderTest) -> None:
 _FOR_BOTH = (Training.seeding, Training.resume, checkpoint)
 NETWORK_CHECKS = (network_shapes, *_FOR_BOTH, network_known_value)
 AGENT_CHECKS = (agent_shapes, masks, *_FOR_BOTH, agent_known_value)
+OFFLINE_AGENT_CHECKS = (agent_shapes, *_FOR_BOTH)
+"""Such an agent keeps to the data on purpose, so it does not learn the true values."""

@@ -36,6 +36,6 @@ def test_all_has_every_extra():
 @pytest.mark.parametrize("name", sorted(shipped_recipes().keys() - {"dino"}))  # it has its own test
 def test_a_shipped_recipe_starts_and_updates(name):
     brief = {"steps": 384, "episodes": False, "warmup_steps": 128, "every_steps": 128, "updates": 8}
-    changes = {"train": brief, "replay.capacity": 1000, "eval.every_steps": 0}
+    changes = {"train": brief, "replay.capacity": 2000, "eval.every_steps": 0}
     run = qtool.train(name, overrides=changes, backend=choose_backend(None), quiet=True)
     assert run.updates > 0

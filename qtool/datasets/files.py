@@ -9,7 +9,6 @@ from pathlib import Path
 from time import monotonic
 from typing import Any, NamedTuple
 
-from gymnasium import spaces as gym_spaces
 from xxhash import xxh3_64_hexdigest as digest
 
 from qtool.errors import InputError, QtoolError
@@ -149,6 +148,8 @@ def stored_key(key: Any) -> str:
 
 def _with_stored_keys(value: Any) -> Any:
     """Rename the keys in a space, or in nested dicts and tuples of arrays."""
+    from gymnasium import spaces as gym_spaces  # here, as importing it would slow down `--help`
+
     if isinstance(value, gym_spaces.Dict):
         return gym_spaces.Dict(list(_with_stored_keys(value.spaces).items()))
     if isinstance(value, gym_spaces.Tuple):

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import tomllib
 from collections import deque
 from pathlib import Path
 from statistics import fmean, median
@@ -24,7 +25,7 @@ from qtool_plugins.screen.desktop import private_display
 
 RECIPE = Path(__file__).with_name("dodge.toml")
 GOALS, GAMES, FIRST_SEED = (150, 200), 10, 1003
-STEPS_PER_SECOND = 15
+STEPS_PER_SECOND = tomllib.loads(RECIPE.read_text("utf-8"))["env"]["steps_per_second"]
 
 
 class StopAtTheGoal(Callback):

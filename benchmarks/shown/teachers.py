@@ -42,11 +42,6 @@ def locksmith(observation: Any) -> int:
     return _CODE[observation["place"]]
 
 
-def rocking(observation: Any) -> int:
-    """MountainCar: push the way the car rolls."""
-    return 2 if observation[1] > 0 else 0
-
-
 def squinting(observation: Any, env: Any) -> int:
     """LunarLander's heuristic, misled about where the pad is and how fast it falls."""
     return int(heuristic(env, observation + np.array([0.5, 0, 0, 0.25, 0, 0, 0, 0])))

@@ -323,7 +323,7 @@ class _Log:
             self._breaks += run[cuts].tolist()
             for start, end in pairwise([0, *cuts.tolist(), len(run)]):
                 rows = run[start:end]
-                has_a_final_row = bool(np.isnan(self._actions[rows[-1]]).all())
+                has_a_final_row = bool(self._lacks_an_action(rows[-1:])[0])
                 if has_a_final_row and not np.isnan(self._rewards[rows[-1]]):
                     has_a_final_row = not self._rewards[rows[-1]]  # else the action is missing
                 steps = rows[: len(rows) - has_a_final_row]

@@ -103,6 +103,10 @@ def run_checks(
         ),
     ],
     backend: flags.Backend = None,
+    trust: Annotated[
+        bool,
+        typer.Option("--trust", help="Let a real-time environment start games and press keys."),
+    ] = False,
     as_json: flags.Json = False,
 ) -> None:
     """Test plugins for common mistakes: wrong shapes, ignored masks, lost state."""
@@ -110,7 +114,8 @@ def run_checks(
         from qtool.conformance.kit import checks
 
         results: list[dict[str, str]] = []
-        for subject, own in groupby(checks(name, backend=backend), key=lambda c: c.subject):
+        every = checks(name, backend=backend, trust=trust)
+        for subject, own in groupby(every, key=lambda check: check.subject):
             outcomes, skipped = {}, None
             for check in own:
                 with waiting(output.console, str(check)):

@@ -53,6 +53,8 @@ class PluginUnderTest:
     plugin: Any
     example: Mapping[str, Any]
     backend: str | None
+    is_trusted: bool = False
+    """The kit may play a real-time environment that lists `risks`."""
 
     def recipe(self, changes: Mapping[str, Any] | None = None) -> Recipe:
         """Build a small recipe around the plugin, with default plugins where those suit it."""

@@ -28,13 +28,14 @@ _CHECKS: dict[str, Any] = {
 }
 
 
-def checks(package: str | Path, *, backend: str | None = None) -> list[Check]:
+def checks(package: str | Path, *, backend: str | None = None, trust: bool = False) -> list[Check]:
     """Return the checks that `qtool plugins test` runs.
 
     Args:
         package: the folder or the name of a package. Or one plugin, as "package:kind" or
             "file.py:Name".
         backend: "tensorflow" or "jax". By default as for training.
+        trust: also play a real-time environment that would start programs or press keys.
     """
     name, backend = str(package), choose_backend(backend)
     if name.endswith(".py"):
@@ -42,11 +43,11 @@ def checks(package: str | Path, *, backend: str | None = None) -> list[Check]:
     with if_keras_is_imported(backend), warnings.catch_warnings():
         warnings.simplefilter("ignore", QtoolWarning)  # a check says why a package does not load
         if names_a_file(name):
-            return list(_of_a_file(anchor(name, Path()), backend))
-        return list(_of_a_package(name, backend))
+            return list(_of_a_file(anchor(name, Path()), backend, trust))
+        return list(_of_a_package(name, backend, trust))
 
 
-def _of_a_package(name: str, backend: str) -> Iterator[Check]:
+def _of_a_package(name: str, backend: str, trust: bool) -> Iterator[Check]:
     is_one = ":" in name and not os.path.isdir(name)
     place, only = name.rsplit(":", 1) if is_one else (name, "")
     package = packages.find_package(place)
@@ -58,10 +59,10 @@ def _of_a_package(name: str, backend: str) -> Iterator[Check]:
     for entry in entries:
         if only in ("", entry.name):
             kind = f"{entry.provider}:{entry.name}"
-            yield from _of_a_plugin(TABLES[entry.category], kind, entry.plugin, backend)
+            yield from _of_a_plugin(TABLES[entry.category], kind, entry.plugin, backend, trust)
 
 
-def _of_a_file(reference: str, backend: str) -> Iterator[Check]:
+def _of_a_file(reference: str, backend: str, trust: bool) -> Iterator[Check]:
     if not os.path.isfile(file := reference.rpartition(":")[0]):
         raise InputError(f"There is no file {file}. Name the one that has the plugin.")
     found = import_reference(reference)
@@ -73,16 +74,18 @@ def _of_a_file(reference: str, backend: str) -> Iterator[Check]:
             "To try a Gymnasium environment, use `qtool init` and `qtool check`."
         )
     table = TABLES[next(categories, "networks")]  # the only kind that can be a function
-    return _of_a_plugin(table, reference, slot_at((table,)).pick(reference).plugin, backend)
+    return _of_a_plugin(table, reference, slot_at((table,)).pick(reference).plugin, backend, trust)
 
 
-def _of_a_plugin(table: str, kind: str, plugin: Any, backend: str) -> Iterator[Check]:
+def _of_a_plugin(table: str, kind: str, plugin: Any, backend: str, trust: bool) -> Iterator[Check]:
     key = CALLBACK_TABLE if table == "callbacks" else table
     is_offline = table == "agent" and OFFLINE in plugin.supported_features
     tests = models.OFFLINE_AGENT_CHECKS if is_offline else _CHECKS[table]
+    if table == "env" and plugin.is_real_time:
+        tests = environments.REAL_TIME_CHECKS
     for example in plugin.examples or [{}]:
         subject = PluginUnderTest(
-            table=key, kind=kind, plugin=plugin, example=example, backend=backend
+            table=key, kind=kind, plugin=plugin, example=example, backend=backend, is_trusted=trust
         )
         label = f"{table} {kind.rpartition(':')[2]}"
         label += f" {brief_toml(dict(example))}" if example else ""

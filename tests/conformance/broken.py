@@ -1,5 +1,8 @@
 """Plugins with one fault each."""
 
+import subprocess
+import sys
+import threading
 import time
 from dataclasses import replace
 
@@ -188,6 +191,60 @@ class SeedsOnlyOnce(MyEnvironment):
 class ForgetsItsGenerators(MyEnvironment):
     def set_state(self, state):
         super().set_state(state | {"rngs": self.get_state()["rngs"]})
+
+
+class InRealTime(MyEnvironment):
+    """Its environments are often busy, and its game is a process."""
+
+    is_real_time = True
+    game, calls = None, 0
+
+    def start(self):
+        words = [sys.executable, "-c", "import time; time.sleep(3)"]
+        self.game = self.game or subprocess.Popen(words)
+
+    def observe(self, copies):
+        self.start()
+        return super().observe(copies[(copies + self.calls) % 3 > 0])
+
+    def step(self, actions):
+        self.calls += 1
+        return super().step(actions)
+
+    def close(self):
+        if self.game:
+            self.game.kill()
+            self.game.wait()
+
+
+class StartsTooEarly(InRealTime):
+    def __init__(self, options, setup):
+        super().__init__(options, setup)
+        self.start()
+
+
+class LeavesItsGame(InRealTime):
+    def close(self):
+        threading.Thread(target=self.game.wait).start()
+
+
+class WaitsForItsGame(InRealTime):
+    def step(self, actions):
+        time.sleep(1.6)
+        return super().step(actions)
+
+
+class ForgetsAtClose(InRealTime):
+    def metrics(self, progress):
+        return {"rate": 1 / self.calls}
+
+    def close(self):
+        super().close()
+        self.calls = None
+
+
+class NeverBeginsInRealTime(NeverBegins, InRealTime):
+    pass
 
 
 class HasOneOutputPerAction(MyNetwork):

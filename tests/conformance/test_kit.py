@@ -9,6 +9,7 @@ import qtool
 from qtool.conformance import kit, packages
 from qtool.testing import checks
 from tests.helpers import OWN_PARTS, QUICK, rows
+from tests.screen.kit import needs_a_browser
 
 BROKEN = Path(__file__).with_name("broken.py")
 SLOW = pytest.mark.slow
@@ -39,6 +40,11 @@ FAULTS = [
     ("IgnoresItsSeeds", "env seeding", "from its seed"),
     ("SeedsOnlyOnce", "env seeding", "A second `reset`"),
     ("ForgetsItsGenerators", "env resume", "`set_state`"),
+    ("StartsTooEarly", "env real_time", "before `observe`"),
+    ("LeavesItsGame", "env real_time", "still running"),
+    ("WaitsForItsGame", "env real_time", "Return within a second"),
+    ("ForgetsAtClose", "env real_time", "TypeError"),
+    ("NeverBeginsInRealTime", "env episodes", "mark its first step"),
     ("HasOneOutputPerAction", "network shapes", "actions × per_action"),
     ("MixesItsBatch", "network shapes", "no batch axis"),
     ("StartsUnseeded", "network seeding", "self.setup.rng"),
@@ -164,18 +170,33 @@ def test_a_plugins_metric_never_replaces_the_runs_own():
     assert (int(last["episodes"]) > 0, last["plugin_episodes"]) == (True, "-1")
 
 
-def is_quick(check):
-    return check.subject.split()[0] not in ("network", "agent") and "atari" not in check.subject
+def marks_of(check):
+    table, kind, *_ = check.subject.split()
+    if kind in ("screen", "dino") and check.name != "options":
+        return [needs_a_browser, *[SLOW] * ((kind, check.name) != ("screen", "real_time"))]
+    return [SLOW] * (table in ("network", "agent") or "atari" in check.subject)
 
 
 @pytest.mark.parametrize(
-    "check", [pytest.param(c, marks=() if is_quick(c) else SLOW) for c in checks("qtool")], ids=str
+    "check", [pytest.param(c, marks=marks_of(c)) for c in checks("qtool", trust=True)], ids=str
 )
 def test_the_built_ins_pass(check):
-    if check.subject.split()[1] in ("screen", "dino") and check.name != "options":
-        with pytest.raises(SkipTest, match="real time"):
-            check.run()
-    else:
+    try:
+        check.run()
+    except SkipTest as reason:
+        if check.subject.split()[1] in ("screen", "dino"):
+            raise AssertionError from reason
+        raise
+
+
+def test_the_kit_presses_no_keys_without_trust(cli):
+    assert "press keys. Allow that with --trust" in " ".join(
+        cli("plugins", "test", "qtool:screen").stdout.split()
+    )
+
+
+def test_a_sound_environment_in_real_time_passes():
+    for check in checks(f"{BROKEN}:InRealTime"):
         check.run()
 
 

@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import combinations
 from statistics import fmean, median
@@ -11,7 +12,9 @@ from typing import Any
 import numpy as np
 import scipy  # it imports scipy.stats, which is slow, only on first use
 
+from qtool.errors import InputError
 from qtool.experiments.jobs import Outcome, has_a_goal
+from qtool.plugin import Environment, registry
 from qtool.runs.formatting import number
 
 CONFIDENCE = 0.95
@@ -169,8 +172,10 @@ def results_of(variants: dict[str, tuple[dict[str, Any], dict[int, Outcome], int
 
 
 def environment_of(env: dict[str, Any]) -> str:
-    """Name the environment of an [env] table."""
-    return str(env.get("id", env.get("kind")))
+    """Name the environment of an [env] table. A user's file is not imported for that."""
+    with suppress(InputError):
+        return registry.find("environments", str(env.get("kind"))).plugin.name_of(env)
+    return Environment.name_of(env)
 
 
 def table_of(results: Results) -> list[list[str]]:

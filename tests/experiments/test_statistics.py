@@ -9,10 +9,33 @@ import pytest
 from qtool.experiments import statistics
 from qtool.experiments.jobs import Outcome
 from qtool.experiments.statistics import compare, interval, results_of, summarise
+from qtool.recipe.reader import read_tables
 
 
 def summary(scores, name="a"):
     return summarise(name, dict(enumerate(Outcome(score=s) for s in scores)), has_goal=False)
+
+
+def test_only_runs_of_the_same_desktop_game_are_compared():
+    def variant(**options):
+        env = {"kind": "screen", "actions": ["nothing", "up"], "launch": "python a.py"} | options
+        tables = read_tables("game", {"env": env}).to_tables()
+        return tables, {0: Outcome(score=1), 1: Outcome(score=2)}, 2
+
+    results = results_of(
+        {
+            "a": variant(),
+            "finer": variant(size=[9, 9], actions=["nothing", "down"]),
+            "another": variant(launch="python b.py"),
+            "elsewhere": variant(launch={"command": "python a.py", "folder": "other"}),
+            "shorter": variant(game_over=5),
+            "doubled": variant(reward={"step": 2}),
+            "snake": variant(launch=False, window="Snake"),
+            "tetris": variant(launch=False, window="Tetris"),
+        }
+    )
+    (only,) = results.comparisons
+    assert {"a", "finer"} <= set(vars(only).values())
 
 
 def test_a_worked_example():

@@ -7,8 +7,9 @@ from contextlib import closing
 import numpy as np
 
 from qtool.plugin import Array
-from qtool_plugins.screen.controls import InputDevice, Press
+from qtool_plugins.screen.controls import InputDevice
 from qtool_plugins.screen.desktop import ScreenCapture, focus_the_window
+from qtool_plugins.screen.moves import Press
 
 DELAY_SECONDS, TAP_SECONDS, FRAME_SECONDS = 0.2, 0.03, 1 / 60
 _LANE_CENTRES, _PLAYER_Y = [30, 90, 150], 215
@@ -39,7 +40,7 @@ def main() -> None:
                 taps += [(now + DELAY_SECONDS, key)] * abs(wanted - lane)
                 lane = wanted
             if taps and taps[0][0] <= now:
-                device.press(Press((taps.popleft()[1],), is_held=True), (0, 0))
+                device.press([Press((taps.popleft()[1],), is_held=True)], box, box)
                 time.sleep(TAP_SECONDS)
                 device.release()
                 time.sleep(TAP_SECONDS)

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -25,6 +26,26 @@ def desktop(tmp_path):
 
     with private_display((900, 600), tmp_path), closing(Display()) as display:
         yield display
+
+
+@pytest.fixture
+def managed_desktop(tmp_path):
+    """A larger one, with a window manager."""
+    from Xlib.display import Display
+
+    quiet = dict.fromkeys(("stdout", "stderr"), subprocess.DEVNULL)
+    with (
+        private_display((1280, 800), tmp_path),
+        closing(Display()) as display,
+        subprocess.Popen(
+            ["openbox", "--sm-disable", "--startup", f"touch '{tmp_path}/ready'"], **quiet
+        ) as manager,
+    ):
+        try:
+            eventually(Path("ready").exists)
+            yield display
+        finally:
+            manager.kill()
 
 
 @pytest.fixture

@@ -54,6 +54,8 @@ def main():
     parser.add_argument(
         "--lasts", type=float, help="a game ends after these seconds, not by blocks"
     )
+    parser.add_argument("--then", choices=["exit", "freeze", "blink"], help="it has no Enter key")
+    parser.add_argument("--title", default="Dodge")
     settings = parser.parse_args()
 
     def log(*words):
@@ -63,7 +65,8 @@ def main():
     pygame.display.init()
     pygame.font.init()
     window, font = pygame.display.set_mode((LANES * LANE, HEIGHT)), pygame.font.Font(size=26)
-    game, words, clock = Dodge(), "ENTER", pygame.time.Clock()
+    pygame.display.set_caption(settings.title)
+    game, words, clock = Dodge(), "" if settings.then else "ENTER", pygame.time.Clock()
     while True:
         for event in pygame.event.get():
             if event.type == pygame.QUIT:
@@ -76,7 +79,7 @@ def main():
                 log("down", pygame.key.name(event.key))
                 if not words:
                     game.steer((event.key == pygame.K_RIGHT) - (event.key == pygame.K_LEFT))
-                elif event.key == pygame.K_RETURN:
+                elif event.key == pygame.K_RETURN and not settings.then:
                     game, words = Dodge(), ""
         seconds = min(clock.tick(60) / 1000, 0.05)
         if not words:
@@ -85,7 +88,11 @@ def main():
             if is_over and not settings.endless:
                 words = "GAME OVER"
                 log("over", game.score)
-        draw(window, font, game, words)
+        is_lit = settings.then == "blink" and pygame.time.get_ticks() % 400 < 200
+        draw(window, font, game, words if is_lit or not settings.then else "")
+        if words and settings.then == "exit":
+            pygame.time.wait(700)  # as games do, to show what happened
+            return
 
 
 if __name__ == "__main__":

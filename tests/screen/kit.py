@@ -15,6 +15,7 @@ from qtool.acting.environments import make_environment
 from qtool.plugin import InputError
 from qtool.recipe.reader import read_recipe
 from qtool_plugins.screen.browser import find_browser
+from qtool_plugins.screen.windows import GameWindow
 
 DODGE = Path(__file__).with_name("dodge.py")
 LOG = Path("game.log")
@@ -28,6 +29,10 @@ def has_a_browser():
 
 needs_xvfb = pytest.mark.skipif(
     not shutil.which("Xvfb"), reason="needs a private display: sudo apt install xvfb"
+)
+needs_a_window_manager = pytest.mark.skipif(
+    not (shutil.which("Xvfb") and shutil.which("openbox")),
+    reason="needs a window manager on a private display: sudo apt install xvfb openbox",
 )
 needs_a_browser = pytest.mark.skipif(
     not (shutil.which("Xvfb") and has_a_browser()),
@@ -85,6 +90,30 @@ def playing(environment, choose=lambda: 0, seconds=90):
         steps = environment.step(np.array([choose() for _ in view.copies], int))
         yield from ((steps, row) for row in range(len(steps.copies)))
     raise AssertionError("it took too long")
+
+
+def send(display, name, *, down=True, up=True):
+    from Xlib import XK, X
+    from Xlib.ext.xtest import fake_input
+
+    for kind in [X.KeyPress] * down + [X.KeyRelease] * up:
+        fake_input(display, kind, display.keysym_to_keycode(XK.string_to_keysym(name)))
+    display.sync()
+
+
+def point(display, x, y, *, down=False, up=False):
+    from Xlib import X
+    from Xlib.ext.xtest import fake_input
+
+    fake_input(display, X.MotionNotify, x=round(x), y=round(y))
+    for kind in [X.ButtonPress] * down + [X.ButtonRelease] * up:
+        fake_input(display, kind, 1)
+    display.sync()
+    time.sleep(0.05)
+
+
+def window_called(pattern):
+    return eventually(lambda: [w for w in GameWindow().candidates() if w.has_title(pattern)])[0]
 
 
 def logged(*kinds):

@@ -12,8 +12,8 @@ import time
 import numpy as np
 
 from qtool_plugins.screen.dino import Dino, DinoOptions
-from qtool_plugins.screen.game import open_session
 from qtool_plugins.screen.player import Job, Player, Snapshot
+from qtool_plugins.screen.session import open_session
 
 RUNNER = "Runner.getInstance()"
 SCORES_TO_BEGIN_AT = (698, 85, 0, 683, 1385, 9985, 23456)
@@ -29,7 +29,7 @@ class FakeRun:
         self.played = self.steps_after_the_crash = 0
 
     def receive(self, *_):
-        return random.choice([0, 0, 0, 0, 1, 2])
+        return [random.choice([0, 0, 0, 0, 1, 2])]
 
     def send(self, snapshot: Snapshot):
         if snapshot.is_first:

@@ -23,7 +23,22 @@ def refusal(cli, *words):
     ("changes", "message"),
     [
         ({"actions": ["nothing", "hold rihgt"]}, "Did you mean `right`"),
-        ({"actions": ["nothing", "click"]}, '"click 40 12"'),
+        ({"actions": ["nothing", "click 40"]}, '"click 40 12"'),
+        ({"actions": ["nothing", "move 5 5"]}, '"move by -20 0"'),
+        ({"actions": ["nothing", "click grid 99 99"]}, "1 to 1,024 cells"),
+        ({"actions": ["nothing", "click grid 30 30+move to grid 30 30"]}, "coarser grid"),
+        ({"actions": ["nothing", ["up", "down"]]}, "either moves, or"),
+        ({"actions": [["up"], ["down"]]}, "no choice"),
+        ({"actions": [["up", 3], []]}, "a move in quotes"),
+        ({"restart": "click grid 2 2"}, "only env.actions"),
+        ({"start": "launch"}, "follows every launch"),
+        ({"game_over": "frozen"}, '"exit", "still"'),
+        ({"game_over": -3}, '"after 30 seconds"'),
+        ({"game_over": {"at": [0, 0], "colour": [0, 0, 0]}}, "Did you mean `color`"),
+        ({"game_over": "still", "start": "wait game_over"}, "needs a `picture`"),
+        ({"game_over": "exit", "launch": None}, "needs env.launch"),
+        ({"window": True, "launch": None}, "needs env.launch"),
+        ({"window": 3}, "title in quotes"),
         ({"restart": ["wait soon"]}, '"wait 0.5"'),
         ({"game_over": OVER | {"picture": "none.png"}}, "there is no file"),
         ({"game_over": OVER | {"picture": "recipe.toml"}}, "cannot be read as an image"),
@@ -69,6 +84,13 @@ def test_wayland(cli, write_recipe):
 )
 def test_a_place_that_the_desktop_lacks(cli, write_recipe, desktop, changes, message):
     assert message in refusal(cli, "train", write_recipe(dodge(visible=True, **changes)))
+
+
+@needs_xvfb
+def test_a_score_without_digits_needs_ocr(cli, write_recipe, monkeypatch):
+    monkeypatch.setattr("qtool.extras.find_spec", lambda name: name != "rapidocr")
+    recipe = write_recipe(dodge(score={"region": [6, 5, 60, 20]}))
+    assert "install rapidocr" in refusal(cli, "train", recipe)
 
 
 def test_a_missing_browser(cli):

@@ -51,6 +51,63 @@ def test_taps_holds_chords_and_clicks_reach_the_game(write_recipe):
     ]
 
 
+@pytest.mark.parametrize("factored", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_keys_and_mouse_are_parts_of_one_action(write_recipe, factored):
+    actions = [["nothing", "hold a"], ["click grid 3 2", "click"], ["nothing", "move by -50 500"]]
+    chosen = [[1, 4, 0], [1, 6, 1], [0, 6, 1]]
+    given = chosen if factored else [14 * key + 2 * click + move for key, click, move in chosen]
+    tables = dodge("--endless", actions=actions, factored=factored, crop=[0, 40, 180, 200])
+    with opened(write_recipe(tables)) as game:
+        taken = islice(playing(game, iter(given).__next__), 3)
+        assert [steps.actions[row].tolist() for steps, row in taken] == given
+    assert [line for line in logged("down", "up", "click") if "return" not in line] == [
+        *["down a", "click 1 90 190", "click 1 40 238", "up a", "click 1 1 238"]
+    ]
+
+
+def games_of(environment, count):
+    """The length of each game, and its last step."""
+    games, length = [], 0
+    for steps, row in playing(environment):
+        length = 1 if steps.first[row] else length + 1
+        if steps.episode_over[row]:
+            games.append((length, bool(steps.terminal[row]), steps.infos[row]["score"]))
+            if len(games) == count:
+                return games
+    raise AssertionError
+
+
+@pytest.mark.parametrize(
+    ("then", "ending"),
+    [("exit", "exit"), ("blink", "still"), pytest.param("freeze", "still", marks=pytest.mark.slow)],
+)
+def test_a_game_that_stops_ends_at_once_and_is_launched_again(write_recipe, then, ending):
+    ocr = {"score": {"region": [4, 4, 80, 22], "start": 0}} if then == "exit" else {}
+    changes = {"game_over": ending, "restart": None, "display_size": None, **ocr}
+    with opened(write_recipe(dodge("--lasts", "1.5", "--then", then, **changes))) as environment:
+        games = games_of(environment, 2)
+        assert environment.metrics(None)["game_crashes"] == 0
+    assert [f"over {score}" for _, _, score in games] == logged("over")
+    # 1.5 seconds are 23 steps. Playing on at the stopped game would add 10 or more.
+    assert all(is_terminal and length < 29 for length, is_terminal, _ in games), games
+
+
+def test_a_game_of_fixed_length_is_truncated_and_restarted(write_recipe):
+    tables = dodge("--endless", game_over=0.8, start="enter", restart=["r"])
+    with opened(write_recipe(tables)) as environment:
+        games = games_of(environment, 2)
+    assert all(not is_terminal and 6 < length <= 12 for length, is_terminal, _ in games), games
+    assert logged("down").count("down r") == 1
+
+
+def test_a_game_that_is_killed_has_not_ended(write_recipe):
+    with opened(write_recipe(dodge("--endless", "--then", "exit", game_over="exit"))) as game:
+        next(play := playing(game))
+        named("dodge.py", family())[0].kill()
+        with pytest.warns(qtool.QtoolWarning, match="launched again"):
+            assert next(s for s, row in play if s.first[row] or s.terminal[row]).first[0]
+
+
 def test_a_crashed_copy_is_launched_again_while_the_other_plays_on(write_recipe):
     with opened(write_recipe(dodge("--endless", count=2))) as environment:
         play, seen = playing(environment), set()
@@ -98,18 +155,24 @@ def test_late_steps_are_counted_and_warned_of(write_recipe):
 
 
 def test_a_game_that_does_not_play_is_reported(write_recipe):
-    """The three games start together, because each spends most of its time waiting."""
+    """The games start together, because each spends most of its time waiting."""
     cases = {
         "It said: No disk": {"launch": [sys.executable, "-c", "exit('No disk')"]},
         "has not changed in 0.5 seconds": {"game_over": None, "stuck_seconds": 0.5},
         "does not restart": {"restart": ["space"]},
+        "The game's window reaches": {
+            "window": True,
+            "display_size": [100, 100],
+            "score": None,
+            "reward": None,
+        },
     }
     with ExitStack() as stack:
         games = [stack.enter_context(opened(write_recipe(dodge(**c)))) for c in cases.values()]
         for environment in games:
             environment.observe(np.arange(1))
         for environment, message in zip(games, cases, strict=True):
-            with pytest.raises(qtool.RunError, match=message):
+            with pytest.raises((qtool.RunError, qtool.InputError), match=message):
                 list(playing(environment))
 
 

@@ -9,21 +9,12 @@ from pathlib import Path
 
 import pytest
 
-from qtool_plugins.screen.controls import read_press
 from qtool_plugins.screen.desktop import focus_the_window
 from qtool_plugins.screen.listening import Listener
+from qtool_plugins.screen.moves import read_choices
 from tests.datasets.kit import message, read
 from tests.helpers import QUICK, sets
-from tests.screen.kit import dodge, eventually, logged, needs_xvfb
-
-
-def send(display, name, *, down=True, up=True):
-    from Xlib import XK, X
-    from Xlib.ext.xtest import fake_input
-
-    for kind in [X.KeyPress] * down + [X.KeyRelease] * up:
-        fake_input(display, kind, display.keysym_to_keycode(XK.string_to_keysym(name)))
-    display.sync()
+from tests.screen.kit import dodge, eventually, logged, needs_xvfb, send
 
 
 @contextmanager
@@ -42,13 +33,13 @@ def has_said(text):
 
 def test_the_action_is_the_one_that_fits_the_keys_best():
     names = ["nothing", "left", "right", "hold down", "shift+left", "click 10 10", "click 90 10"]
-    listener = Listener(list(map(read_press, names)))
+    listener = Listener([read_choices(names)])
     listener.region = 100, 100, 100, 50
 
     def after(*events):
         for event in events:
             listener.hear_a_key(event[1:], is_down=event[0] == "+")
-        return names[listener.take()]
+        return names[listener.take((0, 0))[0]]
 
     assert [after("+left", "-left"), after(), after("+x")] == ["left", "nothing", "nothing"]
     assert [after("+right"), after("+right"), after("-right")] == ["right", "nothing", "nothing"]
@@ -59,6 +50,16 @@ def test_the_action_is_the_one_that_fits_the_keys_best():
         for is_down in (True, False):
             listener.hear_a_click("left", x, 120, is_down)
         assert after() == expected
+
+
+def test_each_dimension_of_an_action_is_heard_by_itself():
+    moves = ["nothing", "hold a"], ["nothing", "click grid 2 1"], ["nothing", "move by 20 0"]
+    listener = Listener(list(map(read_choices, moves)))
+    listener.region = listener.grid_area = 0, 0, 100, 50
+    assert listener.take((5, 5)) == [0, 0, 0]
+    listener.hear_a_key("a", is_down=True)
+    listener.hear_a_click("left", 60, 5, is_down=True)
+    assert [listener.take((30, 5)), listener.take((33, 5))] == [[1, 2, 1], [1, 0, 0]]
 
 
 @needs_xvfb

@@ -18,7 +18,7 @@ import psutil
 from PIL import Image
 
 from qtool.plugin import InputError, RunError
-from qtool_plugins.screen.options import Box
+from qtool_plugins.screen.moves import Box
 
 _LOCAL_FAMILY = 256
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -57,6 +57,15 @@ class ScreenCapture:
         return Image.frombytes("RGB", tuple(shot.size), shot.raw, "raw", "BGRX")
 
     def grab(self, box: Box) -> Image.Image:
+        """Capture a box. Any part of it that is off the screen is black."""
+        screen = self.monitor(0)
+        left, top = (max(box[i], screen[i]) for i in (0, 1))
+        right, bottom = (min(box[i] + box[i + 2], screen[i] + screen[i + 2]) for i in (0, 1))
+        if (shown := (left, top, right - left, bottom - top)) != box or not all(box[2:]):
+            frame = Image.new("RGB", (max(box[2], 1), max(box[3], 1)))
+            if min(shown[2:]) > 0:
+                frame.paste(self.grab(shown), (left - box[0], top - box[1]))
+            return frame
         frame = self.pixels(box)
         return frame if frame.size == box[2:] else frame.resize(box[2:], Image.Resampling.BOX)
 

@@ -1,10 +1,12 @@
 """The `screen` environment kind, which runs one player process per parallel environment."""
 
+import math
 import queue
 import sys
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import PureWindowsPath
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,6 +16,7 @@ from qtool.plugin import (
     Array,
     Environment,
     EnvironmentSetup,
+    InputError,
     Leaf,
     Metric,
     Observations,
@@ -33,8 +36,27 @@ _POLL_SECONDS = 0.25
 _MAX_CRASHES_IN_A_ROW = 3
 _MAX_GAMES = 64
 _MAX_LATE_SHARE = 0.01
+_FEW_COMBINATIONS, _MOST_COMBINATIONS = 64, 4096
 
 Step = tuple[PlayerHandle, Snapshot, Snapshot]
+
+
+def _actions_of(settings: ScreenOptions) -> Actions:
+    sizes = tuple(map(len, settings.choices))
+    if len(sizes) == 1:
+        return Actions(sizes=sizes, starts=(0,))
+    combinations, is_factored = math.prod(sizes), settings.factored
+    if is_factored is False and combinations > _MOST_COMBINATIONS:
+        raise InputError(
+            f"env.actions has {combinations:,} combinations, and the limit for a single head is "
+            f"{_MOST_COMBINATIONS:,}. Set env.factored = true."
+        )
+    return Actions(
+        sizes=sizes,
+        starts=(0,) * len(sizes),
+        shape=(len(sizes),),
+        is_factored=combinations > _FEW_COMBINATIONS if is_factored is None else is_factored,
+    )
 
 
 class Screen(Environment):
@@ -42,7 +64,7 @@ class Screen(Environment):
 
     Options: ClassVar[Any] = ScreenOptions
     is_real_time = True
-    supported_features = ("watching",)
+    supported_features = ("factored_actions", "watching")
     glossary = {
         "game_rate": Metric(
             help="Each game's steps per second, over the latest 500 steps.", is_headline=True
@@ -56,7 +78,29 @@ class Screen(Environment):
         ),
         "game_crashes": Metric(help="How many times a game had to be launched again."),
     }
-    examples: ClassVar[Any] = ({"actions": ["nothing", "up"]},)
+    examples: ClassVar[Any] = (
+        {
+            "launch": [sys.executable, "-m", "tkinter"],  # a window that comes with Python
+            "actions": [["nothing", "a"], ["nothing", "move to grid 2 2"]],
+            "game_over": "after 1 second",
+            "env.count": 2,
+        },
+    )
+
+    @classmethod
+    def name_of(cls, table: Mapping[str, Any]) -> str:
+        """Name the game, and what its returns count and for how long, where the table says so."""
+        if launch := table.get("launch"):
+            folder = "/".join(PureWindowsPath(launch["folder"]).parts[-2:])
+            game = f"{' '.join(launch['command'])} in {folder}"
+        elif place := table.get("window") or table.get("region"):
+            game = f"the game at {place}"
+        else:
+            game = super().name_of(table)
+        rewards = [f"{name} {value:g}" for name, value in table.get("reward", {}).items() if value]
+        length = str(table.get("game_over"))
+        about = rewards + [f"over {length}"] * length.startswith("after")
+        return game + f" (reward: {', '.join(about)})" * bool(about)
 
     @classmethod
     def game(cls, options: Any) -> Game:
@@ -72,7 +116,14 @@ class Screen(Environment):
         crop = [f"a crop to {list(settings.crop)}"] if settings.crop else []
         colours = [] if settings.color else ["turning grey"]
         filters = [f"the filter {name}" for name in settings.filters]
-        return [*crop, *colours, *filters, "shrinking to {} by {}".format(*settings.size)]
+        following = ["following the player"] if settings.follow else []
+        return [
+            *following,
+            *crop,
+            *colours,
+            *filters,
+            "shrinking to {} by {}".format(*settings.size),
+        ]
 
     @classmethod
     def most_copies(cls, options: Any) -> int:
@@ -88,8 +139,7 @@ class Screen(Environment):
         self._settings = settings = self._game.options
         shape = (*settings.size[::-1], *[3] * settings.color)
         self._leaf = Leaf(path=(), shape=shape, dtype="uint8", low=0, high=255)
-        actions = Actions(sizes=(len(settings.actions),), starts=(0,))
-        self.spaces = Spaces(leaves=(self._leaf,), actions=actions)
+        self.spaces = Spaces(leaves=(self._leaf,), actions=_actions_of(settings))
         self.max_episode_steps = settings.max_episode_steps
         self.frames_per_second = settings.steps_per_second
         self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -130,8 +180,10 @@ class Screen(Environment):
         return player
 
     def step(self, actions: Array) -> Steps:
-        for player, action in zip(self._viewed, actions.tolist(), strict=True):
-            player.answer(action)
+        space = self.spaces.actions
+        for player, action in zip(self._viewed, actions, strict=True):
+            choices = action if space.is_factored else np.unravel_index(action, space.sizes)
+            player.answer(list(map(int, choices)))
         self._viewed = []
         steps: list[Step] = []
         with suppress(queue.Empty):
@@ -192,6 +244,10 @@ class Screen(Environment):
         is_over = np.array([snapshot.is_over for snapshot in snapshots], bool)
         points = np.array([snapshot.points for snapshot in snapshots], float)
 
+        space = self.spaces.actions
+        choices = np.array([s.action for s in snapshots], int).reshape(-1, len(space.sizes))
+        actions = choices if space.is_factored else np.ravel_multi_index(choices.T, space.sizes)
+
         def rewards(reward: Reward) -> Array:
             return np.where(is_over, reward.end, reward.step) + reward.score * points
 
@@ -199,7 +255,7 @@ class Screen(Environment):
             copies=np.array([player.copy for player in players], int),
             first=np.array([snapshot.is_first for snapshot in earlier], bool),
             observations=self._observations(earlier),
-            actions=np.array([snapshot.action for snapshot in snapshots], int),
+            actions=np.asarray(actions),
             rewards=rewards(self._settings.reward),
             learning_rewards=rewards(self._settings.learning_reward or self._settings.reward),
             next_observations=self._observations(snapshots),

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     TypeAdapter,
     ValidationInfo,
@@ -16,8 +17,12 @@ from pydantic import (
 )
 
 from qtool.plugin import Count, FilePath, Options, as_written
-from qtool_plugins.screen.controls import Wait, read_move, read_press
-from qtool_plugins.screen.vision import DATA_PREFIX, embed, open_image, split_strip, unpack
+from qtool_plugins.screen.images import DATA_PREFIX, embed, open_image, unpack
+from qtool_plugins.screen.moves import Press, Relaunch, Wait, read_choices, read_move, read_seconds
+from qtool_plugins.screen.scores import split_strip
+
+STILL_SECONDS = 1.0
+_MOST_PARTS = 16
 
 
 def _embed_file(text: str, info: ValidationInfo) -> str:
@@ -33,9 +38,38 @@ def _embed_file(text: str, info: ValidationInfo) -> str:
 EmbeddedImage = Annotated[str, AfterValidator(_embed_file)]
 
 
-def _check_press(text: str) -> str:
-    read_press(text)
-    return text
+def _check_action(action: Any) -> Any:
+    texts = action if isinstance(action, list | tuple) else [action]
+    if not all(isinstance(text, str) for text in texts):
+        raise ValueError('must be a move in quotes, such as "up", or a list of moves')
+    if not read_choices(texts):
+        raise ValueError('needs some moves, as in ["nothing", "up"]')
+    return action
+
+
+def _check_actions(actions: list[Any]) -> list[Any]:
+    if all(isinstance(action, str) for action in actions):
+        read_choices(actions)
+    elif any(isinstance(action, str) for action in actions) or len(actions) > _MOST_PARTS:
+        raise ValueError(f"must be either moves, or at most {_MOST_PARTS} lists of moves")
+    elif all(len(read_choices(moves)) == 1 for moves in actions):
+        raise ValueError("leaves the agent no choice. Give some list a second move")
+    return actions
+
+
+def _read_ending(text: str) -> tuple[str, float]:
+    """Parse `env.game_over` into its first word and its seconds."""
+    match text.lower().split():
+        case ["exit"]:
+            return "exit", 0
+        case ["still"]:
+            return "still", STILL_SECONDS
+        case ["still" | "after" as word, *time] if seconds := read_seconds(time):
+            return word, seconds
+    raise ValueError(
+        'must be "exit", "still", a length such as "after 30 seconds", or a table with a '
+        "`picture` or a `color`"
+    )
 
 
 def _check_move(text: str) -> str:
@@ -50,7 +84,9 @@ Side = Annotated[int, Field(ge=1, le=1024)]
 Byte = Annotated[int, Field(ge=0, le=255)]
 Box = tuple[Offset, Offset, Length, Length]
 Actions = Annotated[
-    list[Annotated[str, AfterValidator(_check_press)]], Field(min_length=2, max_length=256)
+    list[Annotated[str | tuple[str, ...], BeforeValidator(_check_action)]],
+    Field(min_length=2, max_length=256),
+    AfterValidator(_check_actions),
 ]
 Moves = Annotated[list[Annotated[str, AfterValidator(_check_move)]], Field(max_length=64)]
 Filters = Annotated[list[Literal["contrast", "edges", "invert"]], Field(max_length=8)]
@@ -110,13 +146,20 @@ class GameOver(Options):
 class Score(Options):
     region: Box
     """The [x, y, width, height] of the score, in the game's region."""
-    digits: EmbeddedImage
-    """An image file of the digits 0 to 9 in ten cells of equal width, as high as `region`."""
+    color: tuple[Byte, Byte, Byte] | None = None
+    """The [red, green, blue] of the digits, to tell them from whatever passes behind them."""
+    digits: EmbeddedImage | None = None
+    """An image file of the digits 0 to 9 in ten cells of equal width, as high as `region`. Left
+    out: the score is read by OCR, which needs `rapidocr` and `onnxruntime`."""
     start: int | None = None
     """The score at which a game begins. By default it is the first score that is read."""
 
     @model_validator(mode="after")
     def _digits_fit(self) -> Self:
+        if not self.digits:
+            return self
+        if self.color:
+            raise ValueError("has `digits`, which match in any colours. Leave out `color`")
         strip = unpack(self.digits)
         if strip.height != self.region[3]:
             raise ValueError(
@@ -125,6 +168,13 @@ class Score(Options):
             )
         split_strip(strip)
         return self
+
+
+class Follow(Options):
+    color: tuple[Byte, Byte, Byte]
+    """A [red, green, blue] that only the player has."""
+    at: tuple[Offset, Offset]
+    """The [x, y] in the game's region at which the agent always sees the player."""
 
 
 class Reward(Options):
@@ -138,7 +188,11 @@ class Reward(Options):
 
 class ScreenOptions(Options):
     actions: Actions
-    """The agent's actions, such as ["nothing", "up", "hold shift+left", "click 40 12"]."""
+    """The agent's actions, such as ["nothing", "up", "hold shift+left", "click grid 8 6"]. Or
+    several such lists, from each of which the agent takes one at every step."""
+    factored: bool | None = None
+    """Learn a head for each list of `actions`, instead of one for all their combinations. Left
+    out: if there are more than 64."""
     launch: Launch | None = None
     """The command that starts the game, and runs until the game is closed. Without one, the game
     must already be on the desktop."""
@@ -148,9 +202,15 @@ class ScreenOptions(Options):
     """The [width, height] of a private display."""
     monitor: int = Field(default=1, ge=1)
     """The number of the desktop's monitor that shows the game."""
+    window: str | bool | None = None
+    """The title of the game's window, in which * stands for any text, or true for the window that
+    `launch` opens. Left out: true if there is no `region`, and `game_over` is text."""
     region: Box | None = None
-    """The [x, y, width, height] of the game on the monitor, by default the whole monitor. All other
-    coordinates are relative to its top left corner."""
+    """The [x, y, width, height] of the game in its `window`, or else on the monitor. By default all
+    of it. All other coordinates are relative to its top left corner."""
+    follow: Follow | None = None
+    """Shift the image, before `crop`, so that the player stays in one place. The agent then learns
+    what lies around it once, and not for each place that it can be in."""
     crop: Box | None = None
     """The [x, y, width, height] of the part of the region that the agent sees, by default all."""
     size: tuple[Side, Side] = (64, 64)
@@ -162,21 +222,23 @@ class ScreenOptions(Options):
     shows what stands out from the background as white on black."""
     steps_per_second: Rate = 15
     """How many times per second the agent observes and acts."""
-    game_over: GameOver | None = None
-    """How to recognise the end of a game: { at = [x, y], picture = "over.png" } or
+    game_over: GameOver | str | None = None
+    """How a game ends: "exit" when its program does, "still" when its image stops for a second (or
+    "still 3 seconds"), "after 30 seconds", { at = [x, y], picture = "over.png" } or
     { at = [x, y], color = [255, 0, 0] }."""
     score: Score | None = None
-    """Where to read info["score"]: { region = [x, y, width, height], digits = "digits.png" }."""
+    """Where to read info["score"]: { region = [x, y, width, height] }."""
     reward: Reward = as_written({"step": 1.0})
     """The rewards { step, end, score }: per step survived, at the game's end, and per point."""
     learning_reward: Reward | None = None
     """Rewards for the agent to learn from instead of `reward`, which is still the one reported."""
     countdown_seconds: int = Field(default=5, ge=0, le=600)
-    """How long to wait, on the desktop, for you to give the game the focus."""
+    """How long to wait for you to give the focus to a game on the desktop that has no `window`."""
     start: Moves = Field(default=[])
     """The moves that start the first game, such as ["wait 2", "enter"]."""
     restart: Moves = Field(default=[])
-    """The moves that start the next game when one is over."""
+    """The moves that start the next game when one is over. "launch" launches it again, which is
+    the default if `game_over` is text."""
     settle_seconds: Seconds = 0.0
     """How long to wait between the start of a game and its first step."""
     max_episode_steps: Count = 10_000
@@ -188,6 +250,55 @@ class ScreenOptions(Options):
     def is_visible(self) -> bool:
         can_be_private = self.launch is not None and sys.platform == "linux"
         return not can_be_private if self.visible is None else self.visible
+
+    @property
+    def choices(self) -> list[list[Press]]:
+        """The choices in each dimension of an action."""
+        parts: Any = [self.actions] if isinstance(self.actions[0], str) else self.actions
+        return list(map(read_choices, parts))
+
+    @property
+    def sign(self) -> GameOver | None:
+        """What the screen shows when the game is over, if that is how its end is recognised."""
+        return self.game_over if isinstance(self.game_over, GameOver) else None
+
+    @property
+    def ends_at_exit(self) -> bool:
+        return isinstance(self.game_over, str) and self.launch is not None
+
+    def seconds_of(self, ending: Literal["still", "after"]) -> float | None:
+        """Return the seconds of `game_over`, if it is of this kind."""
+        word, seconds = _read_ending(self.game_over) if isinstance(self.game_over, str) else ("", 0)
+        return seconds if word == ending else None
+
+    @property
+    def restart_moves(self) -> list[str]:
+        return self.restart or ["launch"] * self.ends_at_exit
+
+    @property
+    def title(self) -> str | None:
+        """The pattern of the window's title, or None if the game is a rectangle of the screen."""
+        if self.window is None:
+            return "*" if self.ends_at_exit and not self.region else None
+        return "*" if self.window is True else self.window or None
+
+    @field_validator("window", mode="before")
+    @classmethod
+    def _check_the_title(cls, window: Any) -> Any:
+        if not isinstance(window, str | bool | None) or window == "":
+            raise ValueError("must be the window's title in quotes, or true")
+        return window
+
+    @field_validator("game_over", mode="before")
+    @classmethod
+    def _read_text_or_table(cls, value: Any, info: ValidationInfo) -> Any:
+        """Choose the form here, so that a mistake gets that form's message."""
+        if isinstance(value, dict):
+            return GameOver.model_validate(value, context=info.context)
+        if isinstance(value, GameOver | bool | None):
+            return value
+        _read_ending(text := value if isinstance(value, str) else f"after {value} seconds")
+        return text.lower().strip()
 
     @field_validator("start", "restart", mode="before")
     @classmethod
@@ -204,4 +315,19 @@ class ScreenOptions(Options):
             raise ValueError(
                 "refers to the game's end, so it needs env.game_over to recognise that"
             )
+        if waits_for_it and not self.sign:
+            raise ValueError('has "wait game_over", which needs a `picture` or a `color` to see')
+        return self
+
+    @model_validator(mode="after")
+    def _need_a_launch(self) -> Self:
+        if Relaunch() in map(read_move, self.start):
+            raise ValueError('has "launch" in env.start, which follows every launch. Leave it out')
+        needs = {
+            'env.game_over = "exit"': self.game_over == "exit",
+            '"launch" in env.restart': Relaunch() in map(read_move, self.restart),
+            "a window of any title": self.title == "*",
+        }
+        for what in (what for what, is_used in needs.items() if is_used and not self.launch):
+            raise ValueError(f"has {what}, so it needs env.launch to say how to start the game")
         return self

@@ -3,6 +3,7 @@
 A player stops when its standard input closes, which also happens when the run is killed.
 """
 
+import math
 import os
 import pickle
 import queue
@@ -10,7 +11,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from time import monotonic
@@ -21,16 +22,18 @@ from PIL import Image
 
 from qtool.plugin import Array, InputError, RunError
 from qtool_plugins.screen import desktop
-from qtool_plugins.screen.controls import read_press
-from qtool_plugins.screen.game import Game, GameLost, GameSession, open_session
+from qtool_plugins.screen.game import Game, GameExited, GameLost
 from qtool_plugins.screen.listening import Listener
+from qtool_plugins.screen.session import GameSession, open_session
 
-NEXT_GAME = -1
+NEXT_GAME: list[int] = []
 """Sent instead of an action, to start the next episode."""
 _EXIT_SECONDS = 10
 _STALL_SECONDS = _SECONDS_TO_GET_READY = 1
 _SECONDS_TO_SHOW = 0.01
 """A key pressed later than this before a capture is not yet in it, and counts for the next step."""
+_FREEZE_SECONDS, _STEPS_IN_MOTION = 3, 10
+"""A game that was moving and stops may be about to exit, so the step waits this long to see."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +46,9 @@ class Job:
     has_restarted: bool
     """The run has already got from one episode to the next."""
 
+    def play(self, session: GameSession, run: "RunConnection") -> None:
+        Player(self, session, run).play()
+
 
 @dataclass(frozen=True, kw_only=True)
 class Snapshot:
@@ -50,13 +56,16 @@ class Snapshot:
 
     observation: Array
     image: Array | None
-    action: int = 0
-    """The action of the step that led here."""
+    action: Sequence[int] = ()
+    """The action of the step that led here, as a choice for each dimension."""
     is_first: bool = False
     is_over: bool = False
     is_truncated: bool = False
-    score: int | None = None
-    points: int = 0
+    """It has reached `env.max_episode_steps`."""
+    is_out_of_time: bool = False
+    """It has reached the length that `env.game_over` gives."""
+    score: float | None = None
+    points: float = 0
     """How much the score rose in this step."""
     seconds: float = 0.0
     """The time since the previous snapshot."""
@@ -65,7 +74,7 @@ class Snapshot:
 
     @property
     def ends_episode(self) -> bool:
-        return self.is_over or self.is_truncated
+        return self.is_over or self.is_truncated or self.is_out_of_time
 
 
 def _write_message(pipe: BinaryIO, message: object) -> None:
@@ -83,10 +92,11 @@ def _read_messages(pipe: BinaryIO) -> Iterator[Any]:
 class PlayerHandle:
     """The run's side of a player. Only `wait` blocks.
 
+    A job has a `game`, and a method `play` as `Job` does, which the child process calls.
     The player's snapshots, lines for the user and errors go to `messages` as (handle, message).
     """
 
-    def __init__(self, copy: int, job: Job, messages: queue.SimpleQueue[Any]) -> None:
+    def __init__(self, copy: int, job: Any, messages: queue.SimpleQueue[Any]) -> None:
         self.copy = copy
         self.snapshot: Snapshot | None = None
         self.is_waiting = False
@@ -100,7 +110,7 @@ class PlayerHandle:
         )
         threading.Thread(target=self._listen, args=[job, messages], daemon=True).start()
 
-    def answer(self, action: int) -> None:
+    def answer(self, action: list[int]) -> None:
         self.is_waiting = False
         _write_message(self._process.stdin, action)
 
@@ -117,7 +127,7 @@ class PlayerHandle:
             self._process.wait(_EXIT_SECONDS)
         desktop.end_process(self._process)
 
-    def _listen(self, job: Job, messages: queue.SimpleQueue[Any]) -> None:
+    def _listen(self, job: Any, messages: queue.SimpleQueue[Any]) -> None:
         _write_message(self._process.stdin, job)  # on this thread, because a large job blocks
         for message in _read_messages(self._process.stdout):
             messages.put((self, message))
@@ -129,7 +139,10 @@ class Stopped(Exception):
 
 
 class _FocusWasLost(Exception):
-    """A person who is being watched has left the game for a while."""
+    """The game went on unseen during a pause, so what follows is a new episode."""
+
+    def __init__(self, *, has_ended: bool) -> None:
+        self.has_ended = has_ended
 
 
 class RunConnection:
@@ -172,101 +185,157 @@ class Player:
     def __init__(self, job: Job, session: GameSession, run: RunConnection) -> None:
         self._job, self._session, self._run = job, session, run
         self._options = job.game.options
-        self._actions = list(map(read_press, self._options.actions))
+        self._choices = self._options.choices
         self._period = 1 / self._options.steps_per_second
-        self._score: int | None = None
-        self._listener = Listener(self._actions) if job.game.is_watched else None
+        self._score: float | None = None
+        self._listener = Listener(self._choices) if job.game.is_watched else None
+        self._due = self._seen_at = self._changed_at = self._began_at = 0.0
+        self._steps_in_motion = 0
+        self._earlier: Image.Image | None = None
+        self._may_freeze_to_exit = self._options.game_over == "exit"
+        self._has_warned_of_a_status = False
 
     def play(self) -> None:
-        session, score = self._session, self._options.score
+        session, options, score = self._session, self._options, self._options.score
         session.has_restarted = self._job.has_restarted
         if self._job.follows_a_crash:
-            session.device.release_held(self._actions)
+            session.device.release_held(self._job.game.presses())
         if self._listener:
             self._listener.start(session.device)
         session.count_down()
-        session.perform(self._options.start)
-        is_new_game = self._job.game.can_launch
+        session.perform(options.start)
+        is_new_game, has_ended = self._job.game.can_launch, False
         while True:
-            is_new_game |= session.vision.is_over(session.grab())
-            frame = session.begin()
+            is_new_game |= bool(options.sign and session.vision.is_over(session.grab()))
+            frame = session.begin(has_ended=has_ended and not options.sign)
             has_a_start = score and score.start is not None and is_new_game
             self._score = score.start if score and has_a_start else session.vision.score(frame)
             try:
-                is_new_game = self._play_an_episode(frame)
-            except _FocusWasLost:  # the game went on unseen, so what follows is a new episode
-                is_new_game = False
+                has_ended = self._play_an_episode(frame)
+            except _FocusWasLost as lost:
+                is_new_game = has_ended = lost.has_ended
                 continue
+            goes_on = options.seconds_of("after") and not options.restart_moves
+            is_new_game = has_ended and not goes_on
             self._run.receive()
-            if self._listener and is_new_game:
+            if self._listener and has_ended:
                 self._run.sleep(_SECONDS_TO_GET_READY)
 
     def _play_an_episode(self, frame: Image.Image) -> bool:
-        """Play one episode, and return whether it terminated rather than being truncated."""
+        """Play one episode, and return whether the game has to be restarted."""
         session, options = self._session, self._options
-        due = seen_at = changed_at = monotonic()
+        self._due = self._seen_at = self._changed_at = self._began_at = monotonic()
+        self._steps_in_motion, length = 0, options.seconds_of("after") or math.inf
         if self._listener:
             self._hear(self._listener)  # what was pressed before does not count
         self._send(frame, is_first=True)
         for step in range(1, options.max_episode_steps + 1):
-            action = self._run.receive(session.device.release)
-            if self._pause():
-                due = seen_at = changed_at = monotonic()
-            if not self._listener:
-                session.press(self._actions[action])
-            was_late = (pressed_at := monotonic()) > due + self._period / 2
-            due = (pressed_at if was_late else due) + self._period  # never speed up to catch up
-            if self._listener:
-                self._run.sleep(due - monotonic() - min(_SECONDS_TO_SHOW, self._period / 2))
-                action = self._hear(self._listener)
-            self._run.sleep(due - monotonic())
-            if self._pause():  # another window may cover the game
-                due = seen_at = changed_at = monotonic()
-            before, frame = frame, session.grab()
-            seconds, seen_at = monotonic() - seen_at, monotonic()
-            is_over, is_last = session.vision.is_over(frame), step == options.max_episode_steps
-            if frame != before:
-                changed_at = seen_at
-            elif options.stuck_seconds and seen_at - changed_at > options.stuck_seconds:
-                raise session.failure(
-                    f"The game's image has not changed in {options.stuck_seconds:g} seconds, "
-                    "and it does not look over.",
-                    "env.region, env.start and env.game_over",
-                )
-            if is_over or is_last:
+            about: dict[str, Any] = {"action": self._run.receive(session.device.release)}
+            pauses = session.pauses
+            try:
+                self._act(about)
+                frame, is_over = self._look(frame, about)
+            except GameExited as exited:
+                self._accept(exited)
+                about["seconds"], is_over = about.get("seconds", self._period), True
+            if is_over and session.pauses > pauses:  # the action is not to blame
+                raise _FocusWasLost(has_ended=True)
+            is_out_of_time = not is_over and self._due - self._began_at > length - self._period / 2
+            is_last = step == options.max_episode_steps and not (is_over or is_out_of_time)
+            if ends := is_over or is_out_of_time or is_last:
                 session.device.release()
-            points = self._points(frame) + (self._last_points() if is_over else 0)
-            ending = {"is_over": is_over, "is_truncated": is_last and not is_over}
-            timing = {"seconds": seconds, "was_late": was_late}
-            self._send(frame, action=action, points=points, **timing, **ending)
-            if is_over:
+            about["points"] = self._last_points(frame) if ends else self._points(frame)
+            ending = {"is_over": is_over, "is_out_of_time": is_out_of_time, "is_truncated": is_last}
+            self._send(frame, **about, **ending)
+            if is_over or is_out_of_time:
                 return True
         return False
 
-    def _pause(self) -> bool:
-        has_paused = self._session.pause_without_focus()
-        if has_paused and self._listener:
-            raise _FocusWasLost
-        return has_paused
+    def _act(self, about: dict[str, Any]) -> None:
+        """Press the action, or hear the person's, and wait until the step is over."""
+        self._pause()
+        if not self._listener:
+            chosen = zip(self._choices, about["action"], strict=True)
+            self._session.press(*(choices[choice] for choices, choice in chosen))
+        about["was_late"] = (pressed_at := monotonic()) > self._due + self._period / 2
+        # Never speed up to catch up.
+        self._due = (pressed_at if about["was_late"] else self._due) + self._period
+        if self._listener:
+            self._run.sleep(self._due - monotonic() - min(_SECONDS_TO_SHOW, self._period / 2))
+            about["action"] = self._hear(self._listener)
+        self._run.sleep(self._due - monotonic())
 
-    def _hear(self, listener: Listener) -> int:
-        listener.region = self._session.game.region
-        return listener.take()
+    def _look(self, before: Image.Image, about: dict[str, Any]) -> tuple[Image.Image, bool]:
+        """Capture the step's frame, and tell whether the game is over.
 
-    def _points(self, frame: Image.Image) -> int:
-        before, score = self._score, self._session.vision.score(frame)
-        if score is None:
+        While the game may have frozen at its end, the step goes on. So the end belongs to the
+        action that caused it, and not to one of many that were pressed at a dead game.
+        """
+        session, options = self._session, self._options
+        self._pause()  # another window may cover the game
+        frame = session.grab()
+        about["seconds"], self._seen_at = monotonic() - self._seen_at, monotonic()
+        still_seconds = options.seconds_of("still")
+        was_moving = self._may_freeze_to_exit and self._steps_in_motion >= _STEPS_IN_MOTION
+        patience = still_seconds or _FREEZE_SECONDS * was_moving
+        # An end screen often blinks.
+        resting = [before, self._earlier] if still_seconds else [before]
+        while (is_still := frame in resting) and monotonic() < self._changed_at + patience:
+            self._run.sleep(self._period / 4)
+            self._pause()
+            frame = session.grab()
+            self._due = self._seen_at = monotonic()
+        self._steps_in_motion = 0 if is_still else self._steps_in_motion + 1
+        if not is_still:
+            self._changed_at, self._earlier = self._seen_at, before
+        elif was_moving:
+            self._may_freeze_to_exit = False  # this game also stands still in play
+        is_over = bool(is_still and still_seconds) or session.vision.is_over(frame)
+        if not is_over and self._seen_at - self._changed_at > (options.stuck_seconds or math.inf):
+            raise session.failure(
+                f"The game's image has not changed in {options.stuck_seconds:g} seconds, "
+                "and it does not look over.",
+                "env.region, env.start and env.game_over",
+            )
+        return frame, is_over
+
+    def _accept(self, exited: GameExited) -> None:
+        """Take an exit for the end of a game, or raise it. One by a signal is always a crash."""
+        if not self._options.ends_at_exit or (exited.status or 0) < 0:
+            raise exited
+        if exited.status and not self._has_warned_of_a_status:
+            self._has_warned_of_a_status = True
+            self._session.say(f"This counts as the end of a game: {exited}")
+
+    def _pause(self) -> None:
+        began = monotonic()
+        if self._session.pause_without_focus():
+            if self._listener:
+                raise _FocusWasLost(has_ended=False)
+            self._due = self._seen_at = self._changed_at = monotonic()
+            self._began_at += monotonic() - began
+
+    def _hear(self, listener: Listener) -> list[int]:
+        game = self._session.game
+        listener.region, listener.grid_area = game.region, game.grid_area
+        return listener.take(self._session.device.pointer())
+
+    def _points(self, frame: Image.Image, *, is_last: bool = False) -> float:
+        before, score = self._score, self._session.vision.score(frame, may_wait=is_last)
+        if score is None or (is_last and score == 0):  # some games clear the score as they end
             return 0
         self._score = score
         return 0 if before is None else score - before
 
-    def _last_points(self) -> int:
-        """Read the final score again, because the first capture may have been half drawn."""
-        if not self._options.score:
-            return 0
-        self._run.sleep(0.05)
-        frame = self._session.grab()
-        return self._points(frame) if self._session.vision.is_over(frame) else 0
+    def _last_points(self, frame: Image.Image) -> float:
+        """Read the final score twice, because the first capture may have been half drawn."""
+        points, vision = self._points(frame, is_last=True), self._session.vision
+        if self._options.score and vision.is_over(frame):
+            self._run.sleep(0.05)
+            with suppress(GameExited):
+                if vision.is_over(frame := self._session.grab()):
+                    points += self._points(frame, is_last=True)
+        return points
 
     def _send(self, frame: Image.Image, **fields: Any) -> None:
         observation = self._session.vision.observation(frame)
@@ -281,7 +350,7 @@ def main() -> None:
     try:
         job = run.receive()
         with open_session(job.game, run.sleep, run.send) as session:
-            Player(job, session, run).play()
+            job.play(session, run)
     except Stopped:
         pass
     except (InputError, RunError) as error:

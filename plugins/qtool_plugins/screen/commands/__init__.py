@@ -49,20 +49,49 @@ def calibrate(
         str | None,
         typer.Option(metavar="COMMAND", help="Start the game with this command."),
     ] = None,
+    window: Annotated[
+        str | None,
+        typer.Option(metavar="TITLE", help="The title of the game's window. Default: you pick it."),
+    ] = None,
+    random: Annotated[
+        bool, typer.Option("--random", help="Do not wait for you to play: only qtool plays.")
+    ] = False,
+    typed: Annotated[
+        bool, typer.Option("--typed", help="Ask in the terminal, even if a window can be opened.")
+    ] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Accept what is proposed.")] = False,
     visible: Visible = False,
     monitor: Annotated[int, typer.Option(min=1, metavar="N", help="The monitor to use.")] = 1,
     display_size: Annotated[
         tuple[int, int] | None,
         typer.Option(metavar="WIDTH HEIGHT", help="A private display's size. Default: 1280 720."),
     ] = None,
-    seconds: Seconds = 15,
+    seconds: Annotated[
+        float,
+        typer.Option(
+            min=0.1,
+            max=3600,
+            metavar="S",
+            help="qtool's own play takes about six times this. Raise it if a game is slow to end.",
+        ),
+    ] = 15,
 ) -> None:
-    """Ask where a game is and how it is played, and write its recipe."""
-    from qtool_plugins.screen.commands.calibration import calibrate_game, table_from
+    """Watch a game being played, propose its recipe, and try it."""
+    from qtool_plugins.screen.calibration.command import Flags, calibrate_game
 
     with context.obj.running() as console:
-        path = Path(expanduser(recipe))
-        calibrate_game(console, path, table_from(launch, visible, monitor, display_size), seconds)
+        flags = Flags(
+            launch=launch,
+            window=window,
+            visible=visible,
+            monitor=monitor,
+            display_size=display_size,
+            seconds=seconds,
+            at_random=random,
+            typed=typed,
+            yes=yes,
+        )
+        calibrate_game(console, path := Path(expanduser(recipe)), flags)
         console.print(f"Wrote {path}. Next:", style="bold", markup=False, soft_wrap=True)
         for name in ("screen preview", "train"):
             line = context.obj.command_line(name, path)

@@ -14,8 +14,8 @@ from qtool.plugin import InputError, RunError
 from qtool_plugins.screen import desktop
 from qtool_plugins.screen.browser import DISPLAY_SIZE, BrowserGame, find_browser
 from qtool_plugins.screen.commands.previewing import local_session
-from qtool_plugins.screen.controls import read_press
 from qtool_plugins.screen.desktop import ScreenCapture
+from qtool_plugins.screen.moves import read_press
 from qtool_plugins.screen.options import ScreenOptions
 
 _PAGE = "<title>qtool</title><body onkeydown='document.body.bgColor=\"black\"' bgcolor=white>"

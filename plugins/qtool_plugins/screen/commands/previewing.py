@@ -1,11 +1,13 @@
 """`qtool screen preview` and `record`: watch a game, and show or save what a recipe sees."""
 
 import csv
+import math
 import os
 import random
 import signal
 import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from os.path import expanduser
@@ -22,13 +24,15 @@ from rich.table import Table
 from rich.text import Text
 
 from qtool.plugin import Array, InputError, Shell
-from qtool_plugins.screen.controls import read_press
 from qtool_plugins.screen.environment import Screen
-from qtool_plugins.screen.game import Game, GameSession, open_session
+from qtool_plugins.screen.game import Game, GameExited
+from qtool_plugins.screen.moves import Box
 from qtool_plugins.screen.options import ScreenOptions
+from qtool_plugins.screen.session import GameSession, open_session
 from qtool_plugins.screen.vision import Vision
 
-Frames: TypeAlias = Generator[Image.Image, None, None]
+Frames: TypeAlias = Generator[tuple[Image.Image, bool], None, None]
+"""Each step's frame, and whether the game's program has ended after it."""
 
 _SECONDS_BEFORE_RESTART = 0.5
 _CHANGES_PER_SECOND = 3  # a new action at every step ends most games before they show much
@@ -72,23 +76,56 @@ def watched(game: Game, console: Console, seconds: float, at_random: bool | None
 def play_frames(session: GameSession, seconds: float, *, at_random: bool) -> Frames:
     """Yield a frame per step. With random play, restart the game whenever it looks over."""
     options, began = session.game.options, time.monotonic()
-    actions, period = list(map(read_press, options.actions)), 1 / options.steps_per_second
-    was_on_at, action = began, random.choice(actions)
+    dimensions, period = options.choices, 1 / options.steps_per_second
+    was_on_at, action = began, list(map(random.choice, dimensions))
+    ending, frame = _Ending(options), session.grab()
     while (now := time.monotonic()) < began + seconds:
-        yield (frame := session.grab())
-        if not session.vision.is_over(frame):
-            was_on_at = now
-            if at_random and not session.pause_without_focus():
-                if random.random() < _CHANGES_PER_SECOND * period:
-                    action = random.choice(actions)
-                session.press(action)
-        elif at_random and now > was_on_at + _SECONDS_BEFORE_RESTART:
-            session.perform(options.restart)
-            was_on_at = time.monotonic()
-        else:
-            session.device.release()
+        try:
+            yield (frame := session.grab()), False
+            if not ending.is_over(frame):
+                was_on_at = now
+                if at_random and not session.pause_without_focus():
+                    if random.random() < _CHANGES_PER_SECOND * period:
+                        action = list(map(random.choice, dimensions))
+                    session.press(*action)
+            elif at_random and (now > was_on_at + _SECONDS_BEFORE_RESTART or not options.sign):
+                session.restart()
+                was_on_at = time.monotonic()
+            else:
+                session.device.release()
+        except GameExited:
+            if not options.ends_at_exit:
+                raise
+            yield frame, True
+            ending.reset()
+            session.restart()
         time.sleep(max(now + period - time.monotonic(), 0))
     session.device.release()
+
+
+class _Ending:
+    """Applies `env.game_over` to one step's frame after another."""
+
+    def __init__(self, options: ScreenOptions) -> None:
+        self._vision = Vision(options)
+        self._still_steps, self._length = (
+            (options.seconds_of(word) or math.inf) * options.steps_per_second
+            for word in ("still", "after")
+        )
+        self.reset()
+
+    def reset(self) -> None:
+        self._latest: deque[Image.Image] = deque(maxlen=2)
+        self._steps = self._unchanged = 0
+
+    def is_over(self, frame: Image.Image) -> bool:
+        self._unchanged = self._unchanged + 1 if frame in self._latest else 0
+        self._latest.extend([frame] * (not self._unchanged))
+        self._steps += 1
+        if self._steps > self._length:
+            self.reset()
+            return True
+        return self._unchanged >= self._still_steps or self._vision.is_over(frame)
 
 
 @dataclass(frozen=True)
@@ -96,12 +133,17 @@ class Reading:
     frame: Image.Image
     match: float
     is_over: bool
-    score: int | None
+    score: float | None
 
 
-def read(vision: Vision, frames: Iterable[Image.Image]) -> Iterator[Reading]:
-    for frame in frames:
-        reading = Reading(frame, vision.match(frame), vision.is_over(frame), vision.score(frame))
+def read(options: ScreenOptions, frames: Frames) -> Iterator[Reading]:
+    vision, ending = Vision(options), _Ending(options)
+    vision.load_the_score_reader()
+    for frame, has_exited in frames:
+        if has_exited:
+            ending.reset()
+        is_over = has_exited or ending.is_over(frame)
+        reading = Reading(frame, vision.match(frame), is_over, vision.score(frame))
         if reading.is_over:
             vision.reset()
         yield reading
@@ -114,7 +156,7 @@ def save(options: ScreenOptions, frames: Frames, folder: Path) -> int:
         if os.path.lexists(folder) and any(folder.iterdir()):
             raise InputError(f"{folder} is not empty, and is never overwritten. Name another.")
         with closing(frames):
-            for count, reading in enumerate(read(Vision(options), frames), 1):
+            for count, reading in enumerate(read(options, frames), 1):
                 folder.mkdir(parents=True, exist_ok=True)
                 reading.frame.save(folder / (name := f"{count:06}.png"), compress_level=1)
                 row = name, f"{reading.match:.3f}", int(reading.is_over), reading.score
@@ -137,15 +179,15 @@ def recorded(game: Game, folder: Path) -> Frames:
             raise InputError(f"{file} cannot be read as an image. Remove it.") from error
         if file == files[0]:
             game.check_places(frame.size)
-        yield frame
+        yield frame, False
 
 
 @dataclass
 class _Summary:
     options: ScreenOptions
     matches: dict[bool, list[float]] = field(default_factory=lambda: {False: [], True: []})
-    scores: list[int] = field(default_factory=list)
-    final_scores: list[int | None] = field(default_factory=list)
+    scores: list[float] = field(default_factory=list)
+    final_scores: list[float | None] = field(default_factory=list)
     was_over: bool = False
 
     def add(self, reading: Reading) -> None:
@@ -163,6 +205,7 @@ class _Summary:
         if self.options.game_over:
             table.add_row("game", "over" if self.was_over else "on")
             table.add_row("games ended", f"{len(self.final_scores):,}")
+        if self.options.sign:
             table.add_row("match in play", f"at most {max(playing):.2f}" if playing else "-")
             table.add_row("match when over", f"at least {min(over):.2f}" if over else "-")
         if self.options.score:
@@ -178,7 +221,7 @@ def show(console: Console, options: ScreenOptions, frames: Frames, out: Path | N
         raise InputError(f"{out} exists, and is never overwritten. Name another with -o.")
     vision, summary, shown = Vision(options), _Summary(options), None
     with closing(frames), Live(console=console, auto_refresh=False) as live:
-        for reading in read(vision, frames):
+        for reading in read(options, frames):
             summary.add(reading)
             shown = shown if shown and reading.is_over else reading.frame
             text = _as_text(vision.observation(shown), console)
@@ -225,22 +268,25 @@ def with_rulers(frame: Image.Image) -> Image.Image:
     return sheet
 
 
-def in_a_row(parts: Sequence[Image.Image | Array], zoom: int = 1) -> Image.Image:
-    images = [p if isinstance(p, Image.Image) else Image.fromarray(p) for p in parts]
-    width = sum(image.width * zoom + 8 for image in images) + 8
-    sheet, x = Image.new("RGB", (width, max(i.height for i in images) * zoom + 16), _HIGHLIGHT), 8
+def in_a_row(images: Sequence[Image.Image]) -> Image.Image:
+    width = sum(image.width + 8 for image in images) + 8
+    sheet, x = Image.new("RGB", (width, max(i.height for i in images) + 16), _HIGHLIGHT), 8
     for image in images:
-        size = image.width * zoom, image.height * zoom
-        sheet.paste(image.resize(size, Image.Resampling.NEAREST), (x, 8))
-        x += size[0] + 8
+        sheet.paste(image, (x, 8))
+        x += image.width + 8
     return sheet
+
+
+def outlined(frame: Image.Image, places: Mapping[str, Box]) -> Image.Image:
+    marked = frame.copy()
+    for x, y, width, height in places.values():
+        ImageDraw.Draw(marked).rectangle((x - 1, y - 1, x + width, y + height), outline=_HIGHLIGHT)
+    return marked
 
 
 def beside_its_observation(frame: Image.Image, vision: Vision) -> Image.Image:
     """Put the frame, with each area that is read outlined, beside the agent's observation."""
-    marked, places = frame.copy(), vision.places()
-    for x, y, width, height in places.values():
-        ImageDraw.Draw(marked).rectangle((x - 1, y - 1, x + width, y + height), outline=_HIGHLIGHT)
+    places = vision.places()
     size = places["crop"][2:] if "crop" in places else frame.size
     seen = Image.fromarray(vision.observation(frame)).resize(size, Image.Resampling.NEAREST)
-    return in_a_row([marked, seen])
+    return in_a_row([outlined(frame, places), seen])

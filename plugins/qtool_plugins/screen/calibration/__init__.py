@@ -1,0 +1,1 @@
+"""`qtool screen calibrate`: records a game, proposes its recipe, and tries it."""

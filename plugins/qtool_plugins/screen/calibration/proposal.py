@@ -1,0 +1,345 @@
+"""The recipe that calibration proposes, and the answers that change it."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from pydantic import ValidationError
+
+from qtool.plugin import InputError
+from qtool_plugins.screen.calibration import effects, endings, following, learning, scoring
+from qtool_plugins.screen.calibration.exploring import USUAL_CONTROLS, Findings
+from qtool_plugins.screen.calibration.recording import Frame
+from qtool_plugins.screen.calibration.showing import Shown
+from qtool_plugins.screen.game import Game
+from qtool_plugins.screen.images import unpack
+from qtool_plugins.screen.moves import Box
+from qtool_plugins.screen.options import ScreenOptions
+from qtool_plugins.screen.scores import require_ocr
+from qtool_plugins.screen.vision import Vision
+
+Table = dict[str, Any]
+AIMS = {
+    "survive": {"end": -1},
+    "score": {"score": 1},
+    "both": {"score": 1, "end": -1},
+}
+_ORDER = ("launch", "visible", "display_size", "monitor", "window", "actions", "start", "restart")
+_ENDLESS_SECONDS = 60
+_FOLLOWED = "the agent sees the game from where the player is"
+
+
+@dataclass(frozen=True)
+class Question:
+    name: str
+    hint: str
+    key: str | None = None
+    """The key of its box in `Vision.places`, if it can be answered with a box."""
+
+
+QUESTIONS = (
+    Question("actions", "such as: left, right. A semicolon starts a list to combine: left; space"),
+    Question("start", "the moves to the first game, such as: wait 2, enter. Or: none"),
+    Question("game over", "exit, still, after 30 seconds, or x y width height", "game_over"),
+    Question("restart", "the moves to the next game, such as: click 200 150. Or: launch"),
+    Question("score", "x y width height, or: none", "score.region"),
+    Question("player", "x y width height of the player, to keep it in one place. Or: none"),
+    Question("view", "x y width height of what the agent sees, or: all", "crop"),
+    Question("aim", "survive, score, or both"),
+)
+
+
+@dataclass
+class Proposal:
+    table: Table
+    """The recipe's [env], without its settings for learning."""
+    found: Findings
+    path: Path
+    notes: dict[str, str] = field(default_factory=dict)
+    """For each question, the evidence for its answer and whatever was left out."""
+    aim: str = "survive"
+    readings: scoring.Readings | None = None
+    written_folder: str | None = None
+    """The game's working folder, relative to the recipe, if that is another."""
+
+    @property
+    def options(self) -> ScreenOptions:
+        return ScreenOptions.model_validate(self._complete(self.table))
+
+    def _complete(self, table: Table) -> Table:
+        return table | {
+            "reward": {"score" if table.get("score") else "step": 1},
+            "learning_reward": AIMS[self.aim if table.get("score") else "survive"],
+        }
+
+    @property
+    def frame_in_play(self) -> Frame:
+        game = max(self.found.recording.games() or [self.found.recording.frames], key=len)
+        return game[len(game) * 3 // 4]
+
+    @property
+    def frame_at_an_end(self) -> Frame:
+        """The last frame of a game's end, or else of the recording."""
+        recording = self.found.recording
+        return (recording.of("over") or recording.of("play") or recording.frames)[-1]
+
+    def places(self) -> dict[str, Box]:
+        return Vision(self.options).places()
+
+    def answer_to(self, name: str) -> str:
+        """Return the present answer, as it would be typed."""
+        options, key = self.options, next(q.key for q in QUESTIONS if q.name == name)
+        if box := self.places().get(key or ""):
+            return " ".join(map(str, box))
+        follow = options.follow
+        lists: Any = [options.actions] if len(options.choices) == 1 else options.actions
+        return {
+            "actions": "; ".join(", ".join(moves[1:]) or f"always {moves[0]}" for moves in lists),
+            "start": ", ".join(options.start) or "none",
+            "game over": str(options.game_over),
+            "restart": ", ".join(options.restart_moves) or "none",
+            "score": "none",
+            "player": "colour {} {} {}".format(*follow.color) if follow else "none",
+            "view": "all",
+            "aim": self.aim if options.score else "survive",
+        }[name]
+
+    def answer(self, name: str, text: str, frame: Frame | None = None) -> None:
+        """Change an answer and write the recipe, or raise `InputError` and change nothing.
+
+        A box for the game's end or for the player is cut from `frame`.
+        """
+        handlers: dict[str, Callable[[str], str]] = {
+            "actions": self._take_the_actions,
+            "start": lambda text: self._set(start=moves(text)),
+            "game over": lambda text: self._take_the_end(text, frame or self.frame_at_an_end),
+            "restart": lambda text: self._set(restart=moves(text)),
+            "score": self._take_the_score,
+            "player": lambda text: self._take_the_player(text, frame or self.frame_in_play),
+            "view": lambda text: self._set(crop=None if text == "all" else self._box(text)),
+            "aim": self._take_the_aim,
+        }
+        try:
+            self.notes[name] = handlers[name](text.strip().lower())
+        except ValidationError as error:
+            problem = error.errors()[0]
+            subject = json.dumps(problem["input"]) if isinstance(problem["input"], str) else "That"
+            raise InputError(f"{subject} {problem['msg'].removeprefix('Value error, ')}.") from None
+        except ValueError as error:  # an image over the limit
+            raise InputError(f"That {error}.") from None
+        self.write()
+
+    def _set(self, **changes: Any) -> str:
+        table = self.table | changes
+        options = ScreenOptions.model_validate(self._complete(table))
+        Game(options).check_places(self.found.recording.size)
+        self.table = table
+        return ""
+
+    def _box(self, text: str) -> Box:
+        words = re.findall(r"[^\s,\[\]()]+", text)
+        if len(words) != 4 or not all(re.fullmatch(r"[0-9]{1,5}", word) for word in words):
+            raise InputError("Give four whole numbers: x y width height.")
+        (x, y, width, height), size = map(int, words), self.found.recording.size
+        if not (0 < width <= size[0] - x and 0 < height <= size[1] - y):
+            raise InputError("It must lie inside the picture, which is {} by {}.".format(*size))
+        return x, y, width, height
+
+    def _take_the_actions(self, text: str) -> str:
+        parts = [part.strip() for part in text.split(";")]
+        always = [[part.removeprefix("always ")] for part in parts if part.startswith("always ")]
+        lists = [["nothing", *moves(part)] for part in parts if not part.startswith("always ")]
+        if not (lists := [list(dict.fromkeys(one)) for one in lists if set(one) != {"nothing"}]):
+            raise InputError("Name at least one key or click.")
+        return self._set(actions=lists + always if (lists + always)[1:] else lists[0])
+
+    def _take_the_player(self, text: str, frame: Frame) -> str:
+        if text == "none":
+            return self._set(follow=None)
+        if not (follow := following.player_in(self.found.recording, frame, self._box(text))):
+            raise InputError(
+                "Nothing there has a colour that only it has, so it cannot be followed."
+            )
+        self._set(follow=follow)
+        return _FOLLOWED
+
+    def _take_the_end(self, text: str, frame: Frame) -> str:
+        if not re.match(r"[\[(]?\d+[\s,]+\d", text):
+            return self._set(game_over=f"after {text}" if text[:1].isdigit() else text)
+        box, recording = self._box(text), self.found.recording
+        sign = endings.Sign.cut_from(frame.image, box)
+        if len(set(sign.image.getextrema())) == 1:
+            raise InputError("That place is all of one shade. Mark some text or a button.")
+        if (share := endings.share_of_play(sign, recording)) > 0.1:
+            raise InputError(
+                f"That also shows in {share:.0%} of the frames of play. Mark something that "
+                "appears only when the game is over."
+            )
+        if not endings.share_of_ends(sign, recording):
+            raise InputError("Some games ended without it. Mark something that every end shows.")
+        restart = self.options.restart_moves
+        self._set(game_over=sign.as_table(), restart=restart)
+        return "a picture that is not seen in play"
+
+    def _take_the_score(self, text: str) -> str:
+        if text == "none":
+            self.readings = None
+            self.notes["aim"] = ""
+            return self._set(score=None)
+        require_ocr("Reading the score")
+        readings = scoring.read_through(self.found.recording, self._box(text))
+        if readings.share_read < 0.3:
+            raise InputError(
+                f"A number was read there in only {readings.share_read:.0%} of the frames. Mark "
+                "one line of text, with room for more digits and nothing else in it."
+            )
+        return self._use_the_score(readings)
+
+    def _use_the_score(self, readings: scoring.Readings) -> str:
+        self._set(score=readings.as_table())
+        self.readings, length = readings, endings.fixed_length(self.found.ends)
+        if readings.follows_the_clock:
+            self.aim, self.notes["aim"] = "survive", "the score counts the time"
+        elif length or not self.found.ends:
+            self.aim = "score"
+            self.notes["aim"] = f"every game took {length:.0f} s" if length else "no game was lost"
+        else:
+            self.aim, self.notes["aim"] = "both", "points are won, and a game can be lost"
+        never_rose = ". It never rose, so the agent may need demonstrations" * (not readings.rises)
+        return readings.describe() + never_rose
+
+    def _take_the_aim(self, text: str) -> str:
+        if text not in AIMS:
+            raise InputError("Answer survive, score or both.")
+        if text != "survive" and not self.table.get("score"):
+            raise InputError("That aim needs a score. Mark the score first.")
+        self.aim = text
+        return ""
+
+    def propose(self, shown: Shown, *, can_read: bool) -> None:
+        """Answer every question from the findings."""
+        self._propose_the_actions(shown)
+        self._set(start=self.found.start)
+        if not self.found.moves_by_itself:
+            self.notes["start"] = "nothing was found that sets the game in motion"
+        self._propose_the_end()
+        used = [move.removeprefix("hold ").split()[0] for move in self.found.controls.keys]
+        if not self.found.controls.pointer:  # whose places are those of the unshifted image
+            self._set(follow=following.find_the_player(self.found.recording, used))
+            self.notes["player"] = _FOLLOWED if self.table["follow"] else "none was found"
+        readings, others = scoring.find_the_score(self.found.recording) if can_read else (None, [])
+        self.notes["score"] = self._use_the_score(readings) if readings else "none was found"
+        if others:
+            self.notes["score"] += f". Passed over: {', '.join(others)}"
+        if not can_read:
+            self.notes["score"] = "not looked for, because OCR is not installed"
+
+    def _propose_the_actions(self, shown: Shown) -> None:
+        controls = self.found.controls
+        directions = {key for keys in effects.DIRECTIONS for key in keys}
+        steering = [move for move in controls.keys if move.split()[-1] in directions]
+        others = [move for move in controls.keys if move not in steering]
+        # A tap takes one step, so taps can take turns. Holding one key must not block another.
+        is_combined = controls.pointer or any(move.startswith("hold") for move in controls.keys)
+        lists = [controls.pointer, steering, others] if is_combined else [controls.keys]
+        answer = "; ".join(", ".join(moves) for moves in lists if moves)
+        guess = ", ".join(f"hold {key}" for key in USUAL_CONTROLS[:5] if key in self.found.tried)
+        known = {move.removeprefix("hold ") for move in controls.keys}
+        always = "".join(f"; always {move}" for move in self.found.go_on if move not in known)
+        self._take_the_actions((answer or guess or "click grid 8 8") + always)
+        remarks = {
+            "no key or click was seen to have an effect, so these are a guess": not answer,
+            "the game waits for the last of these between lives": always,
+            f"no effect was seen of {', '.join(controls.unproven)}": controls.unproven,
+            f"left out, as another control does the same: {', '.join(controls.duplicates)}": (
+                controls.duplicates
+            ),
+            f"left out, as it pauses the game: {', '.join(self.found.pause_keys)}": (
+                self.found.pause_keys
+            ),
+            f"left out, as you hardly used them: {', '.join(shown.left_out)}": shown.left_out,
+        }
+        self.notes["actions"] = "; ".join(text for text, applies in remarks.items() if applies)
+
+    def _propose_the_end(self) -> None:
+        found, can_launch = self.found, "launch" in self.table
+        ending, self.notes["game over"] = self._ending()
+        restart = found.restart if found.restart is not None else ["launch"] * can_launch
+        if ending == "exit":
+            restart = []
+        elif not found.ends:
+            self.notes["restart"] = "" if can_launch else "the game simply goes on"
+        elif found.restart is None:
+            self.notes["restart"] = "no key or click was found that restarts it"
+        elif isinstance(ending, str) and ending.startswith("after"):
+            restart = ["wait 1", *restart]  # for the game's own end
+        self._set(game_over=ending, restart=restart)
+
+    def _ending(self) -> tuple[Any, str]:
+        ends, recording = self.found.ends, self.found.recording
+        if not ends:
+            return f"after {_ENDLESS_SECONDS} seconds", "no game was seen to end"
+        count, exits = f"{len(ends)} game{'s' * (len(ends) > 1)}", [e for e in ends if e.has_exited]
+        if 2 * len(exits) > len(ends):
+            return "exit", f"the program ended after {len(exits)} of {count}"
+        is_continuous = median(end.share_in_motion for end in ends) > 0.8
+        is_animated = median(len({f.pixels for f in e[1:]}) for e in recording.games("over")) > 2
+        if sign := endings.find_sign(recording, may_be_wordless=is_animated or not is_continuous):
+            return sign.as_table(), f"a picture that showed at the end of {count}"
+        if not is_continuous and (length := endings.fixed_length(ends)):
+            return f"after {length:.0f} seconds", f"{count} took that long"
+        if is_animated:
+            longest = math.ceil(max(end.seconds for end in ends))
+            return f"after {longest} seconds", "its end was not recognised: mark what shows then"
+        seconds = math.ceil(1.5 * recording.longest_pause())
+        still = "still" if seconds <= 1 else f"still {seconds} seconds"
+        return still, f"the image stopped at the end of {count}"
+
+    def write(self) -> None:
+        """Write the recipe, with its picture of the game's end as a file beside it."""
+        options, (recipe, picture, _) = self.options, files_of(self.path)
+        table = self._complete(self.table)
+        env = {"kind": "screen"} | {key: table[key] for key in (*_ORDER, *table) if table.get(key)}
+        if self.written_folder:
+            env["launch"] = {"command": env["launch"], "folder": self.written_folder}
+        try:
+            if options.sign and options.sign.picture:
+                unpack(options.sign.picture).save(picture)
+                env["game_over"] = table["game_over"] | {"picture": picture.name}
+            else:
+                picture.unlink(missing_ok=True)
+            lines = "".join(f"{key} = {_inline(value)}\n" for key, value in env.items())
+            text = f"[env]\n{lines}{learning.settings(options, self.view_size)}"
+            recipe.write_text(text, encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"{error.filename} cannot be written: {error.strerror}.") from error
+
+    @property
+    def view_size(self) -> tuple[int, int]:
+        crop = self.table.get("crop")
+        return (crop[2], crop[3]) if crop else self.found.recording.size
+
+
+def files_of(path: Path) -> Iterator[Path]:
+    """Yield the recipe, its picture of the game's end, and the picture for the user."""
+    yield path  # first, because a path such as "." has no name to derive the others from
+    yield path.with_name(f"{path.stem}-game-over.png")
+    yield path.with_name(f"{path.stem}-calibration.png")
+
+
+def moves(answer: str) -> list[str]:
+    """Split an answer into moves at its commas, except a comma between two numbers of a move."""
+    answer = re.sub(r"((?:click|grid|to|by)\s+[-+]?\d+)\s*,", r"\1 ", answer)
+    parts = [" ".join(part.strip("\"' ").split()) for part in answer.strip("[] ").split(",")]
+    return [] if answer.strip().lower() == "none" else list(filter(None, parts))
+
+
+def _inline(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{{ {', '.join(f'{key} = {_inline(item)}' for key, item in value.items())} }}"
+    return json.dumps(value, ensure_ascii=False)

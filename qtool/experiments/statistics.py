@@ -174,8 +174,8 @@ def results_of(variants: dict[str, tuple[dict[str, Any], dict[int, Outcome], int
 def environment_of(env: dict[str, Any]) -> str:
     """Name the environment of an [env] table. A user's file is not imported for that."""
     with suppress(InputError):
-        return registry.find("environments", str(env.get("kind"))).plugin.name_of(env)
-    return Environment.name_of(env)
+        return registry.find("environments", str(env.get("kind"))).plugin.task_name(env)
+    return Environment.task_name(env)
 
 
 def table_of(results: Results) -> list[list[str]]:

@@ -63,7 +63,7 @@ class Environment(Plugin, ABC):
     seeds in pairs, 2k and 2k + 1, which should mean the same opening from the two seats."""
 
     @classmethod
-    def name_of(cls, table: Mapping[str, Any]) -> str:
+    def task_name(cls, table: Mapping[str, Any]) -> str:
         """Name the task of a stored [env] table. Only runs of the same name are compared."""
         return str(table.get("id", table.get("kind")))
 

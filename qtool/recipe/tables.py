@@ -250,6 +250,9 @@ class TrainTable(Limits):
     random_shift: tuple[NonNegativeFloat, NonNegativeFloat] = as_written(0)
     """Augment sampled images with a random shift of up to this many pixels. A pair gives
     [horizontal, vertical]."""
+    random_stretch: float = Field(default=1.0, ge=1, le=4)
+    """Augment sampled images by stretching them to the right, by a random factor up to this. What
+    comes at a player on the left edge then looks farther and faster, and arrives as soon."""
     report_every_steps: StepCount | None = as_written("1%")
     """The number of steps between two rows of progress.csv. 0: only one at the end."""
     report_every_episodes: Count | None = None

@@ -64,7 +64,8 @@ def assemble(
             rng=seeds.generator(recipe.seed, "noise"),
             set_weights=set_weights,
         )
-    if recipe.replay.core.on_device and not (any(recipe.train.random_shift) or demonstrations):
+    shift, stretch = recipe.train.random_shift, recipe.train.random_stretch
+    if recipe.replay.core.on_device and not (any(shift) or stretch > 1 or demonstrations):
         learner.keep_frames_on_device(replay.ring)
     stopwatch.lap("building")
     trainer = Trainer(
@@ -74,9 +75,7 @@ def assemble(
         agent=agent,
         learner=learner,
         learning_rate=recipe.optimizer.core.learning_rate,
-        shift=RandomShift(
-            spaces.leaves, recipe.train.random_shift, seeds.generator(recipe.seed, "shift")
-        ),
+        shift=RandomShift(spaces.leaves, shift, seeds.generator(recipe.seed, "shift"), stretch),
         progress=progress,
         normalizes_values=recipe.network.core.normalize_values,
         active_bins=recipe.network.core.active_bins,

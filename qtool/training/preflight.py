@@ -122,7 +122,9 @@ def preflight(
         for reason in network_misfits(recipe, spaces):
             raise InputError(f"{recipe.network.origin}: {reason}")
         reward_transforms(recipe.env, spaces.actions.count)  # making the transforms checks them
-        RandomShift(spaces.leaves, recipe.train.random_shift, setup.rng)
+        RandomShift(
+            spaces.leaves, recipe.train.random_shift, setup.rng, recipe.train.random_stretch
+        )
         needed = _check_the_memory(recipe, setup, dataset)
         yield Checked(
             recipe=recipe,

@@ -42,51 +42,66 @@ def divided(batch: Batch, scale: float) -> Batch:
 
 
 class RandomShift:
-    """Shifts each sample's images at random. All its frames shift alike, which keeps velocities."""
+    """Shifts and stretches each sample's images at random, all of its frames alike."""
 
     def __init__(
-        self, leaves: Sequence[Leaf], most: tuple[float, float], rng: np.random.Generator
+        self,
+        leaves: Sequence[Leaf],
+        most: tuple[float, float],
+        rng: np.random.Generator,
+        stretch: float = 1,
     ) -> None:
         """`most` is the largest horizontal and the largest vertical shift, in pixels."""
         self.rng = rng
-        self._most = most
+        self._most, self._stretch = most, stretch
+        is_used = any(most) or stretch > 1
         self._height_axes = {
             leaf.name: leaf.picture_axis - len(leaf.shape)
             for leaf in leaves
-            if any(most) and leaf.picture_axis is not None
+            if is_used and leaf.picture_axis is not None
         }
-        if any(most) and not self._height_axes:
+        if is_used and not self._height_axes:
+            what, off = ("shift shifts", 0) if any(most) else ("stretch stretches", 1)
             raise InputError(
-                "train.random_shift shifts images, and the observation has none of at least "
-                f"{SMALLEST_IMAGE_SIDE} pixels a side. Set it to 0."
+                f"train.random_{what} images, and the observation has none of at least "
+                f"{SMALLEST_IMAGE_SIDE} pixels a side. Set it to {off}."
             )
 
     def apply(self, batch: Batch) -> Batch:
         if not self._height_axes:
             return batch
         offsets = self.rng.uniform(-1, 1, (*batch.actions.shape[:2], 2)) * self._most
+        factors = self._stretch ** self.rng.random(offsets.shape[:2]) if self._stretch > 1 else None
         return replace(
             batch,
-            observations=self._shift(batch.observations, offsets),
-            successors=batch.successors and self._shift(batch.successors, offsets),
+            observations=self._shift(batch.observations, offsets, factors),
+            successors=batch.successors and self._shift(batch.successors, offsets, factors),
         )
 
-    def _shift(self, observations: Observations, offsets: Array) -> Observations:
+    def _shift(
+        self, observations: Observations, offsets: Array, factors: Array | None
+    ) -> Observations:
         frames = dict(observations.frames)
         for name, height_axis in self._height_axes.items():
             moved = frames[name].astype(np.float32)
-            for index, axis in enumerate((height_axis + 1, height_axis)):
-                if self._most[index]:
-                    moved = shifted(moved, axis, offsets[..., index])
+            if self._most[0] or factors is not None:
+                moved = shifted(moved, height_axis + 1, offsets[..., 0], factors)
+            if self._most[1]:
+                moved = shifted(moved, height_axis, offsets[..., 1])
             is_bytes = frames[name].dtype == np.uint8
             frames[name] = (moved + 0.5).astype(np.uint8) if is_bytes else moved
         return replace(observations, frames=frames)
 
 
-def shifted(frames: Array, axis: int, offsets: Array) -> Array:
-    """Shift [K, B, ...] along an axis by [K, B] pixels, interpolating and repeating the edge."""
-    pixels = np.arange(frames.shape[axis], dtype=np.float32)
-    sources = (pixels - offsets[..., None, None].astype(np.float32)).clip(0, pixels[-1])
+def shifted(frames: Array, axis: int, offsets: Array, factors: Array | None = None) -> Array:
+    """Shift [K, B, ...] along an axis by [K, B] pixels, interpolating and repeating the edge.
+
+    Then stretch it by [K, B] factors, away from the axis's start.
+    """
+    places = pixels = np.arange(frames.shape[axis], dtype=np.float32)
+    if factors is not None:
+        places = (pixels + 0.5) / factors[..., None, None].astype(np.float32) - 0.5
+    sources = (places - offsets[..., None, None].astype(np.float32)).clip(0, pixels[-1])
     weights = np.maximum(1 - np.abs(pixels[:, None] - sources), 0)  # [K, B, from, to]
     lines = np.moveaxis(frames, axis, -1)
     moved = lines.reshape(*offsets.shape, -1, len(pixels)) @ weights

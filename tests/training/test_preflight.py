@@ -43,6 +43,7 @@ def test_a_replay_past_the_limit_is_refused_with_a_capacity_that_fits(monkeypatc
     ("setting", "message"),
     [
         ("train.random_shift=2", "train.random_shift shifts images"),
+        ("train.random_stretch=2", "train.random_stretch stretches images"),
         ("env.action_cost=[1, 2, 3]", "has 3 numbers, and there are 2 actions"),
         ("network.kind=nature_cnn", "is for images"),
         ("eval.env.id=MountainCar-v0", "eval.env has"),

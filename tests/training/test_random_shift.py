@@ -46,3 +46,17 @@ def test_a_samples_history_and_successor_move_alike_and_only_sideways(shape, dot
 def test_it_is_refused_without_a_picture():
     with pytest.raises(InputError, match="has none"):
         shifter(spaces.Box(0, 1, (40,)), (1, 1))
+
+
+def test_a_stretch_keeps_the_time_to_contact():
+    frames = np.zeros((1, 500, 2, 8, 60), np.float32)
+    frames[:, :, 0, :, 23:25] = frames[:, :, 1, :, 17:19] = 1  # at 18, it is 3 steps from the edge
+    seen, zeros = Observations(frames={"observation": frames}), np.zeros((1, 500))
+    leaves = Spaces.from_gymnasium(spaces.Box(0, 255, (8, 60), np.uint8), spaces.Discrete(2)).leaves
+    batch = RandomShift(leaves, (0, 0), np.random.default_rng(0), stretch=2).apply(
+        Batch(observations=seen, successors=seen, actions=zeros, weights=zeros)
+    )
+    rows = batch.observations.frames["observation"][0, :, :, 0]
+    before, now = (rows @ (np.arange(60) + 0.5) / rows.sum(axis=-1)).T
+    assert now / (before - now) == pytest.approx(3, abs=0.1)
+    assert np.quantile(now, [0, 0.5, 1]) == pytest.approx([18, 18 * 2**0.5, 36], abs=0.8)

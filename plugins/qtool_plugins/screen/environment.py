@@ -88,7 +88,7 @@ class Screen(Environment):
     )
 
     @classmethod
-    def name_of(cls, table: Mapping[str, Any]) -> str:
+    def task_name(cls, table: Mapping[str, Any]) -> str:
         """Name the game, and what its returns count and for how long, where the table says so."""
         if launch := table.get("launch"):
             folder = "/".join(PureWindowsPath(launch["folder"]).parts[-2:])
@@ -96,7 +96,7 @@ class Screen(Environment):
         elif place := table.get("window") or table.get("region"):
             game = f"the game at {place}"
         else:
-            game = super().name_of(table)
+            game = super().task_name(table)
         rewards = [f"{name} {value:g}" for name, value in table.get("reward", {}).items() if value]
         length = str(table.get("game_over"))
         about = rewards + [f"over {length}"] * length.startswith("after")

@@ -76,16 +76,30 @@ class Vision:
         }
         return {key: box for key, box in boxes.items() if box}
 
+    def shift(self, frame: Image.Image) -> tuple[int, int]:
+        """Return how far `env.follow` shifts a frame. A hidden player is where it was last seen."""
+        if not (follow := self._options.follow):
+            return 0, 0
+        self._player = place_of(pixels_of_color(frame, follow.color), frame.size) or self._player
+        x, y = self._player or follow.at
+        return follow.at[0] - x, follow.at[1] - y
+
+    def places_in(self, frame: Image.Image) -> dict[str, Box]:
+        """Return `places` as they lie in a frame, which differs if the player is followed."""
+        places, (right, down) = self.places(), self.shift(frame)
+        for key, margin in (("crop", 0), ("follow.at", 12)):
+            if key in places:
+                x, y, width, height = places[key]
+                size = width + 2 * margin, height + 2 * margin
+                places[key] = x - right - margin, y - down - margin, *size
+        return places
+
     def observation(self, frame: Image.Image) -> Array:
         """Shift, crop, filter and shrink a frame to uint8 [height, width], or with 3 colours."""
         options = self._options
-        if follow := options.follow:
-            self._player = (
-                place_of(pixels_of_color(frame, follow.color), frame.size) or self._player
-            )
-            x, y = self._player or follow.at
+        if options.follow:
             shifted = Image.new("RGB", frame.size, _OUTSIDE)
-            shifted.paste(frame, (follow.at[0] - x, follow.at[1] - y))
+            shifted.paste(frame, self.shift(frame))
             frame = shifted
         image = cut(frame, options.crop) if options.crop else frame
         image = image if options.color else image.convert("L")

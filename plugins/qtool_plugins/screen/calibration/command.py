@@ -188,13 +188,9 @@ def _load_the_dialogs() -> Any:
     if not find_spec("_tkinter"):
         warn("This Python has no Tk (sudo apt install python3-tk), so the answers are typed.")
         return None
-    import tkinter
-
     from qtool_plugins.screen.calibration import dialogs
 
-    try:
-        tkinter.Tk().destroy()
-    except tkinter.TclError as error:
+    if error := dialogs.why_no_window_opens():
         warn(f"No window can be opened ({error}), so the answers are typed.")
         return None
     return dialogs

@@ -1,20 +1,46 @@
 """Calibration's questions in a window, where a box is dragged on the recording."""
 
+import gc
 import tkinter as tk
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import partial, wraps
 from tkinter import ttk
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
+import numpy as np
 from PIL import Image
 
 from qtool.plugin import InputError
 from qtool_plugins.screen.calibration.proposal import QUESTIONS, Proposal, Question
+from qtool_plugins.screen.vision import Vision
 
+Arguments = ParamSpec("Arguments")
+Answer = TypeVar("Answer")
 TITLE = "qtool screen calibrate"
 _COLORS = {"game over": "#e0106a", "score": "#00a040", "player": "#c07000", "view": "#1080ff"}
 _PANEL_WIDTH = 400
 _LEAST_DRAG = 4
+
+
+def _collecting(ask: Callable[Arguments, Answer]) -> Callable[Arguments, Answer]:
+    """Free a closed window at once, because Tk aborts the process if another thread does it."""
+
+    @wraps(ask)
+    def ask_and_collect(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Answer:
+        answer = ask(*arguments, **keywords)
+        gc.collect()
+        return answer
+
+    return ask_and_collect
+
+
+@_collecting
+def why_no_window_opens() -> str | None:
+    try:
+        tk.Tk().destroy()
+    except tk.TclError as error:
+        return str(error)
+    return None
 
 
 def _open() -> tk.Tk:
@@ -47,6 +73,7 @@ def _run(root: tk.Tk) -> None:
         root.destroy()
 
 
+@_collecting
 def pick(question: str, choices: Sequence[str]) -> int | None:
     """Return the number of a choice from 0, or None if the window was closed."""
     root, picked = _open(), []
@@ -63,6 +90,7 @@ def pick(question: str, choices: Sequence[str]) -> int | None:
     return picked[0] if picked else None
 
 
+@_collecting
 def review(proposal: Proposal) -> None:
     """Take changes until the user confirms the answers, or closes the window."""
     _run(ReviewWindow(proposal).root)
@@ -151,8 +179,9 @@ class ReviewWindow:
         self._photo = tk.PhotoImage(master=canvas, data=b"P6 %d %d 255 " % self._size + pixels)
         canvas.delete("all")
         canvas.create_image(0, 0, image=self._photo, anchor="nw")
+        places = Vision(self._proposal.options).places_in(frame.image)
         for question in QUESTIONS:
-            if box := self._proposal.places().get(question.key or ""):
+            if box := places.get(question.key or ""):
                 x, y, width, height = (self._zoom * value for value in box)
                 color = _COLORS[question.name]
                 canvas.create_rectangle(x, y, x + width, y + height, outline=color, width=2)
@@ -184,6 +213,11 @@ class ReviewWindow:
         )
         if min(right - left, bottom - top) >= _LEAST_DRAG:
             x, y, x_end, y_end = (int(value / self._zoom) for value in (left, top, right, bottom))
+            if self._marked.get() == "view":  # which is cut from the shifted image
+                image = self._frames[self._position.get()].image
+                shift = Vision(self._proposal.options).shift(image)
+                corners = np.add([(x, y), (x_end, y_end)], shift).clip(0, image.size)
+                x, y, x_end, y_end = corners.ravel().tolist()
             self._take(self._marked.get(), f"{x} {y} {x_end - x} {y_end - y}")
 
     def _take_typed(self, question: Question, _: Any = None) -> bool:

@@ -121,7 +121,8 @@ def _new_parts(recording: Recording) -> list[Box]:
 
 
 def fixed_length(ends: Sequence[End]) -> float | None:
-    """Return the seconds that every game took, if they all took the same."""
-    lengths = [end.seconds for end in ends]
-    is_fixed = len(lengths) > 1 and max(lengths) - min(lengths) < 0.8 + 0.02 * max(lengths)
-    return float(np.median(lengths)) if is_fixed and min(lengths) > 4 else None
+    """Return the seconds that a game takes, if nearly all took the same."""
+    lengths = np.array([end.seconds for end in ends])
+    if len(lengths) < 2 or (usual := float(np.median(lengths))) < 4:
+        return None
+    return usual if (abs(lengths - usual) < 0.3 + 0.01 * usual).mean() >= 0.75 else None

@@ -92,6 +92,8 @@ class _Explorer:
         self._cleared = {CLICK, POINT}
         """Inputs that do not pause the game."""
         self._longest_pause = 0.0
+        self._moved_at = self._began_at = monotonic()
+        """When the latest move on a waiting screen was made, and the one that began this game."""
         self._is_stopped = False
 
     def explore(self) -> Findings:
@@ -156,13 +158,15 @@ class _Explorer:
             self._reading, self._read_at = self._reader.submit(frame.read_the_text), frame.seconds
 
     def _begin_a_game(self) -> None:
-        self._number += 1
+        self._number, self._began_at = self._number + 1, self._moved_at
         self._game, self._seen, self._new_at = [], set(), monotonic()
         if (window := self._session.game.window) and window.is_chosen:
             self._recording.titles.append(window.title())
 
     def _launch(self) -> None:
         self._session.perform(["launch", *self._found.start])
+        self._moved_at = monotonic()
+        self._session.sleep(TICK_SECONDS * bool(self._found.start))  # for the last move to show
         self._begin_a_game()
 
     # Starting and restarting
@@ -254,6 +258,7 @@ class _Explorer:
         was_animated = len({frame.pixels for frame in self._game[-4:]}) > 2
         known = len(self._seen)
         self._session.perform(moves)
+        self._moved_at = monotonic()
         for tick in range(round((_ANSWER_SECONDS + _BLINK_SECONDS) / TICK_SECONDS)):
             self._tick_in_a_menu()
             shows_a_sign = any(sign.is_in(self._image) for sign in signs)
@@ -396,7 +401,7 @@ class _Explorer:
         if found.ends and found.ends[-1].game == self._number:  # while it was being restarted
             found.restart = None
         elif played.frames:
-            seconds = played.frames[-1].seconds - played.frames[0].seconds + TICK_SECONDS
+            seconds = played.frames[-1].seconds - self._began_at + TICK_SECONDS / 2
             found.ends.append(End(self._number, has_exited, seconds, played.share_in_motion()))
             self._longest_pause = max(self._longest_pause, played.longest_pause())
 

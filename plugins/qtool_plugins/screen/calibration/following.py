@@ -93,3 +93,10 @@ def _as_table(recording: Recording, color: Color) -> dict[str, Any]:
     low, usual, high = np.nanpercentile(places, [10, 50, 90], axis=0)
     at = np.where(high - low > 0.04 * np.array(recording.size), np.divide(recording.size, 2), usual)
     return {"color": list(color), "at": at.astype(int).tolist()}
+
+
+def view_around(at: Sequence[int], size: tuple[int, int]) -> list[int]:
+    """Halve the view along each axis on which the player is kept in the middle."""
+    halved = [place == side // 2 for place, side in zip(at, size, strict=True)]
+    corner = [side // 4 * is_halved for side, is_halved in zip(size, halved, strict=True)]
+    return corner + [side - 2 * start for side, start in zip(size, corner, strict=True)]

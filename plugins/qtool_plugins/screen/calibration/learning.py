@@ -2,35 +2,37 @@
 
 import math
 
+from qtool_plugins.screen.moves import Click, MoveTo, Place
 from qtool_plugins.screen.options import ScreenOptions
 
-_PIXELS = 200
+_PIXELS, _PIXELS_PER_CELL, _LEAST_SIDE, _LONGEST_SIDE = 200, 1.5, 8, 64
 _TEMPLATE = """\
 size = {size}
 color = true
 steps_per_second = 15
+max_episode_steps = {max_episode_steps:_}
 count = {count}
 history = 2               # a frame stack, so that movement shows
-max_episode_steps = 3_000
+reward_clip = true
 
 [network]
 convolve = false          # the image is too small to need convolutions
-center_pictures = true
+center_pictures = true    # leaves what moves
 picture_gain = 8
 hidden = [128, 128]
 layer_norm = true
 dueling = true
 
 [replay]
-n_step = 3
+n_step = {n_step}
 
 [exploration]
 start = 0.5
-end = 0.005
+end = {epsilon}
 decay_minutes = 3
 
 [agent]
-gamma = 0.95
+gamma = {gamma}
 loss = "mse"
 munchausen = true
 munchausen_tau = 0.01
@@ -43,10 +45,10 @@ weight_decay = 0.1
 
 [train]
 max_minutes = 15
-every_steps = 2
-updates = 1
+every_steps = 4
+updates = 2
 average_tau = 0.005
-random_shift = 0.5
+random_shift = {shift}
 window_episodes = 20
 
 [eval]
@@ -54,8 +56,26 @@ episodes = 3              # after training
 """
 
 
-def settings(options: ScreenOptions, view_size: tuple[int, int]) -> str:
+def settings(options: ScreenOptions, window_size: tuple[int, int]) -> str:
     """Return the rest of the recipe: the end of [env], and the other tables."""
-    shrinkage = max(math.sqrt(view_size[0] * view_size[1] / _PIXELS), 1)
-    size = [max(round(side / shrinkage), 8) for side in view_size]
-    return _TEMPLATE.format(size=size, count=1 if options.is_visible else 4)
+    view = options.crop[2:] if options.crop else window_size
+    shrinkage = max(math.sqrt(view[0] * view[1] / _PIXELS), 1)
+    parts = [part for choices in options.choices for press in choices for part in press.parts]
+    places = [part.place or Place(0, 0) for part in parts if isinstance(part, Click | MoveTo)]
+    grid = max((place.grid for place in places if place.grid), default=(1, 1))
+    sides = (max(s / shrinkage, _PIXELS_PER_CELL * n) for s, n in zip(view, grid, strict=True))
+    # A click on a target pays at once, and nearly all of many clicks miss.
+    aims = min(grid) > 1
+    shift = [0.5 * (cells == 1 and not aims) for cells in grid]
+    if options.follow:  # a shift along an axis on which nothing is shifted only blurs the distances
+        shift = [0.5 * (side < whole) for side, whole in zip(view, window_size, strict=True)]
+    steps = (options.seconds_of("after") or 0) * options.steps_per_second
+    return _TEMPLATE.format(
+        size=[min(max(round(side), _LEAST_SIDE), _LONGEST_SIDE) for side in sides],
+        max_episode_steps=max(3_000, math.ceil(2 * steps)),
+        count=1 if options.is_visible else 4,
+        n_step=1 if aims else 2,
+        epsilon=0.02 if aims else 0.005,
+        gamma=0.5 if aims else 0.9,
+        shift=shift,
+    )

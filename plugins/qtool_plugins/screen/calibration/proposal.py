@@ -24,14 +24,14 @@ from qtool_plugins.screen.scores import require_ocr
 from qtool_plugins.screen.vision import Vision
 
 Table = dict[str, Any]
-AIMS = {
-    "survive": {"end": -1},
-    "score": {"score": 1},
-    "both": {"score": 1, "end": -1},
-}
-_ORDER = ("launch", "visible", "display_size", "monitor", "window", "actions", "start", "restart")
+AIMS = "survive", "score", "both"
+_POINT_BESIDE_A_LOSS = 0.1
+"""What the least gain in score is worth if losing is −1. With more, an agent never learns to dodge."""
+_ORDER = (
+    *("launch", "visible", "display_size", "monitor", "window", "actions", "start", "game_over"),
+    *("restart", "score", "reward", "learning_reward", "follow", "crop"),
+)
 _ENDLESS_SECONDS = 60
-_FOLLOWED = "the agent sees the game from where the player is"
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,9 @@ QUESTIONS = (
     Question("game over", "exit, still, after 30 seconds, or x y width height", "game_over"),
     Question("restart", "the moves to the next game, such as: click 200 150. Or: launch"),
     Question("score", "x y width height, or: none", "score.region"),
-    Question("player", "x y width height of the player, to keep it in one place. Or: none"),
+    Question(
+        "player", "x y width height of the player, to keep it in one place. Or: none", "follow.at"
+    ),
     Question("view", "x y width height of what the agent sees, or: all", "crop"),
     Question("aim", "survive, score, or both"),
 )
@@ -63,7 +65,8 @@ class Proposal:
     notes: dict[str, str] = field(default_factory=dict)
     """For each question, the evidence for its answer and whatever was left out."""
     aim: str = "survive"
-    readings: scoring.Readings | None = None
+    least_gain: float = 1
+    """The smallest rise of the score that was seen."""
     written_folder: str | None = None
     """The game's working folder, relative to the recipe, if that is another."""
 
@@ -72,10 +75,14 @@ class Proposal:
         return ScreenOptions.model_validate(self._complete(self.table))
 
     def _complete(self, table: Table) -> Table:
-        return table | {
-            "reward": {"score" if table.get("score") else "step": 1},
-            "learning_reward": AIMS[self.aim if table.get("score") else "survive"],
+        aim, gain = self.aim if table.get("score") else "survive", self.least_gain
+        rewards = {
+            "survive": {"end": -1},
+            "score": {"score": float(f"{1 / gain:.2g}")},
+            "both": {"score": float(f"{_POINT_BESIDE_A_LOSS / gain:.2g}"), "end": -1},
         }
+        reported = {"score" if table.get("score") else "step": 1}
+        return table | {"reward": reported, "learning_reward": rewards[aim]}
 
     @property
     def frame_in_play(self) -> Frame:
@@ -88,13 +95,10 @@ class Proposal:
         recording = self.found.recording
         return (recording.of("over") or recording.of("play") or recording.frames)[-1]
 
-    def places(self) -> dict[str, Box]:
-        return Vision(self.options).places()
-
     def answer_to(self, name: str) -> str:
         """Return the present answer, as it would be typed."""
         options, key = self.options, next(q.key for q in QUESTIONS if q.name == name)
-        if box := self.places().get(key or ""):
+        if name != "player" and (box := Vision(options).places().get(key or "")):
             return " ".join(map(str, box))
         follow = options.follow
         lists: Any = [options.actions] if len(options.choices) == 1 else options.actions
@@ -160,13 +164,21 @@ class Proposal:
 
     def _take_the_player(self, text: str, frame: Frame) -> str:
         if text == "none":
-            return self._set(follow=None)
+            return self._follow(None)
         if not (follow := following.player_in(self.found.recording, frame, self._box(text))):
             raise InputError(
                 "Nothing there has a colour that only it has, so it cannot be followed."
             )
-        self._set(follow=follow)
-        return _FOLLOWED
+        return self._follow(follow)
+
+    def _follow(self, follow: Table | None) -> str:
+        """Follow the player or stop doing so. The view goes with it: half the window around it."""
+        if not (follow or self.table.get("follow")):
+            return ""
+        view = follow and following.view_around(follow["at"], self.found.recording.size)
+        self._set(follow=follow, crop=view)
+        self.notes["view"] = "what is near the player" * bool(follow)
+        return "the agent sees the game from where the player is" * bool(follow)
 
     def _take_the_end(self, text: str, frame: Frame) -> str:
         if not re.match(r"[\[(]?\d+[\s,]+\d", text):
@@ -188,7 +200,6 @@ class Proposal:
 
     def _take_the_score(self, text: str) -> str:
         if text == "none":
-            self.readings = None
             self.notes["aim"] = ""
             return self._set(score=None)
         require_ocr("Reading the score")
@@ -202,7 +213,7 @@ class Proposal:
 
     def _use_the_score(self, readings: scoring.Readings) -> str:
         self._set(score=readings.as_table())
-        self.readings, length = readings, endings.fixed_length(self.found.ends)
+        self.least_gain, length = readings.least_gain, endings.fixed_length(self.found.ends)
         if readings.follows_the_clock:
             self.aim, self.notes["aim"] = "survive", "the score counts the time"
         elif length or not self.found.ends:
@@ -230,8 +241,8 @@ class Proposal:
         self._propose_the_end()
         used = [move.removeprefix("hold ").split()[0] for move in self.found.controls.keys]
         if not self.found.controls.pointer:  # whose places are those of the unshifted image
-            self._set(follow=following.find_the_player(self.found.recording, used))
-            self.notes["player"] = _FOLLOWED if self.table["follow"] else "none was found"
+            follow = following.find_the_player(self.found.recording, used)
+            self.notes["player"] = self._follow(follow) or "none was found"
         readings, others = scoring.find_the_score(self.found.recording) if can_read else (None, [])
         self.notes["score"] = self._use_the_score(readings) if readings else "none was found"
         if others:
@@ -304,7 +315,7 @@ class Proposal:
         """Write the recipe, with its picture of the game's end as a file beside it."""
         options, (recipe, picture, _) = self.options, files_of(self.path)
         table = self._complete(self.table)
-        env = {"kind": "screen"} | {key: table[key] for key in (*_ORDER, *table) if table.get(key)}
+        env = {"kind": "screen"} | {key: table[key] for key in _ORDER if table.get(key)}
         if self.written_folder:
             env["launch"] = {"command": env["launch"], "folder": self.written_folder}
         try:
@@ -314,15 +325,10 @@ class Proposal:
             else:
                 picture.unlink(missing_ok=True)
             lines = "".join(f"{key} = {_inline(value)}\n" for key, value in env.items())
-            text = f"[env]\n{lines}{learning.settings(options, self.view_size)}"
+            text = f"[env]\n{lines}{learning.settings(options, self.found.recording.size)}"
             recipe.write_text(text, encoding="utf-8")
         except OSError as error:
             raise InputError(f"{error.filename} cannot be written: {error.strerror}.") from error
-
-    @property
-    def view_size(self) -> tuple[int, int]:
-        crop = self.table.get("crop")
-        return (crop[2], crop[3]) if crop else self.found.recording.size
 
 
 def files_of(path: Path) -> Iterator[Path]:

@@ -46,6 +46,10 @@ class Readings:
         return sum(change > 0 for change in self._changes())
 
     @property
+    def least_gain(self) -> float:
+        return min((change for change in self._changes() if change > 0), default=1)
+
+    @property
     def falls(self) -> int:
         return sum(change < 0 for change in self._changes())
 
@@ -102,7 +106,7 @@ def find_the_score(recording: Recording) -> tuple[Readings | None, list[str]]:
         frame.read_the_text()
     texts = [text for frame in playing for text in frame.texts or ()]
     places: list[list[Text]] = []
-    for text in (text for text in texts if number_in(text.words) is not None):
+    for text in (text for text in texts if re.search(r"\d", text.words) or _is_zero(text)):
         if place := next((p for p in places if _overlap(p[0].box, text.box)), None):
             place.append(text)
         else:
@@ -124,9 +128,13 @@ def find_the_score(recording: Recording) -> tuple[Readings | None, list[str]]:
                 max(game[-1][1] - game[0][1] for game in found.games),
             )
             best = max(best, (rank, found, name), key=lambda entry: entry[0])
-    return best[1], [
-        name for name, place in zip(names, places, strict=False) if name != best[2] and place[1:]
-    ]
+    seen_again = [name for name, place in zip(names, places, strict=False) if place[1:]]
+    return best[1], [name for name in dict.fromkeys(seen_again) if name != best[2]]
+
+
+def _is_zero(text: Text) -> bool:
+    """Whether it is a labelled 0 that was read as a letter. A lone O is more often a ball."""
+    return bool(SCORE_LABEL.search(text.words)) and number_in(text.words) is not None
 
 
 def _is_labelled(place: list[Text], labels: list[Box]) -> bool:

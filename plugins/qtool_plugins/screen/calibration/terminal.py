@@ -9,6 +9,7 @@ from rich.text import Text
 from qtool.plugin import InputError
 from qtool_plugins.screen.calibration.proposal import QUESTIONS, Proposal, files_of
 from qtool_plugins.screen.commands.previewing import in_a_row, outlined, with_rulers
+from qtool_plugins.screen.vision import Vision
 
 
 def pick(console: Console, question: str, choices: Sequence[str]) -> int | None:
@@ -32,7 +33,8 @@ def show(console: Console, proposal: Proposal) -> None:
         table.add_row(*map(Text, cells))
     console.print(table)
     frames, (*_, path) = (proposal.frame_in_play, proposal.frame_at_an_end), files_of(proposal.path)
-    in_a_row([with_rulers(outlined(f.image, proposal.places())) for f in frames]).save(path)
+    images, vision = [frame.image for frame in frames], Vision(proposal.options)
+    in_a_row([with_rulers(outlined(image, vision.places_in(image))) for image in images]).save(path)
     line = Text.assemble((str(path), "cyan"), " shows these places in play and at a game's end.")
     console.print(line, soft_wrap=True)
 

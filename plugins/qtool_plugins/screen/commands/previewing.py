@@ -286,7 +286,7 @@ def outlined(frame: Image.Image, places: Mapping[str, Box]) -> Image.Image:
 
 def beside_its_observation(frame: Image.Image, vision: Vision) -> Image.Image:
     """Put the frame, with each area that is read outlined, beside the agent's observation."""
-    places = vision.places()
+    places = vision.places_in(frame)
     size = places["crop"][2:] if "crop" in places else frame.size
     seen = Image.fromarray(vision.observation(frame)).resize(size, Image.Resampling.NEAREST)
     return in_a_row([outlined(frame, places), seen])

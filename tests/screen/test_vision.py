@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image, ImageChops
+from PIL import Image, ImageChops, ImageDraw
 
 from qtool_plugins.screen import scores
 from qtool_plugins.screen.desktop import ScreenCapture
@@ -172,3 +172,12 @@ def test_the_scores_colour_tells_it_from_what_passes_behind():
     image.paste("#ff3000", (5, 0, 50, 12))
     image.paste("white", mask=written("168", paper="black").convert("L"))
     assert ScoreReader(color=(255, 255, 255)).read(image) == 168
+
+
+def test_a_frame_around_the_score_is_no_digit():
+    framed = written("20").crop((-8, 0, 52, 22))
+    framed.paste("#101828", (0, 0, 8, 22))
+    ImageDraw.Draw(framed).line([(2, 0), (2, 21), (59, 21)], "white", 2)
+    assert ScoreReader().read(framed) == 20
+    tight = written("14", paper="black")
+    assert ScoreReader().read(tight.crop(tight.point(lambda v: 255 * (v > 128)).getbbox())) == 14

@@ -59,9 +59,18 @@ def text_ink(image: Image.Image, color: Color | None) -> Array:
     """Rate each pixel from 0 to 1 by how much it belongs to the text and not to the background."""
     pixels = np.asarray(image.convert("RGB"), np.int16)
     if color:
-        return (1 - np.abs(pixels - color).max(axis=-1) / _COLOR_RANGE).clip(0, 1)
+        return _without_lines((1 - np.abs(pixels - color).max(axis=-1) / _COLOR_RANGE).clip(0, 1))
     difference = np.abs(pixels - np.median(pixels, axis=(0, 1))).max(axis=-1)
-    return difference / max(difference.max(), 2 * _MIN_CONTRAST)
+    return _without_lines(difference / max(difference.max(), 2 * _MIN_CONTRAST))
+
+
+def _without_lines(strength: Array) -> Array:
+    """Remove lines that cross the whole region, as of a frame, whose side would be read as 1."""
+    is_ink = strength > 0.5
+    rest = strength * ~is_ink.all(axis=0) * (is_ink.mean(axis=1, keepdims=True) < 0.9)
+    rows = (rest > 0.5).any(axis=1)
+    # In a region as low as the text, the stem of a true 1 crosses it too.
+    return rest if rows.any() and not (rows[0] and rows[-1]) else strength
 
 
 def glyph_columns(is_ink: Array) -> Array:

@@ -26,7 +26,7 @@ from qtool_plugins.screen.vision import Vision
 Table = dict[str, Any]
 AIMS = "survive", "score", "both"
 _POINT_BESIDE_A_LOSS = 0.1
-"""What the least gain in score is worth if losing is −1. With more, an agent never learns to dodge."""
+"""The worth of the least gain in score, if losing is −1. More keeps an agent from dodging."""
 _ORDER = (
     *("launch", "visible", "display_size", "monitor", "window", "actions", "start", "game_over"),
     *("restart", "score", "reward", "learning_reward", "follow", "crop"),

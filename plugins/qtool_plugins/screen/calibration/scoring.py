@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from qtool.plugin import Array
 from qtool_plugins.screen.calibration.recording import Recording, Text, spread
 from qtool_plugins.screen.images import cut
 from qtool_plugins.screen.moves import Box
@@ -163,10 +162,7 @@ def _to_its_ink(recording: Recording, box: Box) -> Box:
     """Cut off the rows of a box that belong to the lines above and below."""
     images = [cut(frame.image, box) for frame in spread(recording.of("play"), 9)]
     is_inked = (
-        np.mean(
-            [_without_borders(text_ink(image, None) > 0.5).any(axis=1) for image in images], axis=0
-        )
-        > 0.4
+        np.mean([(text_ink(image, None) > 0.5).any(axis=1) for image in images], axis=0) > 0.4
     )
     runs = glyph_columns(is_inked[None])
     top, bottom = max(runs, key=lambda run: run[1] - run[0]) if len(runs) else (0, box[3])
@@ -174,10 +170,6 @@ def _to_its_ink(recording: Recording, box: Box) -> Box:
     top = max([0, *(row + 1 for row in others if row < top)])
     bottom = min([box[3], recording.size[1] - box[1], *(row for row in others if row >= bottom)])
     return box[0], box[1] + int(top), box[2], int(bottom - top)
-
-
-def _without_borders(is_ink: Array) -> Array:
-    return is_ink[:, is_ink.mean(axis=0) < 0.9]
 
 
 def _with_room(recording: Recording, box: Box) -> Box:

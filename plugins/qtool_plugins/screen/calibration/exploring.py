@@ -294,7 +294,10 @@ class _Explorer:
         if found.restart and self._leaves_the_page(found.restart):
             return self._begin_a_game()
         if found.restart:
-            self._watch(1)  # many games ignore keys just after their end
+            known = len(self._seen)
+            self._watch(1)  # many games are slow to answer, or ignore keys just after their end
+            if len(self._seen) > known + 2 and not (self._sign and self._sign.is_in(self._image)):
+                return self._begin_a_game()
             if self._leaves_the_page(found.restart):
                 is_delayed = found.restart[0] == "wait 1.5"
                 found.restart = ["wait 1.5"] * (not is_delayed) + found.restart
@@ -400,7 +403,9 @@ class _Explorer:
         played = Recording([frame for frame in self._game if frame.phase == "play"])
         if found.ends and found.ends[-1].game == self._number:  # while it was being restarted
             found.restart = None
-        elif played.frames:
+        elif len(played.frames) < 2:
+            self._forget_the_ends(self._game)
+        else:
             seconds = played.frames[-1].seconds - self._began_at + TICK_SECONDS / 2
             found.ends.append(End(self._number, has_exited, seconds, played.share_in_motion()))
             self._longest_pause = max(self._longest_pause, played.longest_pause())

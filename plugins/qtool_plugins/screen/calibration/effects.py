@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 from PIL import Image
+from scipy import ndimage
+from scipy.stats import rankdata
 
 from qtool.plugin import Array
 from qtool_plugins.screen.calibration.recording import CLICK, POINT, Frame, Inputs, Recording
@@ -118,8 +120,6 @@ class _Steps:
         return np.array([np.pad(near, (0, now.shape[1] - len(near))), *towards])
 
     def _size_of_the_change(self, inputs: Inputs, changed: Array) -> list[float]:
-        from scipy import ndimage
-
         x, y = (
             min(int(a * self._scale), n - 1) for a, n in zip(inputs.place, self._size, strict=True)
         )
@@ -148,8 +148,6 @@ class _Test:
 
 def _ranks(numbers: Array) -> Array:
     """Rank each column, and scale it to mean 0 and variance 1. One that hardly varies is 0."""
-    from scipy.stats import rankdata
-
     ranks = rankdata(numbers, axis=0) - (len(numbers) + 1) / 2
     varies = (numbers != np.median(numbers, axis=0)).sum(axis=0) >= 5
     return ranks / np.maximum(ranks.std(axis=0), 1e-9) * varies
@@ -179,9 +177,16 @@ class Analysis:
         keys = [name for name in tried if name not in (CLICK, POINT)]
         self._tests = {key: rank_test(steps.whole, steps.with_input(key)) for key in keys}
 
+    @property
+    def has_found_a_control(self) -> bool:
+        self._add_the_pointer(found := Controls(), _CERTAIN)
+        is_certain = any(test.chance < _CERTAIN for test in self._tests.values())
+        return is_certain or self._are_shown or bool(found.keys or found.pointer)
+
     def likely_keys(self) -> list[str]:
         """Return the keys to test further. A direction comes with its opposite."""
         likely = {key for key, test in self._tests.items() if test.chance < _LIKELY}
+        likely |= set(filter(self._turns_the_same_object, self._tests))
         if all(test.chance >= _CERTAIN for test in self._tests.values()):
             likely.add("space")  # if every key does the same, none stands out among the others
         return [
@@ -202,6 +207,7 @@ class Analysis:
             if self._tests[key].chance < _CERTAIN
             or (self._tests[key].chance < _LIKELY and max(tapped[key], held[key]) > _CONFIRMED)
         }
+        proven |= set(filter(self._turns_the_same_object, keys))
         idle = np.array([not inputs.names for inputs in later.inputs], bool)
         if not proven and "space" in keys and (used := idle | later.with_input("space")).any():
             self._tests["space"] = test = rank_test(later.whole[used], ~idle[used])
@@ -224,8 +230,21 @@ class Analysis:
             can_be_tapped = tap > max(2.3 / math.sqrt(len(group)), 0.4 * hold)
             found.keys.append(key if can_be_tapped else f"hold {key}")
             found.unproven += [key] * (key not in proven)
-        self._add_the_pointer(found)
+        self._add_the_pointer(found, _CERTAIN if found.keys else _LIKELY / 3)  # it has some control
         return found
+
+    def _turns_the_same_object(self, key: str) -> bool:
+        """Whether a direction moves on its axis the object that another surely moves on its own."""
+        keys = next((keys for keys in DIRECTIONS if key in keys), ())
+        is_vertical, groups = key in keys[2:], _COLORS + 2 * _BANDS
+        for other in keys[:2] if is_vertical else keys[2:]:
+            if other in self._tests and self._tests[other].chance < _CERTAIN:
+                best = int(abs(self._tests[other].scores).argmax())
+                is_a_movement = best < 9 * groups and best // groups % 3 == 2 - is_vertical
+                turned = best + (groups if is_vertical else -groups)
+                if is_a_movement and abs(self._tests[key].scores[turned]) > _CONFIRMED:
+                    return True
+        return False
 
     def _effect(self, key: str, later: _Steps, is_tapped: bool) -> float:
         """Test on new steps the sum of the numbers that the key seemed to affect most."""
@@ -243,9 +262,8 @@ class Analysis:
         best = np.argsort(-abs(first))[:8]
         return bool(first[best] @ second[best] > 0.5 * first[best] @ first[best])
 
-    def _add_the_pointer(self, found: Controls) -> None:
+    def _add_the_pointer(self, found: Controls, threshold: float) -> None:
         steps, (width, height) = self._steps, self._recording.size
-        threshold = _CERTAIN if found.keys else _LIKELY / 3  # a game has some control
         if not steps.inputs:
             return
         clicks, points = steps.with_input(CLICK), steps.with_input(POINT)

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 from PIL import Image
+from scipy import ndimage
 
 from qtool.plugin import Array
 from qtool_plugins.screen.calibration.recording import Frame, Recording, spread
@@ -103,8 +104,6 @@ def _candidates(recording: Recording, may_be_wordless: bool) -> Iterator[Sign]:
 
 def _new_parts(recording: Recording) -> list[Box]:
     """Return the parts that are the same at every end, and unlike the game's background."""
-    from scipy import ndimage
-
     frames = [frame for end in recording.games("over") for frame in spread(end, 2)]
     ends: Array = np.array([frame.image.convert("L") for frame in spread(frames, 8)], np.int16)
     usual = np.asarray(recording.background().convert("L"))

@@ -111,6 +111,10 @@ class _Explorer:
         session.say("Pressing keys and clicking at random, to see which have an effect.")
         self._play(self._several_at_once(), 2.5 * seconds)
         analysis = effects.Analysis(self._recording, found.tried, bool(self._shown.controls))
+        if not (analysis.has_found_a_control or self._is_stopped):
+            session.say("None stands out yet, so that goes on.")
+            self._play(self._several_at_once(), 4 * seconds)
+            analysis = effects.Analysis(self._recording, found.tried, bool(self._shown.controls))
         if keys := analysis.likely_keys():
             session.say(f"Tapping and holding {', '.join(keys)}.")
             self._play(self._one_at_a_time(keys), seconds * max(len(keys) / 3, 0.6))

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,7 @@ from qtool_plugins.screen.vision import pixels_of_color, place_of
 
 _CANDIDATES = 24
 _LEAST_SHARE_ALONE = 0.85
-_LEAST_EFFECT = 4
+_LEAST_EFFECT = 3.3
 """In standard deviations."""
 
 
@@ -27,7 +26,8 @@ def find_the_player(recording: Recording, controls: Sequence[str]) -> dict[str, 
     frames = spread(recording.of("play"), 40)
     colors = _rated(_usual_colors(recording, frames, (0, 0, *recording.size)), frames)
     games = [[frame for frame in game if frame.inputs] for game in recording.games()]
-    steps = [pair for game in games for pair in pairwise(game)][:400]
+    # Over two frames, because a key may act only in the second.
+    steps = [pair for game in games for pair in zip(game, game[2:], strict=False)][-1000:]
     places = {frame: _places(frame.image, colors) for frame in {f for pair in steps for f in pair}}
     shifts = np.nan_to_num([places[after] - places[before] for before, after in steps])
     best, chosen = float(_LEAST_EFFECT), None

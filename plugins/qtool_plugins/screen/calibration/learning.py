@@ -6,6 +6,9 @@ from qtool_plugins.screen.moves import Click, MoveTo, Place
 from qtool_plugins.screen.options import ScreenOptions
 
 _PIXELS, _PIXELS_PER_CELL, _LEAST_SIDE, _LONGEST_SIDE = 200, 1.5, 8, 64
+_EXPLORING_KEYS = "start = 0.5\nend = 0.005\ndecay_minutes = 3"
+_EXPLORING_CLICKS = "start = 1.0\nend = 0.05\ndecay_minutes = 8"
+_MASK = "mask_no_ops = true        # after a click that changes nothing, try another place\n"
 _TEMPLATE = """\
 size = {size}
 color = true
@@ -14,7 +17,7 @@ max_episode_steps = {max_episode_steps:_}
 count = {count}
 history = 2               # a frame stack, so that movement shows
 reward_clip = true
-
+{mask}
 [network]
 convolve = false          # the image is too small to need convolutions
 center_pictures = true    # leaves what moves
@@ -27,9 +30,7 @@ dueling = true
 n_step = {n_step}
 
 [exploration]
-start = 0.5
-end = {epsilon}
-decay_minutes = 3
+{exploration}
 
 [agent]
 gamma = {gamma}
@@ -75,7 +76,8 @@ def settings(options: ScreenOptions, window_size: tuple[int, int]) -> str:
         max_episode_steps=max(3_000, math.ceil(2 * steps)),
         count=1 if options.is_visible else 4,
         n_step=1 if aims else 2,
-        epsilon=0.02 if aims else 0.005,
+        exploration=_EXPLORING_CLICKS if aims else _EXPLORING_KEYS,
+        mask=_MASK * (aims and len(options.choices) == 1),
         gamma=0.5 if aims else 0.9,
         shift=shift,
     )

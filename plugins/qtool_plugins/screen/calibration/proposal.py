@@ -240,6 +240,7 @@ class Proposal:
             self.notes["start"] = "nothing was found that sets the game in motion"
         self._propose_the_end()
         used = [move.removeprefix("hold ").split()[0] for move in self.found.controls.keys]
+        used = used or list(USUAL_CONTROLS[:5])
         if not self.found.controls.pointer:  # whose places are those of the unshifted image
             follow = following.find_the_player(self.found.recording, used)
             self.notes["player"] = self._follow(follow) or "none was found"

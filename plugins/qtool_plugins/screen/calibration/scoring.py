@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
+from scipy import ndimage
 
 from qtool_plugins.screen.calibration.recording import Recording, Text, spread
 from qtool_plugins.screen.images import cut
@@ -127,8 +128,26 @@ def find_the_score(recording: Recording) -> tuple[Readings | None, list[str]]:
                 max(game[-1][1] - game[0][1] for game in found.games),
             )
             best = max(best, (rank, found, name), key=lambda entry: entry[0])
+    for box in () if best[1] else _changing_spots(recording):
+        found = read_through(recording, _with_room(recording, box), box)
+        if found.share_read > 0.6 and found.rises > 2 * found.falls + 1:
+            best = (), found, ""
+            break
     seen_again = [name for name, place in zip(names, places, strict=False) if place[1:]]
     return best[1], [name for name in dict.fromkeys(seen_again) if name != best[2]]
+
+
+def _changing_spots(recording: Recording) -> list[Box]:
+    """Return the small places that change, because OCR overlooks a small lone digit."""
+    frames = spread(recording.of("play"), 40)
+    greys = np.array([frame.image.convert("L") for frame in frames])
+    changes = ndimage.binary_dilation(np.ptp(greys, axis=0) > 60, np.ones((5, 9)))
+    spots = ndimage.find_objects(ndimage.label(changes)[0])
+    boxes = [(x.start, y.start, x.stop - x.start, y.stop - y.start) for y, x in spots]
+    width, height = recording.size
+    return [box for box in boxes if 8 < box[3] < height / 6 and box[2] < width / 3][
+        :_MOST_CANDIDATES
+    ]
 
 
 def _is_zero(text: Text) -> bool:

@@ -38,6 +38,11 @@ def refusal(cli, *words):
         ({"game_over": "still", "start": "wait game_over"}, "needs a `picture`"),
         ({"game_over": "exit", "launch": None}, "needs env.launch"),
         ({"window": True, "launch": None}, "needs env.launch"),
+        ({"window": "* *", "launch": None}, "needs env.launch"),
+        (
+            {"actions": ["click grid 2 2"], "follow": {"color": [0] * 3, "at": [0, 0]}},
+            "would shift",
+        ),
         ({"window": 3}, "title in quotes"),
         ({"restart": ["wait soon"]}, '"wait 0.5"'),
         ({"game_over": OVER | {"picture": "none.png"}}, "there is no file"),

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 import qtool
 from qtool.recipe.reader import read_recipe
 from qtool_plugins.screen.calibration.effects import Analysis
-from qtool_plugins.screen.calibration.endings import End
+from qtool_plugins.screen.calibration.endings import PROMPT, End
 from qtool_plugins.screen.calibration.exploring import USUAL_CONTROLS, Findings
 from qtool_plugins.screen.calibration.following import find_the_player
 from qtool_plugins.screen.calibration.proposal import Proposal
@@ -90,6 +90,17 @@ def test_a_persons_rare_keys_start_and_restart_the_game():
     assert (shown.start, shown.restart) == (["wait 1.5", "enter"], ["r"])
     assert shown.left_out == ["p", "esc"]
     assert [frame.seconds for frame in recording.of("over")] == [11.75, 11.875, 12]
+
+
+@pytest.mark.parametrize(
+    ("words", "waits"),
+    [
+        *[("Press space to run", True), ("Hit R", True), ("Play", True), ("TIME'S UP", True)],
+        *[("Press space to jump", False), ("Player 1", False), ("Hits: 3", False)],
+    ],
+)
+def test_the_words_of_a_screen_that_waits(words, waits):
+    assert bool(PROMPT.search(words)) == waits
 
 
 def findings(points=lambda game, tick: tick // 7, lengths=(30, 44)):

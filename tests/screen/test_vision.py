@@ -134,7 +134,13 @@ def test_a_followed_player_stays_in_place_and_the_edge_shows():
         *[("Score: -1,234", -1234), ("1.234.567", 1234567), ("12 345", 12345), ("+7", 7)],
         *[("12.5 m", 12.5), ("0.250", 0.25), ("−3", -3), ("Score:O", 0), ("00120", 120)],
         *[("Score-5", 5), ("Lives 3 Score 40", 40), ("High score 90 / Score 12", 12)],
-        *[("12 / 345", 12), ("GAME OVER", None), ("Oil", None), ("1" * 16, None)],
+        *[
+            ("12 / 345", 12),
+            ("Top score: 90  Score: 4", 4),
+            ("GAME OVER", None),
+            ("Oil", None),
+            ("1" * 16, None),
+        ],
     ],
 )
 def test_the_number_in_a_text(text, number):
@@ -181,3 +187,12 @@ def test_a_frame_around_the_score_is_no_digit():
     assert ScoreReader().read(framed) == 20
     tight = written("14", paper="black")
     assert ScoreReader().read(tight.crop(tight.point(lambda v: 255 * (v > 128)).getbbox())) == 14
+
+
+def test_another_number_in_the_scores_place_is_no_score():
+    def read(text, **how):
+        return reader.read(written(text, width=170), **how)
+
+    reader = ScoreReader()
+    assert [read("Score: 3"), read("High Score: 50"), read("Score: 4")] == [3, None, 4]
+    assert [read("Hi Score: 50", is_last=True), read("Score: 5", is_last=True)] == [None, 5]

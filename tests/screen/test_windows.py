@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -92,3 +93,24 @@ def test_a_game_on_the_desktop_is_launched_again_at_each_exit(managed_desktop, w
     with opened(write_recipe(dodge("--lasts", "1", "--then", "exit", **changes))) as game:
         ends = (steps.infos[row]["score"] for steps, row in playing(game) if steps.terminal[row])
         assert [f"over {next(ends)}" for _ in range(3)] == logged("over")
+
+
+@needs_a_window_manager
+def test_a_window_that_opens_while_the_game_loads_is_not_played(managed_desktop, write_recipe):
+    slowly = ["sh", "-c", f"touch loading; sleep 2; {sys.executable} {DODGE} --endless --log {LOG}"]
+    changes = {"launch": slowly, "window": True, "visible": True, "start": "enter"}
+    with opened(write_recipe(dodge(actions=["a", "click 9 9"], **changes))) as game:
+        eventually(lambda: steps_in(game, 0.05) or Path("loading").exists())
+        with window_of("Editor", "--log", "editor.log"):
+            next(playing(game))
+            cover = managed_desktop.screen().root.create_window(
+                *window_called("Dodge").box[:2], 20, 20, 0, 0, override_redirect=True
+            )
+            cover.map()
+            managed_desktop.sync()
+            assert steps_in(game, 0.4, action=1)
+            cover.destroy()
+            managed_desktop.sync()
+            assert not logged("click")
+            eventually(lambda: steps_in(game, 0.1, action=1) and logged("click"))
+    assert ("down a" in logged("down"), Path("editor.log").read_text()) == (True, "")

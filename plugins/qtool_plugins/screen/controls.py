@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -47,7 +47,13 @@ class InputDevice:
                 "Move it away before going on."
             )
 
-    def press(self, presses: Sequence[Press], region: Box, grid_area: Box) -> None:
+    def press(
+        self,
+        presses: Sequence[Press],
+        region: Box,
+        grid_area: Box,
+        may_click: Callable[[int, int], bool] = lambda x, y: True,
+    ) -> None:
         """Perform presses at once. The pointer moves first, and stays inside `region`."""
         self.check_the_fail_safe()
         held = {part for press in presses if press.is_held for part in press.parts}
@@ -60,8 +66,9 @@ class InputDevice:
                 self._down.append(part)
                 self._gui.keyDown(part)
             elif isinstance(part, Click):
-                self._down.append(part)
-                self._gui.mouseDown(*self._target(part, region, grid_area), part.button)
+                if may_click(*(target := self._target(part, region, grid_area))):
+                    self._down.append(part)
+                    self._gui.mouseDown(*target, part.button)
             else:
                 self._gui.moveTo(*self._target(part, region, grid_area))
         self.release(keep=held)

@@ -179,6 +179,13 @@ def end_process(process: Any, grace_seconds: float = 2.0) -> None:
     process.wait()
 
 
+def is_started_by(process: Any, pid: int) -> bool:
+    """Whether a process id is that of a process, or of one of its descendants."""
+    with suppress(psutil.Error):
+        return process.pid in (pid, *(parent.pid for parent in psutil.Process(pid).parents()))
+    return False
+
+
 def last_line(log: Path) -> str:
     """Quote the last line of a program's log, for the end of an error message."""
     lines = log.read_text("utf-8", errors="replace").strip().splitlines()

@@ -29,6 +29,7 @@ from qtool.plugin import (
     warn,
 )
 from qtool_plugins.screen.game import Game, GameLost
+from qtool_plugins.screen.moves import read_seconds
 from qtool_plugins.screen.options import Reward, ScreenOptions
 from qtool_plugins.screen.player import NEXT_GAME, Job, PlayerHandle, Snapshot
 
@@ -98,9 +99,9 @@ class Screen(Environment):
         else:
             game = super().task_name(table)
         rewards = [f"{name} {value:g}" for name, value in table.get("reward", {}).items() if value]
-        length = str(table.get("game_over"))
-        about = rewards + [f"over {length}"] * length.startswith("after")
-        return game + f" (reward: {', '.join(about)})" * bool(about)
+        word, *time = str(table.get("game_over")).split()
+        length = f", for {read_seconds(time):g} seconds" if word == "after" else ""
+        return game + length + f" (reward: {', '.join(rewards)})" * bool(rewards)
 
     @classmethod
     def game(cls, options: Any) -> Game:
@@ -217,6 +218,12 @@ class Screen(Environment):
             warn(
                 f"The game has not been seen to end in {self.max_episode_steps:,} steps, and is "
                 "truncated. If it did end, check env.game_over with `qtool screen preview`."
+            )
+        reward = self._settings.learning_reward or self._settings.reward
+        if snapshot.is_out_of_time and not (reward.score or self._has_ended_an_episode):
+            warn(
+                "The game ran for its fixed length, and no points are rewarded. Unless it can be "
+                "lost sooner, the agent has nothing to learn from. Set env.score and env.reward."
             )
         if snapshot.ends_episode:
             self._has_ended_an_episode = True

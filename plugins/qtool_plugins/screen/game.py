@@ -154,9 +154,14 @@ class Game:
         self._process = None
 
     def _fits(self, window: Window) -> bool:
-        if title := self.options.title:
-            return window.has_title(title)
-        return window.box[2:] == self._size_to_find
+        if not (title := self.options.title):
+            return window.box[2:] == self._size_to_find
+        return window.has_title(title) and (bool(title.strip("* ")) or self._has_opened(window))
+
+    def _has_opened(self, window: Window) -> bool:
+        """Whether a window is the launched program's, and not one that the user has just opened."""
+        owner = self.window.owner_of(window) if self.window and self.options.is_visible else None
+        return owner is None or desktop.is_started_by(self._process, owner)
 
     def _find_on_the_desktop(self, window: GameWindow, title: str, sleep: Sleep) -> None:
         windows = window.candidates()
@@ -174,6 +179,10 @@ class Game:
         self.follow_the_window(sleep)
 
     def _find_the_new_window(self, window: GameWindow, sleep: Sleep) -> None:
+        if not (self._size_to_find or (self.options.title or "").strip("* ")):
+            failure = "opened no window of its own (give its title as env.window)"
+            self.wait_until(lambda: window.choose(self._fits), sleep, failure)
+            return self._take_the_window(window, sleep)
         self.wait_until(window.candidates, sleep, "opened no window")
         deadline = monotonic() + (_OPENING_SECONDS if self._size_to_find else LAUNCH_SECONDS / 4)
         while not window.choose(self._fits):
@@ -192,7 +201,7 @@ class Game:
                     f"The game's window has the title {titles}, and not `{self.options.title}`. "
                     "Set env.window = true."
                 )
-        self._take_the_window(window, sleep)
+        return self._take_the_window(window, sleep)
 
     def _take_the_window(self, window: GameWindow, sleep: Sleep) -> None:
         if not self.options.is_visible:

@@ -125,8 +125,8 @@ def read_move(text: str) -> Press | Wait | Relaunch:
 
 
 def read_seconds(words: Sequence[str]) -> float | None:
-    found = re.fullmatch(r"(\d{0,9}\.?\d{1,9})(?:s|seconds?)?", "".join(words))
-    return float(found[1]) if found else None
+    found = re.fullmatch(r"(\d{0,9}\.?\d{1,9})(?:s|seconds?|(min(?:utes?)?))?", "".join(words))
+    return float(found[1]) * (60 if found[2] else 1) if found else None
 
 
 def _presses(text: str) -> Iterator[Press]:

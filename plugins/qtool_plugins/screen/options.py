@@ -48,12 +48,11 @@ def _check_action(action: Any) -> Any:
 
 
 def _check_actions(actions: list[Any]) -> list[Any]:
-    if all(isinstance(action, str) for action in actions):
-        read_choices(actions)
-    elif any(isinstance(action, str) for action in actions) or len(actions) > _MOST_PARTS:
+    is_one_list = all(isinstance(action, str) for action in actions)
+    if not is_one_list and (any(isinstance(a, str) for a in actions) or len(actions) > _MOST_PARTS):
         raise ValueError(f"must be either moves, or at most {_MOST_PARTS} lists of moves")
-    elif all(len(read_choices(moves)) == 1 for moves in actions):
-        raise ValueError("leaves the agent no choice. Give some list a second move")
+    if max(len(read_choices(moves)) for moves in ([actions] if is_one_list else actions)) < 2:
+        raise ValueError('leaves the agent no choice. Add a move, such as "nothing"')
     return actions
 
 
@@ -64,11 +63,11 @@ def _read_ending(text: str) -> tuple[str, float]:
             return "exit", 0
         case ["still"]:
             return "still", STILL_SECONDS
-        case ["still" | "after" as word, *time] if seconds := read_seconds(time):
+        case ["still" | "after" as word, *time] if (seconds := read_seconds(time) or 0) >= 0.2:
             return word, seconds
     raise ValueError(
-        'must be "exit", "still", a length such as "after 30 seconds", or a table with a '
-        "`picture` or a `color`"
+        'must be "exit", "still", a length such as "after 30 seconds" (from 0.2), or a table '
+        "with a `picture` or a `color`"
     )
 
 
@@ -85,7 +84,7 @@ Byte = Annotated[int, Field(ge=0, le=255)]
 Box = tuple[Offset, Offset, Length, Length]
 Actions = Annotated[
     list[Annotated[str | tuple[str, ...], BeforeValidator(_check_action)]],
-    Field(min_length=2, max_length=256),
+    Field(min_length=1, max_length=256),
     AfterValidator(_check_actions),
 ]
 Moves = Annotated[list[Annotated[str, AfterValidator(_check_move)]], Field(max_length=64)]
@@ -315,6 +314,9 @@ class ScreenOptions(Options):
             raise ValueError(
                 "refers to the game's end, so it needs env.game_over to recognise that"
             )
+        parts = (part for choices in self.choices for press in choices for part in press.parts)
+        if self.follow and any(getattr(getattr(p, "place", None), "grid", None) for p in parts):
+            raise ValueError('has a grid, which `follow` would shift. Drop one, or use "move by"')
         if waits_for_it and not self.sign:
             raise ValueError('has "wait game_over", which needs a `picture` or a `color` to see')
         return self
@@ -326,7 +328,7 @@ class ScreenOptions(Options):
         needs = {
             'env.game_over = "exit"': self.game_over == "exit",
             '"launch" in env.restart': Relaunch() in map(read_move, self.restart),
-            "a window of any title": self.title == "*",
+            "a window of any title": not (self.title or "a").strip("* "),
         }
         for what in (what for what, is_used in needs.items() if is_used and not self.launch):
             raise ValueError(f"has {what}, so it needs env.launch to say how to start the game")

@@ -321,7 +321,10 @@ class Player:
         return listener.take(self._session.device.pointer())
 
     def _points(self, frame: Image.Image, *, is_last: bool = False) -> float:
-        before, score = self._score, self._session.vision.score(frame, may_wait=is_last)
+        before, score = (
+            self._score,
+            self._session.vision.score(frame, may_wait=is_last, is_last=is_last),
+        )
         if score is None or (is_last and score == 0):  # some games clear the score as they end
             return 0
         self._score = score

@@ -2,7 +2,9 @@
 
 import re
 import string
+from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
+from difflib import SequenceMatcher
 from functools import cache
 from time import monotonic
 from typing import Any
@@ -20,11 +22,13 @@ _MAX_DIGITS = 15
 _MAX_OVERLAP = 0.25  # kerning tucks a 4 under a 7
 _READINGS_TO_ACCEPT_FEWER_DIGITS = 5
 _MIN_CONFIDENCE, _CONFIDENCE_TO_REMEMBER = 0.7, 0.9
+_SAME_LABEL = 0.79  # one wrong letter in five
 _MIN_CONTRAST = 24
 _COLOR_RANGE = 120
 _SECONDS_BETWEEN_READINGS = 0.2
 _MOST_REMEMBERED = 10_000
-SCORE_LABEL = re.compile(r"(?i)(?<!high)(?<!high[ -])(?<!hi)(?<!hi[ -])(?<!best )(score|points)")
+_OF_A_RECORD = "".join(f"(?<!{word})(?<!{word}[ -])" for word in ("high", "hi", "best", "top"))
+SCORE_LABEL = re.compile(f"(?i){_OF_A_RECORD}(score|points)")
 _LOOKALIKES = str.maketrans("OoIl|−–—’", "00111---'")
 _NUMBER_OR_LOOKALIKE = re.compile(r"(?<![^\s:])[-−–—+\dOoIl|,.'’]+(?!\S)")
 _NUMBER = re.compile(r"((?<!\w)-)?\$?([1-9]\d{0,2}(?:[,.' ]\d{3})+(?!\d)|\d+)(?:[.,](\d+))?")
@@ -224,20 +228,31 @@ class ScoreReader:
 
     def __init__(self, strip: Image.Image | None = None, color: Color | None = None) -> None:
         self._reader = StripReader(strip) if strip else OcrReader(color)
+        self._labels: Counter[str] = Counter()
         self.reset()
 
     def reset(self) -> None:
         """Prepare for a new game, whose score may have fewer digits."""
         self._length = self._shorter_readings = 0
 
-    def read(self, image: Image.Image, *, may_wait: bool = True) -> float | None:
-        """Return the number, or None if there is none or one of its digits seems to be covered."""
+    def read(
+        self, image: Image.Image, *, may_wait: bool = True, is_last: bool = False
+    ) -> float | None:
+        """Return the number, or None if there is none or one of its digits seems to be covered.
+
+        A game's last frame often has another number in the score's place, such as the record.
+        """
         text = self._reader.read(image, may_wait=may_wait)
         if not text or (number := number_in(text)) is None:
             return None
+        label = re.sub(r"[\W\d]", "", _NUMBER_OR_LOOKALIKE.sub("", text)).lower()
+        self._labels[label] += not is_last
+        usual = self._labels.most_common(1)[0][0]
+        if SequenceMatcher(None, label, usual).ratio() < (1 if is_last else _SAME_LABEL):
+            return None
         length = sum(map(str.isdigit, text))
         self._shorter_readings = self._shorter_readings + 1 if length < self._length else 0
-        if 0 < self._shorter_readings < _READINGS_TO_ACCEPT_FEWER_DIGITS:
+        if 0 < self._shorter_readings < (2 if is_last else _READINGS_TO_ACCEPT_FEWER_DIGITS):
             return None
         self._length = length
         return number

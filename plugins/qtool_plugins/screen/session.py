@@ -41,6 +41,7 @@ class GameSession:
     pauses: int = 0
     """How many times play has paused for the focus."""
     _was_drawn: bool = False
+    _was_covered: bool = False
 
     def grab(self) -> Image.Image:
         """Capture the game's region."""
@@ -56,7 +57,14 @@ class GameSession:
                 return frame
 
     def press(self, *presses: Press) -> None:
-        self.device.press(presses, self.game.region, self.game.grid_area)
+        self.device.press(presses, self.game.region, self.game.grid_area, self._may_click)
+
+    def _may_click(self, x: int, y: int) -> bool:
+        window = self.game.window if self.game.options.is_visible else None
+        if (is_covered := bool(window and not window.is_on_top_at(x, y))) and not self._was_covered:
+            self.say("Another window covers a part of the game, so clicks there are left out.")
+        self._was_covered |= is_covered
+        return not is_covered
 
     def has_focus(self) -> bool:
         self.game.check_that_it_runs()

@@ -123,11 +123,15 @@ class Vision:
         least = over.threshold if self._template else 1 - over.tolerance / 255
         return self.match(frame) >= least - 1e-5
 
-    def score(self, frame: Image.Image, *, may_wait: bool = True) -> float | None:
+    def score(
+        self, frame: Image.Image, *, may_wait: bool = True, is_last: bool = False
+    ) -> float | None:
         """Read the score. Without `may_wait`, digits that OCR has yet to see give no reading."""
         if not ((reader := self.load_the_score_reader()) and self._options.score):
             return None
-        return reader.read(cut(frame, self._options.score.region), may_wait=may_wait)
+        return reader.read(
+            cut(frame, self._options.score.region), may_wait=may_wait, is_last=is_last
+        )
 
     def reset(self) -> None:
         if self._reader:

@@ -67,6 +67,13 @@ class GameWindow:
     def title(self) -> str:
         return next((w.title for w in self._system.windows() if w.number == self._number), "")
 
+    def owner_of(self, window: Window) -> int | None:
+        """Return the id of the process that has opened a window, if the system tells."""
+        return self._system.owner(window.number)
+
+    def is_on_top_at(self, x: int, y: int) -> bool:
+        return self._number is None or self._system.is_on_top(self._number, x, y)
+
     def has_focus(self, region: Box) -> bool:
         if self._number is None:
             there = (w.number for w in self.candidates() if _mostly_overlap(w.box, region))
@@ -145,6 +152,31 @@ class _X11:
         outermost = self._outermost(focus.id) if hasattr(focus, "id") else None
         return outermost is not None and outermost == self._outermost(number)
 
+    def is_on_top(self, number: int, x: int, y: int) -> bool:
+        child = self._root.translate_coords(self._root, x, y).child
+        return getattr(child, "id", None) == self._outermost(number)
+
+    def owner(self, number: int) -> int | None:
+        """Ask the X-Resource extension, because not every toolkit sets _NET_WM_PID."""
+        from Xlib.protocol import rq
+
+        class QueryClientIds(rq.ReplyRequest):  # type: ignore[misc]
+            _request = rq.Struct(
+                *(rq.Card8("opcode"), rq.Opcode(4), rq.RequestLength()),
+                *(rq.Card32("count"), rq.Card32("client"), rq.Card32("mask")),
+            )
+            _reply = rq.Struct(
+                *(rq.ReplyCode(), rq.Pad(1), rq.Card16("sequence_number"), rq.ReplyLength()),
+                *(rq.Pad(24), rq.List("words", rq.Card32Obj)),
+            )
+
+        with self._gone:
+            if extension := self._display.query_extension("X-Resource"):
+                asked = {"opcode": extension.major_opcode, "count": 1, "client": number, "mask": 2}
+                words = QueryClientIds(display=self._display.display, **asked).words
+                return words[3] if len(words) > 3 else None
+        return None
+
     def _outermost(self, number: int) -> int | None:
         """Return the window itself, or the frame that a window manager has put around it."""
         with self._gone:
@@ -185,6 +217,15 @@ class _Windows:
     def has_focus(self, number: int) -> bool:
         return number == self._user.GetForegroundWindow()
 
+    def is_on_top(self, number: int, x: int, y: int) -> bool:
+        root_of = 2  # GA_ROOT
+        under = self._user.WindowFromPoint(self._types.POINT(x, y))
+        return number == self._user.GetAncestor(under, root_of)
+
+    def owner(self, number: int) -> int | None:
+        self._user.GetWindowThreadProcessId(number, ctypes.byref(pid := self._types.DWORD()))
+        return pid.value or None
+
 
 class _Quartz:
     """macOS does not tell a window's inside, so here a box includes the title bar."""
@@ -203,6 +244,16 @@ class _Quartz:
 
     def has_focus(self, number: int) -> bool:
         return number == next((window.number for window in self.windows()), None)
+
+    def is_on_top(self, number: int, x: int, y: int) -> bool:
+        under = (window.number for window in self.windows() if is_inside((x, y, 1, 1), window.box))
+        return number == next(under, None)
+
+    def owner(self, number: int) -> int | None:
+        import Quartz
+
+        found = Quartz.CGWindowListCopyWindowInfo(Quartz.kCGWindowListOptionIncludingWindow, number)
+        return next((about["kCGWindowOwnerPID"] for about in found or ()), None)
 
     def _listed(self, option: int, number: int) -> Iterator[Window]:
         import Quartz

@@ -105,11 +105,16 @@ def _review_and_try(console: Console, proposal: Proposal, dialogs: Any, flags: F
 
 def _try(console: Console, options: ScreenOptions, seconds: float) -> None:
     """Play the recipe at random as training would, and print what it read."""
+    if options.seconds_of("after") and not options.score:
+        raise RunError(
+            "The agent would have nothing to learn from, as there is no score and no game is lost. "
+            "Mark the score, or what shows when a game is over."
+        )
     console.print("Trying the recipe, with random actions.")
     rng, steps_taken, score = np.random.default_rng(), 0, None
     lengths: list[int] = []
     with closing(Screen(options, EnvironmentSetup())) as environment:
-        deadline = time.monotonic() + seconds + 10
+        deadline = time.monotonic() + max(seconds, options.seconds_of("after") or 0) + 10
         while len(lengths) < _GAMES_TRIED and (
             time.monotonic() < deadline or not (lengths or steps_taken)
         ):

@@ -17,7 +17,10 @@ from qtool_plugins.screen.moves import Box
 _OVER = r"game\W*over|you\W*(los[et]|die|are\W*dead|w[io]n)|time\W*(s|is)?\W*(up|out)"
 _AGAIN = r"(try|play)\W*again|re(start|try|play)|new\W*game"
 _START = r"to\W*(start|play|begin|continue)|^\W*(start(\W*game)?|play|(one|1|single)\W*player)\W*$"
-_PRESS = r"press\W*(any|enter|space|fire|start)\W*(key|bar)?\W*$"
+_PRESS = (
+    r"(press|hit|tap|click)(\W*(the\W*)?(any|enter|return|space|fire|start|here)|\W+[a-z]\b)"
+    r"(?!.*(jump|shoot|to\W*fire|flap|fly|move|duck|pause|quit|exit))"
+)
 OVER = re.compile(f"(?i){_OVER}")
 PROMPT = re.compile(rf"(?i){_OVER}|{_AGAIN}|{_START}|{_PRESS}")
 """The words of a screen that waits for the player."""

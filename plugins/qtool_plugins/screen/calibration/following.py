@@ -95,8 +95,15 @@ def _as_table(recording: Recording, color: Color) -> dict[str, Any]:
     return {"color": list(color), "at": at.astype(int).tolist()}
 
 
-def view_around(at: Sequence[int], size: tuple[int, int]) -> list[int]:
-    """Halve the view along each axis on which the player is kept in the middle."""
+def view_around(
+    at: Sequence[int], size: tuple[int, int], *, seeks_points: bool
+) -> list[int] | None:
+    """Halve the view along each axis on which the player is kept in the middle.
+
+    A player who moves along one axis to catch things has to see them from afar.
+    """
     halved = [place == side // 2 for place, side in zip(at, size, strict=True)]
+    if seeks_points and not all(halved):
+        return None
     corner = [side // 4 * is_halved for side, is_halved in zip(size, halved, strict=True)]
     return corner + [side - 2 * start for side, start in zip(size, corner, strict=True)]

@@ -68,8 +68,8 @@ def settings(options: ScreenOptions, window_size: tuple[int, int]) -> str:
     # A click on a target pays at once, and nearly all of many clicks miss.
     aims = min(grid) > 1
     shift = [0.5 * (cells == 1 and not aims) for cells in grid]
-    if options.follow:  # a shift along an axis on which nothing is shifted only blurs the distances
-        shift = [0.5 * (side < whole) for side, whole in zip(view, window_size, strict=True)]
+    if follow := options.follow:  # along an axis on which it stays, a shift only blurs distances
+        shift = [0.5 * (at == side // 2) for at, side in zip(follow.at, window_size, strict=True)]
     steps = (options.seconds_of("after") or 0) * options.steps_per_second
     return _TEMPLATE.format(
         size=[min(max(round(side), _LEAST_SIDE), _LONGEST_SIDE) for side in sides],

@@ -172,12 +172,13 @@ class Proposal:
         return self._follow(follow)
 
     def _follow(self, follow: Table | None) -> str:
-        """Follow the player or stop doing so. The view goes with it: half the window around it."""
+        """Follow the player or stop doing so. The view goes with it."""
         if not (follow or self.table.get("follow")):
             return ""
-        view = follow and following.view_around(follow["at"], self.found.recording.size)
+        size, seeks_points = self.found.recording.size, self.aim != "survive"
+        view = follow and following.view_around(follow["at"], size, seeks_points=seeks_points)
         self._set(follow=follow, crop=view)
-        self.notes["view"] = "what is near the player" * bool(follow)
+        self.notes["view"] = "what is near the player" * bool(view)
         return "the agent sees the game from where the player is" * bool(follow)
 
     def _take_the_end(self, text: str, frame: Frame) -> str:
@@ -239,17 +240,17 @@ class Proposal:
         if not self.found.moves_by_itself:
             self.notes["start"] = "nothing was found that sets the game in motion"
         self._propose_the_end()
-        used = [move.removeprefix("hold ").split()[0] for move in self.found.controls.keys]
-        used = used or list(USUAL_CONTROLS[:5])
-        if not self.found.controls.pointer:  # whose places are those of the unshifted image
-            follow = following.find_the_player(self.found.recording, used)
-            self.notes["player"] = self._follow(follow) or "none was found"
         readings, others = scoring.find_the_score(self.found.recording) if can_read else (None, [])
         self.notes["score"] = self._use_the_score(readings) if readings else "none was found"
         if others:
             self.notes["score"] += f". Passed over: {', '.join(others)}"
         if not can_read:
             self.notes["score"] = "not looked for, because OCR is not installed"
+        used = [move.removeprefix("hold ").split()[0] for move in self.found.controls.keys]
+        used = used or list(USUAL_CONTROLS[:5])
+        if not self.found.controls.pointer:  # whose places are those of the unshifted image
+            follow = following.find_the_player(self.found.recording, used)
+            self.notes["player"] = self._follow(follow) or "none was found"
 
     def _propose_the_actions(self, shown: Shown) -> None:
         controls = self.found.controls

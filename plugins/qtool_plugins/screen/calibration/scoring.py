@@ -58,7 +58,7 @@ class Readings:
         """Whether it counts the time survived, in any unit."""
         seconds, numbers = np.reshape([pair for game in self.games for pair in game], (-1, 2)).T
         rises_often = self.rises > 4 and self.rises > sum(g[-1][0] for g in self.games) / 2
-        return rises_often and bool(np.corrcoef(seconds, numbers)[0, 1] > 0.97)
+        return rises_often and bool(np.corrcoef(seconds, numbers)[0, 1] > 0.94)
 
     def describe(self) -> str:
         spans = [f"{game[0][1]} to {game[-1][1]}" for game in self.games[:6]]
@@ -72,7 +72,7 @@ class Readings:
 
 def read_through(recording: Recording, region: Box, text_box: Box | None = None) -> Readings:
     """Read a region, by its text's colour or by contrast, whichever gives the steadier number."""
-    games = [spread(game, 12) for game in spread(recording.games(), 6)]
+    games = [spread(game, 12) for game in sorted(recording.games(), key=len)[::-1][:6]]
     images = [[cut(frame.image, region) for frame in game] for game in games]
     samples = [cut(frame.image, text_box or region) for frame in spread(recording.of("play"), 12)]
     trials = []

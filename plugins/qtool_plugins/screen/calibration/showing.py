@@ -14,6 +14,8 @@ from qtool_plugins.screen.session import GameSession
 
 NOBODY_SECONDS, _IDLE_SECONDS, _AWAY_SECONDS, _LONGEST_SECONDS = 20, 10, 1.5, 180
 _USES_OF_A_CONTROL = 3
+_MENU_KEYS = "enter", "esc", "r", "p", "n", "y", "f2"
+"""These add up over several rounds, so they are controls only if they are used a lot."""
 _LONGEST_WAIT_SECONDS = 3
 # Alt and the system's key switch windows, and the keys of one side have a name without it too.
 _HEARD = [
@@ -127,7 +129,11 @@ def sort_out(
 ) -> Shown:
     """Tell controls, which are used often, from the moves that start a game, which are not."""
     counts = Counter(event.name for event in events)
-    controls = [name for name, count in counts.items() if count >= _USES_OF_A_CONTROL]
+    controls = [
+        name
+        for name, count in counts.items()
+        if count >= _USES_OF_A_CONTROL and (name not in _MENU_KEYS or count > len(events) / 4)
+    ]
     controls += [name for name in ("left", "right", "up", "down") if 0 < counts[name] < 3]
     shown = Shown(recording, controls + [POINT] * uses_the_pointer)
     shown.clicks = [event.place for event in events if event.name == CLICK]

@@ -143,7 +143,7 @@ def read(options: ScreenOptions, frames: Frames) -> Iterator[Reading]:
         if has_exited:
             ending.reset()
         is_over = has_exited or ending.is_over(frame)
-        reading = Reading(frame, vision.match(frame), is_over, vision.score(frame))
+        reading = Reading(frame, vision.match(frame), is_over, vision.score(frame, is_last=is_over))
         if reading.is_over:
             vision.reset()
         yield reading

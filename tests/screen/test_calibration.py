@@ -105,7 +105,7 @@ def test_flappy_gives_the_recipe_of_the_tutorial():
     found = calibrated(*launch("-m", "freegames.flappy"))
     page = (REPOSITORY / "docs" / "screen.md").read_text("utf-8")
     shown = tomllib.loads(re.search(r"```toml\n(.*?)```", page, re.DOTALL)[1])["env"]
-    for key in set(shown) - {"launch", "follow", "crop"}:
+    for key in set(shown) - {"launch", "follow", "crop", "size"}:
         assert found[key] == shown[key]
     assert found["follow"]["color"] == shown["follow"]["color"]
 

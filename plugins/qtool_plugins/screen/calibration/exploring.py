@@ -194,14 +194,24 @@ class _Explorer:
             self._searches += 1
             session.say("Looking for the moves that start the next game.")
             found.restart = watcher.get_going(self._likely_moves())
-            if found.restart == [] and watcher.shows_the_sign:  # its end screen is animated
-                found.restart = None
+        if found.restart == [] and not self._restarts_by_itself():
+            found.restart = None
         if found.restart is not None:
             self._begin_a_game()
         elif session.game.can_launch:
             self._launch()
         else:
             self._is_stopped = True
+
+    def _restarts_by_itself(self) -> bool:
+        watcher = self._watcher
+        for _ in range(round(2 * _IDLE_SECONDS / TICK_SECONDS)):
+            watcher.tick()
+            prompts = watcher.recent_prompts(len(watcher.game))
+            waits = watcher.shows_the_sign or any(sign.is_in(watcher.image) for sign in prompts)
+            if watcher.is_animated and not waits:
+                return True
+        return False
 
     def _restarts_later(self) -> bool:
         """Wait and try again, as many games are slow to answer, or ignore keys after their end."""
@@ -226,7 +236,7 @@ class _Explorer:
                 self._scene = self._scene if is_elsewhere else watcher.image
                 if self._looks_over(frame):
                     self._go_on_from_a_rest()
-                elif is_elsewhere or (self._is_continuous() and frame.seconds > watcher.new_at):
+                elif is_elsewhere or self._may_have_ended(frame):
                     self._session.device.release()  # a key could restart it before its end is seen
                 else:
                     frame.inputs = self._inputs.press(next(inputs), watcher.image)
@@ -243,6 +253,14 @@ class _Explorer:
 
     def _is_continuous(self) -> bool:
         return bool(self._found.ends) and self._found.ends[0].share_in_motion > 0.8
+
+    def _may_have_ended(self, frame: Frame) -> bool:
+        """Whether a game that always moves has stopped, or another is as old as the first got."""
+        watcher, ends = self._watcher, self._found.ends
+        if self._is_continuous():
+            return frame.seconds > watcher.new_at
+        overtime = frame.seconds - watcher.began_at - ends[0].seconds if ends else -1
+        return not watcher.sign and -0.3 < overtime < _IDLE_SECONDS + 1
 
     def _looks_over(self, frame: Frame) -> bool:
         found, watcher = self._found, self._watcher
@@ -282,7 +300,7 @@ class _Explorer:
             self._forget_the_ends(f for f in self._recording.frames if 0 < f.game < watcher.number)
         self._has_said_over |= says_over
         if not is_known:
-            for frame in [frame for frame in watcher.game if frame.texts is not None][-1:]:
+            for frame in [frame for frame in watcher.game[-8:] if frame.texts is not None]:
                 frame.phase = "over" if frame.phase == "menu" else frame.phase  # for its text
             is_wordless = bool(found.ends) and (watcher.is_animated or not self._is_continuous())
             watcher.sign = find_sign(self._recording, may_be_wordless=is_wordless)

@@ -254,6 +254,8 @@ class Proposal:
 
     def _propose_the_actions(self, shown: Shown) -> None:
         controls = self.found.controls
+        if controls.pointer and any("click" in move for move in self.found.go_on):
+            controls.keys = [move for move in controls.keys if move != "click"]
         directions = {key for keys in effects.DIRECTIONS for key in keys}
         steering = [move for move in controls.keys if move.split()[-1] in directions]
         others = [move for move in controls.keys if move not in steering]
@@ -263,7 +265,9 @@ class Proposal:
         answer = "; ".join(", ".join(moves) for moves in lists if moves)
         guess = ", ".join(f"hold {key}" for key in USUAL_CONTROLS[:5] if key in self.found.tried)
         known = {move.removeprefix("hold ") for move in controls.keys}
-        always = "".join(f"; always {move}" for move in self.found.go_on if move not in known)
+        # A click at a fixed place would undo the agent's own moves of the pointer.
+        go_on = ["click" if "click" in m and controls.pointer else m for m in self.found.go_on]
+        always = "".join(f"; always {move}" for move in go_on if move not in known)
         self._take_the_actions((answer or guess or "click grid 8 8") + always)
         remarks = {
             "no key or click was seen to have an effect, so these are a guess": not answer,

@@ -74,19 +74,28 @@ class Watcher:
         return bool(self.sign and self.sign.is_in(self.image))
 
     def read(self) -> list[Text]:
-        """Read the latest frame, and return its prompts."""
-        if self._can_read:
-            self._reader.submit(self.game[-1].read_the_text).result()
-        return self._prompts(self.game[-1])
+        """Read the latest frame, and return its prompts. If the screen blinks, read both images."""
+        frames = {frame.pixels: frame for frame in self.game[-8:] if frame.phase != "play"}
+        others = [frame for frame in frames.values() if frame.pixels != self.game[-1].pixels]
+        for frame in [self.game[-1], *others[-1:] * (not self.is_animated)]:
+            if self._can_read:
+                self._reader.submit(frame.read_the_text).result()
+            if prompts := self._prompts(frame):
+                return prompts
+        return []
 
     def _prompts(self, frame: Frame) -> list[Text]:
         texts = [text for text in frame.texts or () if PROMPT.search(text.words)]
         return [text for text in texts if _letters(text) not in self._permanent]
 
     def recent_prompts(self, ticks: int) -> list[Sign]:
-        """Return the prompts of the latest frame that was read, as pictures."""
-        read = [frame for frame in self.game[-ticks:] if frame.texts is not None][-1:]
+        """Return the prompts of the latest frames that were read, as pictures."""
+        read = self._read_lately(ticks)
         return [Sign.cut_from(f.image, text.box) for f in read for text in self._prompts(f)]
+
+    def _read_lately(self, ticks: int) -> list[Frame]:
+        read = [frame for frame in self.game[-ticks:] if frame.texts is not None]
+        return [frame for frame in read if read[-1].seconds - frame.seconds < 1.2]
 
     def is_in_motion(self) -> bool:
         """Watch briefly, and tell whether new images come without any input."""
@@ -96,7 +105,9 @@ class Watcher:
 
     @property
     def is_animated(self) -> bool:
-        return len({frame.pixels for frame in self.game[-4:]}) > 2
+        """Whether new images keep coming, unlike on a screen that is still, blinks or loops."""
+        is_fresh = self.game[-1].seconds - self.new_at < 0.5
+        return is_fresh and len({frame.pixels for frame in self.game[-4:]}) > 2
 
     def leaves_the_page(self, moves: Sequence[str]) -> bool:
         """Perform moves on a screen that waits, and tell whether it gives way to another."""
@@ -148,7 +159,8 @@ class Watcher:
 
     def _tries(self, likely: Sequence[Sequence[str]]) -> Iterator[Sequence[str]]:
         """Yield the moves that may leave a page, the likeliest first."""
-        prompts = [text for text in self.game[-1].texts or () if PROMPT.search(text.words)]
+        texts = [text for frame in self._read_lately(len(self.game)) for text in frame.texts or ()]
+        prompts = [text for text in texts if PROMPT.search(text.words)]
         words = " ".join(text.words for text in prompts)
         named = ["".join(groups).lower() for groups in _KEY_IN_A_PROMPT.findall(words)]
         keys = [key for key in (*named, "enter", "space", "r") if key != "q"]

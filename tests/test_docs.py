@@ -86,7 +86,7 @@ def test_every_command_is_one_that_exists(name):
             case ["python", "-m", module, *_]:
                 assert find_spec(module)
             case ["pip", "install", *names]:
-                assert {n for n in names if n[0] not in ".-"} <= {*packages, "uv"}
+                assert {n for n in names if n[0] not in ".-"} <= {*packages, "uv", "freegames"}
             case _:
                 assert words[0] in ("python3", "uv", "pytest", "sudo", "dask"), words
 

@@ -55,6 +55,7 @@ def main():
         "--lasts", type=float, help="a game ends after these seconds, not by blocks"
     )
     parser.add_argument("--then", choices=["exit", "freeze", "blink"], help="it has no Enter key")
+    parser.add_argument("--delay", type=float, default=0, help="the seconds that Enter takes")
     parser.add_argument("--title", default="Dodge")
     settings = parser.parse_args()
 
@@ -80,6 +81,7 @@ def main():
                 if not words:
                     game.steer((event.key == pygame.K_RIGHT) - (event.key == pygame.K_LEFT))
                 elif event.key == pygame.K_RETURN and not settings.then:
+                    pygame.time.wait(round(1000 * settings.delay))
                     game, words = Dodge(), ""
         seconds = min(clock.tick(60) / 1000, 0.05)
         if not words:

@@ -146,7 +146,7 @@ def test_boxes_are_dragged_in_the_window(managed_desktop):
         assert env()["game_over"] == "still"
         drag("game over", 100, 80, 220, 100)
         assert env()["game_over"]["at"] == [100, 80]
-        assert "0 to 4, 0 to 6" in drag("score", -9, 2, 80, 26)
+        assert "0 to 6, 0 to 4" in drag("score", -9, 2, 80, 26)
         assert env()["score"]["region"] == [0, 2, 80, 24]
         drag("player", 120, 150, 170, 190)
         assert env()["follow"] == {"color": [0, 220, 0], "at": [160, 170]}

@@ -208,3 +208,9 @@ def test_a_run_trains_resumes_and_is_evaluated_from_the_checkpoint_alone(cli, wr
     score = json.loads(cli("eval", "agent.keras", "--trust", "--episodes", 3, "--json").stdout)
     assert sorted(score["returns"]) == sorted(int(line.split()[1]) for line in logged("over"))
     assert score["info"] == {"score": pytest.approx(np.mean(score["returns"]))}
+
+
+def test_a_game_that_is_slow_to_start_is_not_started_twice(write_recipe):
+    with opened(write_recipe(dodge("--endless", "--delay", "0.5", start="enter"))) as environment:
+        list(islice(playing(environment), 2))
+    assert logged("down") == ["down return"]

@@ -203,7 +203,7 @@ class Player:
         if self._listener:
             self._listener.start(session.device)
         session.count_down()
-        session.perform(options.start)
+        session.start()
         is_new_game, has_ended = self._job.game.can_launch, False
         while True:
             is_new_game |= bool(options.sign and session.vision.is_over(session.grab()))

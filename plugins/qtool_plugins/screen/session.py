@@ -121,12 +121,19 @@ class GameSession:
                 self.game.launch(self.sleep)
                 self._was_drawn = False
                 self.wait_for_the_first_frames()
-                self.perform(self.game.options.start)
+                self.start()
             elif move.seconds is not None:
                 self.sleep(move.seconds)
             elif not self._wait_for(self.vision.is_over, _ENDING_SECONDS):
                 raise self.failure(f"The game was not seen to end in {_ENDING_SECONDS} seconds.")
         self.device.release()
+
+    def start(self) -> None:
+        """Perform `env.start`, and let a title screen that also shows at a game's end go away."""
+        self.perform(moves := self.game.options.start)
+        if moves and isinstance(read_move(moves[-1]), Press):
+            # Else it would be restarted at once, and the key that starts a game often pauses it.
+            self._wait_for(lambda frame: not self.vision.is_over(frame), _RESTART_SECONDS)
 
     def restart(self) -> None:
         """Perform `env.restart`, or launch the game again if its program has ended."""

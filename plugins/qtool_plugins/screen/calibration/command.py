@@ -14,7 +14,7 @@ import numpy as np
 from rich.console import Console
 from rich.text import Text
 
-from qtool.plugin import EnvironmentSetup, InputError, RunError, warn
+from qtool.plugin import EnvironmentSetup, InputError, Progress, RunError, warn
 from qtool_plugins.screen import desktop
 from qtool_plugins.screen.calibration import terminal
 from qtool_plugins.screen.calibration.exploring import ExploringJob, Findings
@@ -111,27 +111,24 @@ def _try(console: Console, options: ScreenOptions, seconds: float) -> None:
             "Mark the score, or what shows when a game is over."
         )
     console.print("Trying the recipe, with random actions.")
-    rng, steps_taken, score = np.random.default_rng(), 0, None
     lengths: list[int] = []
+    rng, length, score, has_begun = np.random.default_rng(), 0, None, False
     with closing(Screen(options, EnvironmentSetup())) as environment:
         deadline = time.monotonic() + max(seconds, options.seconds_of("after") or 0) + 10
-        while len(lengths) < _GAMES_TRIED and (
-            time.monotonic() < deadline or not (lengths or steps_taken)
-        ):
+        while len(lengths) < _GAMES_TRIED and (time.monotonic() < deadline or not has_begun):
             view = environment.observe(np.arange(1))
             steps = environment.step(environment.spaces.actions.random(rng, len(view.copies), None))
-            for is_first, is_over, info in zip(
-                steps.first, steps.episode_over, steps.infos, strict=True
-            ):
-                steps_taken, score = 1 if is_first else steps_taken + 1, info.get("score")
-                if is_over:
-                    lengths.append(steps_taken)
-                    console.print(
-                        f"  Game {len(lengths)} ended after {_summary(steps_taken, score)}."
-                    )
-                    steps_taken = 0
-    if len(lengths) < 2:
-        console.print(f"  A game was still on after {_summary(steps_taken, score)}.")
+            for row, info in enumerate(steps.infos):
+                length = 1 if steps.first[row] else length + 1
+                score, has_begun = info.get("score"), True
+                if steps.episode_over[row]:
+                    lengths.append(length)
+                    console.print(f"  Game {len(lengths)} ended after {_summary(length, score)}.")
+                    length = 0
+    if environment.metrics(Progress())["game_crashes"]:
+        raise RunError("The game hung or crashed. Check how a game starts, ends and restarts.")
+    if length:
+        console.print(f"  A game was still on after {_summary(length, score)}.")
     if not lengths:
         warn("No game ended in this trial, so env.game_over and env.restart are untried.")
     if lengths and max(lengths) < 3:

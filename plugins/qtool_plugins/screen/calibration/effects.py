@@ -24,6 +24,8 @@ _LIKELY, _CERTAIN = 0.15, 0.002
 """Probabilities of an effect that strong arising by chance."""
 _SUGGESTED, _CONFIRMED = 2.0, 2.8
 """In standard deviations, for the one number that is tested again on new steps."""
+_RELIABLE = 0.8
+"""A click that works this reliably wherever it lands needs no grid."""
 _LEAST_CELLS, _USUAL_CELLS, _MOST_CELLS = 9, 64, 200
 DIRECTIONS = (("left", "right", "up", "down"), tuple("adws"), tuple("jlik"))
 _ARROWS = {key: DIRECTIONS[0][i] for keys in DIRECTIONS[1:] for i, key in enumerate(keys)}
@@ -111,11 +113,9 @@ class _Steps:
         self, inputs: Inputs, maps: Sequence[Array], now: Array, after: Array
     ) -> Array:
         x, y = (round(at * self._scale) for at in inputs.place)
-        near = [
-            marked[max(y - reach, 0) : y + reach + 1, max(x - reach, 0) : x + reach + 1].sum()
-            for marked in maps
-            for reach in (1, 5, 15)
-        ]
+        # Less the same at the opposite place, or a click that changes much would seem to be local.
+        opposite = _around(maps, self._size[0] - 1 - x, self._size[1] - 1 - y)
+        near = _around(maps, x, y) - opposite * (not inputs.is_aimed)
         towards = [abs(now[axis] - at) - abs(after[axis] - at) for axis, at in ((1, x), (2, y))]
         return np.array([np.pad(near, (0, now.shape[1] - len(near))), *towards])
 
@@ -130,6 +130,12 @@ class _Steps:
 
     def with_input(self, name: str) -> Array:
         return np.array([name in inputs.names for inputs in self.inputs], bool)
+
+
+def _around(maps: Sequence[Array], x: int, y: int) -> Array:
+    """Count each map's marked pixels in squares of three sizes around a place."""
+    squares = [np.s_[max(y - r, 0) : y + r + 1, max(x - r, 0) : x + r + 1] for r in (1, 5, 15)]
+    return np.array([marked[square].sum() for marked in maps for square in squares])
 
 
 def _bands(image: Array, axis: int) -> list[Array]:
@@ -275,8 +281,8 @@ class Analysis:
         compared = (clicks | points) if any(follows) else np.ones_like(clicks)
         everywhere = rank_test(steps.whole[compared], clicks[compared])
         on_objects, off_objects = (
-            rank_test(steps.local[rows & compared, 0], clicks[rows & compared]).chance < threshold
-            for rows in (~anywhere, anywhere)
+            rank_test(steps.local[rows & compared, 0], clicks[rows & compared]).chance < most
+            for rows, most in ((~anywhere, threshold), (anywhere, _CERTAIN))
         )
         has_an_effect = everywhere.chance < threshold or on_objects or off_objects
         is_shown = self._are_shown and CLICK in self._tried
@@ -287,7 +293,11 @@ class Analysis:
             ]
             found.keys = [key for key in found.keys if key.split()[-1] not in _OPPOSITES]
             found.keys += ["click"] * (has_an_effect or is_shown)
-        elif has_an_effect and everywhere.reliability > 0.85 and not (off_objects or any(follows)):
+        elif (
+            has_an_effect
+            and everywhere.reliability > _RELIABLE
+            and not (off_objects or any(follows))
+        ):
             found.keys.append(f"click {width // 2} {height // 2}")
         elif has_an_effect or any(follows) or is_shown:
             found.pointer = ["click grid {} {}".format(*self._grid(on_objects))]

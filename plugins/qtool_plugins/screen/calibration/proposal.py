@@ -305,7 +305,8 @@ class Proposal:
         if 2 * len(exits) > len(ends):
             return "exit", f"the program ended after {len(exits)} of {count}"
         is_continuous = median(end.share_in_motion for end in ends) > 0.8
-        is_animated = median(len({f.pixels for f in e[1:]}) for e in recording.games("over")) > 2
+        images = [len({frame.pixels for frame in end[1:]}) for end in recording.games("over")]
+        is_animated = median(images or [0]) > 2
         if sign := endings.find_sign(recording, may_be_wordless=is_animated or not is_continuous):
             return sign.as_table(), f"a picture that showed at the end of {count}"
         if not is_continuous and (length := endings.fixed_length(ends)):

@@ -8,6 +8,7 @@ import argparse
 import shlex
 import statistics
 import sys
+import tomllib
 from pathlib import Path
 
 from benchmarks.commands import machine, qtool, run
@@ -34,8 +35,9 @@ def measure(name: str, folder: Path, seed: int) -> str:
         for epsilon in (0, 1)
     )
     last, means = reports(out)[-1], [statistics.fmean(r) for r in (at_random, trained)]
+    count = tomllib.loads(recipe.read_text("utf-8"))["env"]["count"]
     return (
-        f"| {name} | {seconds:.0f} s | {int(last['step']):,} | {float(last['late_share']):.1%} "
+        f"| {name} | {seconds:.0f} s | {count} | {int(last['step']):,} | {float(last['late_share']):.1%} "
         f"| {means[0]:.1f} | {means[1]:.1f} ({min(trained):g} to {max(trained):g}) "
         f"| {means[1] / means[0]:.1f} |"
     )
@@ -48,7 +50,8 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=1000)
     given = parser.parse_args()
     given.folder.mkdir(parents=True, exist_ok=True)
-    print(f"On {machine()}.\n| Game | Calibration | Steps | Late | Random | Trained | Ratio |")
+    print(f"On {machine()}.")
+    print("| Game | Calibration | In parallel | Steps | Late | Random | Trained | Ratio |")
     for name in given.games:
         print(measure(name, given.folder, given.seed), flush=True)
 

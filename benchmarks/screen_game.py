@@ -52,9 +52,12 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default="runs/screen-benchmark")
     parser.add_argument("--seed", type=int, default=1000)
     parser.add_argument("--backend", choices=BACKENDS, default="tensorflow")
+    parser.add_argument("--games", type=int, help="how many play in parallel")
     given = parser.parse_args()
     print(f"On {given.backend}, {machine()}.", flush=True)
     words = ["train", given.recipe, "--out", str(given.out), "--seed", str(given.seed)]
+    count = ["--set", f"env.count={given.games}"] if given.games else []
+    words += [*count, "--set", "eval.every_steps=0"]
     started = time.perf_counter()
     memory = watch([*words, "--backend", given.backend], given.out, run_and_game_memory, 3)
     print(f"The command took {(time.perf_counter() - started) / 60:.1f} minutes.")

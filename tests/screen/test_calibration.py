@@ -90,6 +90,7 @@ def test_a_timed_mouse_game_with_a_play_button():
     assert (found["learning_reward"], "picture" in found["game_over"]) == ({"score": 1}, True)
     assert found["score"]["region"][0] < 10
     assert re.search(r"Game 3 ended after \d+ steps, with a score of \d", said())
+    assert f"training plays {found['count']} at a time" in said()
 
 
 @pytest.mark.slow

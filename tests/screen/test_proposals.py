@@ -3,16 +3,18 @@
 import random
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image, ImageDraw
 
 import qtool
 from qtool.recipe.reader import read_recipe
-from qtool_plugins.screen.calibration.effects import Analysis
+from qtool_plugins.screen.calibration.effects import Analysis, Controls
 from qtool_plugins.screen.calibration.endings import PROMPT, End
 from qtool_plugins.screen.calibration.exploring import USUAL_CONTROLS, Findings
 from qtool_plugins.screen.calibration.following import find_the_player
+from qtool_plugins.screen.calibration.learning import games_that_fit
 from qtool_plugins.screen.calibration.proposal import Proposal
 from qtool_plugins.screen.calibration.recording import Inputs, Recording
 from qtool_plugins.screen.calibration.showing import Event, Shown, sort_out
@@ -39,11 +41,11 @@ class Rain:
         frame.inputs = Inputs(names=names, is_tapped=is_tapped, place=place, is_aimed=False)
         self.x = min(max(self.steer(self.x, frame.inputs), 4), 116)
 
-    def controls(self):
+    def controls(self, rounds=16):
         for _ in range(280):
             self.step(tuple(name for name in USUAL_CONTROLS if self.random.random() < 0.15))
         analysis = Analysis(self.recording, USUAL_CONTROLS, are_shown=False)
-        for key in analysis.likely_keys() * 16:
+        for key in analysis.likely_keys() * rounds:
             self.step((key,))
             self.step((key,), is_tapped=True)
             self.step(())
@@ -70,7 +72,35 @@ def by_keys(x, inputs, *, polls=False, left=("left",), right=("right",)):
 )
 def test_the_controls_are_found_among_what_moves_by_itself(steer, moves):
     found = Rain(steer, seed=1).controls()
-    assert found.keys + found.pointer == moves
+    assert (found.keys + found.pointer, found.is_in_doubt) == (moves, False)
+
+
+def test_a_key_is_held_in_doubt_until_taps_have_been_tried():
+    assert Rain(by_keys, seed=1).controls(rounds=0).is_in_doubt
+
+
+@pytest.mark.parametrize(
+    ("found", "completed"),
+    [
+        (["left", "right"], ["left", "right", "up", "down"]),
+        (["hold w", "hold s"], ["hold a", "hold d", "hold w", "hold s"]),
+        (["left", "right", "space"], ["left", "right", "space"]),
+        (["up"], ["up"]),
+    ],
+)
+def test_directions_that_are_the_only_keys_are_completed(found, completed):
+    (controls := Controls(keys=found)).add_the_other_directions()
+    assert controls.keys == completed
+    assert controls.unproven == [move.split()[-1] for move in completed if move not in found]
+
+
+@pytest.mark.parametrize(
+    ("cores", "gigabytes", "count"), [(0.3, 0.1, 6), (0.01, 1, 4), (0, 0, 12), (9, 1, 1)]
+)
+def test_parallel_games_take_half_of_the_machine(monkeypatch, cores, gigabytes, count):
+    monkeypatch.setattr("os.cpu_count", lambda: 4)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(available=8e9))
+    assert games_that_fit(cores, gigabytes * 1e9) == count
 
 
 def test_the_player_is_what_the_keys_move():

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 from rich.console import Console
 from rich.text import Text
 
 from qtool.plugin import EnvironmentSetup, InputError, Progress, RunError, warn
 from qtool_plugins.screen import desktop
-from qtool_plugins.screen.calibration import terminal
+from qtool_plugins.screen.calibration import learning, terminal
 from qtool_plugins.screen.calibration.exploring import ExploringJob, Findings
 from qtool_plugins.screen.calibration.proposal import Proposal, Table, files_of
 from qtool_plugins.screen.calibration.showing import NOBODY_SECONDS, ShowingJob, Shown
@@ -93,7 +94,8 @@ def _review_and_try(console: Console, proposal: Proposal, dialogs: Any, flags: F
         if failed and failed[0] == proposal.options:
             raise RunError(f"{proposal.path} is written, but does not work yet. {failed[1]}")
         try:
-            return _try(console, proposal.options, 3 * flags.seconds)
+            proposal.count = _try(console, proposal.options, 3 * flags.seconds)
+            break
         except (InputError, RunError) as error:
             failed = proposal.options, error
             if flags.yes:
@@ -101,10 +103,11 @@ def _review_and_try(console: Console, proposal: Proposal, dialogs: Any, flags: F
                     f"{proposal.path} is written, but does not work yet. {error}"
                 ) from None
             console.print(Text(f"{error}\nChange an answer, or confirm to give up.", "red"))
+    proposal.write()
 
 
-def _try(console: Console, options: ScreenOptions, seconds: float) -> None:
-    """Play the recipe at random as training would, and print what it read."""
+def _try(console: Console, options: ScreenOptions, seconds: float) -> int:
+    """Play the recipe at random and print what it read. Return how many games fit in parallel."""
     if options.seconds_of("after") and not options.score:
         raise RunError(
             "The agent would have nothing to learn from, as there is no score and no game is lost. "
@@ -112,19 +115,26 @@ def _try(console: Console, options: ScreenOptions, seconds: float) -> None:
         )
     console.print("Trying the recipe, with random actions.")
     lengths: list[int] = []
-    rng, length, score, has_begun = np.random.default_rng(), 0, None, False
+    rng, length, score, memory = np.random.default_rng(), 0, None, 0
+    first_step: tuple[float, float] | None = None  # its time, and the processor time until then
     with closing(Screen(options, EnvironmentSetup())) as environment:
         deadline = time.monotonic() + max(seconds, options.seconds_of("after") or 0) + 10
-        while len(lengths) < _GAMES_TRIED and (time.monotonic() < deadline or not has_begun):
+        while len(lengths) < _GAMES_TRIED and (time.monotonic() < deadline or not first_step):
             view = environment.observe(np.arange(1))
             steps = environment.step(environment.spaces.actions.random(rng, len(view.copies), None))
             for row, info in enumerate(steps.infos):
                 length = 1 if steps.first[row] else length + 1
-                score, has_begun = info.get("score"), True
+                score = info.get("score")
+                if not first_step:
+                    used, memory = _use_by_the_game()
+                    first_step = time.monotonic(), used
                 if steps.episode_over[row]:
                     lengths.append(length)
                     console.print(f"  Game {len(lengths)} ended after {_summary(length, score)}.")
                     length = 0
+        assert first_step is not None
+        used, memory_at_the_end = _use_by_the_game()
+        cores = (used - first_step[1]) / (time.monotonic() - first_step[0])
     if environment.metrics(Progress())["game_crashes"]:
         raise RunError("The game hung or crashed. Check how a game starts, ends and restarts.")
     if length:
@@ -135,6 +145,20 @@ def _try(console: Console, options: ScreenOptions, seconds: float) -> None:
         raise RunError("Every game ended at once. Check how a game starts, ends and restarts.")
     if options.score and score is None:
         raise RunError("No score was read. Mark it again, or answer none.")
+    count = learning.games_that_fit(cores, max(memory, memory_at_the_end))
+    if not options.is_visible:
+        console.print(f"  A game takes {cores:.0%} of a core, so training plays {count} at a time.")
+    return count
+
+
+def _use_by_the_game() -> tuple[float, int]:
+    """Return the processor seconds so far and the bytes of a game, its player and its display."""
+    seconds, memory = 0.0, 0
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            seconds += sum(process.cpu_times()[:4])  # with those of the launches that have ended
+            memory += process.memory_info().rss
+    return seconds, memory
 
 
 def _summary(steps: int, score: float | None) -> str:

@@ -39,8 +39,18 @@ class Controls:
     pointer: list[str] = field(default_factory=list)
     """Moves such as "click grid 8 6"."""
     unproven: list[str] = field(default_factory=list)
-    """Inputs that a person used, and that were not seen to do anything."""
+    """Inputs that are kept, although they were not seen to do anything."""
     duplicates: list[str] = field(default_factory=list)
+    is_in_doubt: bool = False
+    """A key is held only because too few steps show whether a tap works."""
+
+    def add_the_other_directions(self) -> None:
+        """Complete the directions if they are the only keys. In a maze, a turn rarely works."""
+        names = {move.removeprefix("hold ") for move in self.keys}
+        for keys in (keys for keys in DIRECTIONS if len(names) > 1 and names < set(keys)):
+            style = "hold " * self.keys[0].startswith("hold ")
+            self.keys = [style + key for key in keys]
+            self.unproven += [key for key in keys if key not in names]
 
 
 class _Steps:
@@ -236,6 +246,7 @@ class Analysis:
             can_be_tapped = tap > max(2.3 / math.sqrt(len(group)), 0.4 * hold)
             found.keys.append(key if can_be_tapped else f"hold {key}")
             found.unproven += [key] * (key not in proven)
+            found.is_in_doubt |= key in proven and not can_be_tapped and hold < _CONFIRMED
         self._add_the_pointer(found, _CERTAIN if found.keys else _LIKELY / 3)  # it has some control
         return found
 

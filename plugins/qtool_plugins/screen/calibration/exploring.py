@@ -36,7 +36,7 @@ _CHANCES = {CLICK: 0.3, POINT: 0.2}
 _KEY_CHANCE = 0.12
 _IDLE_SECONDS = 3.0
 """A game that shows no new image for this long is waiting. A timer ticks more often."""
-_ENDS_READ, _TICKS_OF_A_SCENE, _SEARCHES = 4, 4, 2
+_ENDS_READ, _TICKS_OF_A_SCENE, _SEARCHES, _ROUNDS_OF_TAPPING = 4, 4, 2, 3
 _LONGEST_INTRO_SECONDS = 15
 
 
@@ -104,7 +104,10 @@ class _Explorer:
             analysis = effects.Analysis(self._recording, found.tried, bool(self._shown.controls))
         if keys := analysis.likely_keys():
             session.say(f"Tapping and holding {', '.join(keys)}.")
-            self._play(self._inputs.one_at_a_time(keys), seconds * max(len(keys) / 3, 0.6))
+            for _ in range(_ROUNDS_OF_TAPPING):
+                self._play(self._inputs.one_at_a_time(keys), seconds * max(len(keys) / 3, 0.6))
+                if not analysis.controls().is_in_doubt:
+                    break
         if len(found.ends) < 2 and not self._is_stopped:
             session.say("Playing on, to see another game end.")
             self._play(self._inputs.several_at_once(found.tried), 2 * seconds, games=1)

@@ -69,6 +69,8 @@ class Proposal:
     """The smallest rise of the score that was seen."""
     written_folder: str | None = None
     """The game's working folder, relative to the recipe, if that is another."""
+    count: int = 4
+    """How many games to play in parallel on private displays. The trial measures how many fit."""
 
     @property
     def options(self) -> ScreenOptions:
@@ -251,6 +253,10 @@ class Proposal:
         if not self.found.controls.pointer:  # whose places are those of the unshifted image
             follow = following.find_the_player(self.found.recording, used)
             self.notes["player"] = self._follow(follow) or "none was found"
+            middle = [side // 2 for side in self.found.recording.size]
+            if follow and follow["at"] == middle and not shown.controls:  # it moves on both axes
+                self.found.controls.add_the_other_directions()
+                self._propose_the_actions(shown)
 
     def _propose_the_actions(self, shown: Shown) -> None:
         controls = self.found.controls
@@ -332,8 +338,8 @@ class Proposal:
             else:
                 picture.unlink(missing_ok=True)
             lines = "".join(f"{key} = {_inline(value)}\n" for key, value in env.items())
-            text = f"[env]\n{lines}{learning.settings(options, self.found.recording.size)}"
-            recipe.write_text(text, encoding="utf-8")
+            rest = learning.settings(options, self.found.recording.size, self.count)
+            recipe.write_text(f"[env]\n{lines}{rest}", encoding="utf-8")
         except OSError as error:
             raise InputError(f"{error.filename} cannot be written: {error.strerror}.") from error
 

@@ -265,6 +265,8 @@ class Analysis:
 
     def _effect(self, key: str, later: _Steps, is_tapped: bool) -> float:
         """Test on new steps the sum of the numbers that the key seemed to affect most."""
+        if not later.inputs:
+            return 0
         is_treated = later.with_input(key) & [i.is_tapped == is_tapped for i in later.inputs]
         used = is_treated | [not inputs.names for inputs in later.inputs]
         if used.sum() < 6:

@@ -37,9 +37,9 @@ def measure(name: str, folder: Path, seed: int) -> str:
     last, means = reports(out)[-1], [statistics.fmean(r) for r in (at_random, trained)]
     count = tomllib.loads(recipe.read_text("utf-8"))["env"]["count"]
     return (
-        f"| {name} | {seconds:.0f} s | {count} | {int(last['step']):,} | {float(last['late_share']):.1%} "
-        f"| {means[0]:.1f} | {means[1]:.1f} ({min(trained):g} to {max(trained):g}) "
-        f"| {means[1] / means[0]:.1f} |"
+        f"| {name} | {seconds:.0f} s | {count} | {int(last['step']):,} "
+        f"| {float(last['late_share']):.1%} | {means[0]:.1f} "
+        f"| {means[1]:.1f} ({min(trained):g} to {max(trained):g}) | {means[1] / means[0]:.1f} |"
     )
 
 

@@ -246,7 +246,7 @@ class Analysis:
             can_be_tapped = tap > max(2.3 / math.sqrt(len(group)), 0.4 * hold)
             found.keys.append(key if can_be_tapped else f"hold {key}")
             found.unproven += [key] * (key not in proven)
-            found.is_in_doubt |= key in proven and not can_be_tapped and hold < _CONFIRMED
+            found.is_in_doubt |= bool(key in proven and not can_be_tapped and hold < _CONFIRMED)
         self._add_the_pointer(found, _CERTAIN if found.keys else _LIKELY / 3)  # it has some control
         return found
 

@@ -141,6 +141,20 @@ class _Steps:
     def with_input(self, name: str) -> Array:
         return np.array([name in inputs.names for inputs in self.inputs], bool)
 
+    def without_input(self) -> Array:
+        return np.array([not inputs.names for inputs in self.inputs], bool)
+
+    def effect(self, key: str, scores: Array, is_tapped: bool) -> float:
+        """Test on these steps the sum of the numbers that the key seemed to affect most."""
+        is_that_way = np.array([inputs.is_tapped == is_tapped for inputs in self.inputs], bool)
+        is_treated = self.with_input(key) & is_that_way
+        used = is_treated | self.without_input()
+        if used.sum() < 6:
+            return 0
+        best = np.argsort(-abs(scores))[:8]
+        total = _ranks(self.whole[used][:, best]) @ scores[best]
+        return float(rank_test(total[:, None], is_treated[used]).scores[0])
+
 
 def _around(maps: Sequence[Array], x: int, y: int) -> Array:
     """Count each map's marked pixels in squares of three sizes around a place."""
@@ -215,7 +229,8 @@ class Analysis:
         later = _Steps(self._recording, frames, self._steps.colors)
         keys = self.likely_keys()
         tapped, held = (
-            {key: self._effect(key, later, tap) for key in keys} for tap in (True, False)
+            {key: later.effect(key, self._tests[key].scores, tap) for key in keys}
+            for tap in (True, False)
         )
         proven = {
             key
@@ -224,13 +239,13 @@ class Analysis:
             or (self._tests[key].chance < _LIKELY and max(tapped[key], held[key]) > _CONFIRMED)
         }
         proven |= set(filter(self._turns_the_same_object, keys))
-        idle = np.array([not inputs.names for inputs in later.inputs], bool)
+        idle = later.without_input()
         if not proven and "space" in keys and (used := idle | later.with_input("space")).any():
-            self._tests["space"] = test = rank_test(later.whole[used], ~idle[used])
+            test = rank_test(later.whole[used], ~idle[used])
             if test.chance < _LIKELY / 10:
                 proven.add("space")
-                tapped["space"] = self._effect("space", later, is_tapped=True)
-                held["space"] = self._effect("space", later, is_tapped=False)
+                tapped["space"] = later.effect("space", test.scores, is_tapped=True)
+                held["space"] = later.effect("space", test.scores, is_tapped=False)
         for key in keys:
             group = next(([k for k in ks if k in keys] for ks in DIRECTIONS if key in ks), [key])
             # A direction may work only now and then, as in a maze, and a needless one costs little.
@@ -262,19 +277,6 @@ class Analysis:
                 if is_a_movement and abs(self._tests[key].scores[turned]) > _CONFIRMED:
                     return True
         return False
-
-    def _effect(self, key: str, later: _Steps, is_tapped: bool) -> float:
-        """Test on new steps the sum of the numbers that the key seemed to affect most."""
-        if not later.inputs:
-            return 0
-        is_treated = later.with_input(key) & [i.is_tapped == is_tapped for i in later.inputs]
-        used = is_treated | [not inputs.names for inputs in later.inputs]
-        if used.sum() < 6:
-            return 0
-        scores = self._tests[key].scores
-        best = np.argsort(-abs(scores))[:8]
-        total = _ranks(later.whole[used][:, best]) @ scores[best]
-        return float(rank_test(total[:, None], is_treated[used]).scores[0])
 
     def _agree(self, key: str, other: str) -> bool:
         first, second = self._tests[key].scores, self._tests[other].scores

@@ -95,6 +95,11 @@ def _as_table(recording: Recording, color: Color) -> dict[str, Any]:
     return {"color": list(color), "at": at.astype(int).tolist()}
 
 
+def moving_axes(at: Sequence[int], size: tuple[int, int]) -> list[bool]:
+    """Return whether the player moves along x and y: on such an axis it is kept in the middle."""
+    return [place == side // 2 for place, side in zip(at, size, strict=True)]
+
+
 def view_around(
     at: Sequence[int], size: tuple[int, int], *, seeks_points: bool
 ) -> list[int] | None:
@@ -102,7 +107,7 @@ def view_around(
 
     A player who moves along one axis to catch things has to see them from afar.
     """
-    halved = [place == side // 2 for place, side in zip(at, size, strict=True)]
+    halved = moving_axes(at, size)
     if seeks_points and not all(halved):
         return None
     corner = [side // 4 * is_halved for side, is_halved in zip(size, halved, strict=True)]

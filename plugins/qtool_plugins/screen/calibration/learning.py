@@ -5,6 +5,7 @@ import os
 
 import psutil
 
+from qtool_plugins.screen.calibration.following import moving_axes
 from qtool_plugins.screen.moves import Click, MoveTo, Place
 from qtool_plugins.screen.options import ScreenOptions
 
@@ -83,7 +84,7 @@ def settings(options: ScreenOptions, window_size: tuple[int, int], count: int) -
     jumps = max(grid) > 1  # the pointer is anywhere in one step, so there is little to plan
     shift = [0.0, 0.0]  # shifting a fixed background would drown the small objects on it
     if follow := options.follow:  # along an axis on which it stays, a shift only blurs distances
-        shift = [0.5 * (at == side // 2) for at, side in zip(follow.at, window_size, strict=True)]
+        shift = [0.5 * moves for moves in moving_axes(follow.at, window_size)]
     steps = (options.seconds_of("after") or 0) * options.steps_per_second
     return _TEMPLATE.format(
         size=[min(max(round(side), _LEAST_SIDE), _LONGEST_SIDE) for side in sides],

@@ -253,8 +253,8 @@ class Proposal:
         if not self.found.controls.pointer:  # whose places are those of the unshifted image
             follow = following.find_the_player(self.found.recording, used)
             self.notes["player"] = self._follow(follow) or "none was found"
-            middle = [side // 2 for side in self.found.recording.size]
-            if follow and follow["at"] == middle and not shown.controls:  # it moves on both axes
+            size = self.found.recording.size
+            if follow and all(following.moving_axes(follow["at"], size)) and not shown.controls:
                 self.found.controls.add_the_other_directions()
                 self._propose_the_actions(shown)
 

@@ -19,6 +19,7 @@ GAMES = {
     "flappy": f"{PYTHON} -m freegames.flappy",
     "aliens": f"{PYTHON} -m pygame.examples.aliens",
     "pacman": f"{PYTHON} -m freegames.pacman",
+    "avoid": f"{PYTHON} -m freegames.avoid",
     "madbomber": "/usr/games/madbomber",
 }
 EPISODES = 20

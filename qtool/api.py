@@ -14,9 +14,9 @@ from qtool.recipe.sources import Source, from_overrides, from_tables
 from qtool.runs.checkpoint import locate
 from qtool.runs.console import Console
 from qtool.runs.result import Run
-from qtool.runs.signals import pass_on
 from qtool.runs.trained import TrainedAgent
 from qtool.runs.trust import unsigned
+from qtool.signals import pass_on
 from qtool.training import launch
 
 
@@ -45,7 +45,7 @@ def train(
         out: the run folder. By default a new one under `runs/`.
         overrides: dotted keys and their values, such as `{"train.steps": 20_000}`.
         seed: replaces the recipe's seed.
-        backend: "tensorflow" or "jax", instead of the recipe's.
+        backend: "tensorflow", "jax" or "torch", instead of the recipe's.
         init_from: a checkpoint or a run folder, to start from its weights.
         quiet: show no progress. It goes to stderr otherwise.
         callbacks: instances of `qtool.plugin.Callback`, called after the recipe's own.

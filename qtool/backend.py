@@ -9,10 +9,11 @@ from contextlib import contextmanager, nullcontext, suppress
 from importlib.util import find_spec
 from typing import Any, Literal, get_args
 
-from qtool.errors import InputError, suggest
-from qtool.extras import require_packages
+from qtool.errors import InputError, MissingPackage, suggest
+from qtool.extras import release_of, require_packages
+from qtool.private_apis import correct_an_old_keras_addition
 
-Backend = Literal["tensorflow", "jax"]
+Backend = Literal["tensorflow", "jax", "torch"]
 BACKENDS: tuple[Backend, ...] = get_args(Backend)
 
 _OPTIONAL_TO_KERAS = ("cv2", "jax", "matplotlib", "scipy.signal", "sklearn")
@@ -32,9 +33,10 @@ def is_installed(backend: str) -> bool:
 
 
 def choose_backend(requested: str | None) -> Backend:
-    """Return the requested backend, else the one in use, else KERAS_BACKEND, else TensorFlow."""
+    """Return the requested backend, else the one in use, KERAS_BACKEND or the first installed."""
     in_use = sys.modules["keras"].backend.backend() if "keras" in sys.modules else None
-    name = requested or in_use or os.environ.get("KERAS_BACKEND") or "tensorflow"
+    named = requested or in_use or os.environ.get("KERAS_BACKEND")
+    name = named or next(filter(is_installed, BACKENDS), BACKENDS[0])
     if name not in BACKENDS:
         origin = "" if requested else " (from KERAS_BACKEND)"
         raise InputError(f"qtool has no backend `{name}`{origin}. {suggest(name, BACKENDS)}")
@@ -43,7 +45,11 @@ def choose_backend(requested: str | None) -> Backend:
             f"Keras already runs on {in_use} in this process and cannot switch to {name}. "
             f"Start a new process, with KERAS_BACKEND={name}."
         )
-    require_packages(f"The {name} backend", {name: name})
+    try:
+        require_packages(f"The {name} backend", {name: name})
+    except MissingPackage as error:
+        other = next(filter(is_installed, BACKENDS), None)
+        raise MissingPackage(f"{error}" + f"\nOr use --backend {other}." * bool(other)) from None
     return name
 
 
@@ -55,9 +61,11 @@ def prepare_for_keras(backend: Backend) -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     # On some CPUs oneDNN prints a notice at any log level, and XLA computes the updates anyway.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
-    # Otherwise either backend takes most of a GPU's memory, and a second run finds none.
+    # Otherwise TensorFlow or JAX takes most of a GPU's memory, and a second run finds none.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    if "cpu" not in (os.environ.get("JAX_PLATFORMS") or "cpu"):  # every model is built there
+        os.environ["JAX_PLATFORMS"] += ",cpu"
 
 
 @contextmanager
@@ -84,7 +92,29 @@ def start_keras(backend: Backend) -> None:
         # Each update's result is needed at once, so handing it to another thread only adds delay.
         jax.config.update("jax_cpu_enable_async_dispatch", False)
     with _lean_imports() if _may_hide_imports and "keras" not in sys.modules else nullcontext():
-        import keras  # noqa: F401
+        import keras
+    if backend == "tensorflow" and release_of(keras.__version__) < [3, 16]:
+        correct_an_old_keras_addition()
+    if backend == "torch":
+        import torch
+
+        with without_denormals():  # PyTorch's threads start here, and keep the setting
+            torch.ones(2**18)
+
+
+@contextmanager
+def without_denormals() -> Iterator[None]:
+    """On PyTorch, count the tiniest floats as 0 during the block, as XLA does.
+
+    An optimizer's moments decay into them, and a CPU then takes many times as long.
+    """
+    import torch
+
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
 
 
 @contextmanager

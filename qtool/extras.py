@@ -4,7 +4,6 @@ import os
 import re
 import shlex
 import shutil
-import subprocess
 import sys
 from collections.abc import Mapping
 from importlib.metadata import requires
@@ -26,6 +25,11 @@ def require_packages(needed_by: str, packages: Mapping[str, str]) -> None:
             + (f", from the `{extra}` extra" if extra else "")
             + f". Run: {pip('install', *missing)}"
         )
+
+
+def release_of(version: object) -> list[int]:
+    """Return a version's major and minor number."""
+    return [int(number) for number in re.findall(r"\d{1,9}", str(version))[:2]]
 
 
 def pip(*words: str) -> str:
@@ -51,7 +55,20 @@ def _program() -> list[str]:
 
 
 def shell_line(*words: str) -> str:
-    return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+    return powershell_line(*words) if os.name == "nt" else shlex.join(words)
+
+
+def powershell_line(*words: str) -> str:
+    """Quote a command for PowerShell. With double quotes, the arguments suit cmd too."""
+
+    def quoted(word: str) -> str:
+        if re.fullmatch(r"[\w.:=/\\+-]+", word):
+            return word
+        if re.search(r'["$`]|\\$|^$', word):
+            return "'" + word.replace("'", "''") + "'"
+        return f'"{word}"'
+
+    return "& " * (quoted(words[0]) != words[0]) + " ".join(map(quoted, words))
 
 
 def _extra_with(package: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Every use of a private API of TensorFlow or Keras. Each one only saves time.
+"""Every use of a private API of TensorFlow or Keras. All but one only save time.
 
 If a release removes or changes one, qtool takes a public way to the same results instead.
 """
@@ -15,7 +15,7 @@ import numpy as np
 
 @contextmanager
 def without_importing_tensorflow() -> Iterator[None]:
-    """On JAX, keep Keras from spending seconds on importing TensorFlow only to check a type."""
+    """On another backend, keep Keras from importing TensorFlow only to check a type."""
     try:
         from keras.src.utils.module_utils import tensorflow
 
@@ -29,6 +29,30 @@ def without_importing_tensorflow() -> Iterator[None]:
         yield
     finally:
         settings["_available"] = available
+
+
+@cache
+def correct_an_old_keras_addition() -> None:
+    """Make `ops.add` of [B, A] and [B, 1] right on TensorFlow, as it is from Keras 3.16.
+
+    If B equals A, Keras 3.13 adds the column as a row, which silently spoils a dueling network.
+    """
+    import keras
+    import tensorflow as tf
+    from keras.src import backend
+
+    functions = getattr(backend, "ops", backend).numpy
+    usual = functions.add
+
+    def add(x1: Any, x2: Any) -> Any:
+        shape = getattr(x2, "shape", ())
+        if len(shape) < 2 or shape[-1] != 1:
+            return usual(x1, x2)
+        x1, x2 = map(keras.ops.convert_to_tensor, (x1, x2))
+        dtype = keras.backend.result_type(x1.dtype, x2.dtype)
+        return tf.add(tf.cast(x1, dtype), tf.cast(x2, dtype))
+
+    functions.add = add
 
 
 def arguments_of(operation: Any) -> tuple[Any, ...]:

@@ -328,7 +328,7 @@ class C51(Agent):
         heads = Heads(self.setup.spaces.actions)
         logs = ops.log_softmax(heads.select(outputs["logits"], batch.actions))
         rewards, next_logits = look_ahead(batch, online, target, options, heads, "logits")
-        moved = rewards[:, None] + batch.discounts[:, None] * options.support
+        moved = rewards[:, None] + ops.multiply(batch.discounts[:, None], options.support)
         # Project onto the atoms, splitting each mass between its two nearest atoms. Unlike the
         # usual floor and ceiling, this keeps the mass of a value that is exactly an atom.
         places = ops.clip((moved - options.v_min) / options.spacing, 0, options.atoms - 1)

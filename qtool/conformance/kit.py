@@ -34,7 +34,7 @@ def checks(package: str | Path, *, backend: str | None = None, trust: bool = Fal
     Args:
         package: the folder or the name of a package. Or one plugin, as "package:kind" or
             "file.py:Name".
-        backend: "tensorflow" or "jax". By default as for training.
+        backend: "tensorflow", "jax" or "torch". By default as for training.
         trust: also play a real-time environment that would start programs or press keys.
     """
     name, backend = str(package), choose_backend(backend)

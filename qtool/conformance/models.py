@@ -144,6 +144,8 @@ def network_shapes(subject: PluginUnderTest) -> None:
     if not (fitting := [(space, given) for space, given in pairs if fits(recipe, given)]):
         raise SkipTest("It takes none of the kit's observations.")
     start_keras(choose_backend(recipe.backend))
+    from keras.ops import convert_to_numpy
+
     from qtool.learner.model import build_models
 
     for space, given in fitting:
@@ -156,7 +158,7 @@ def network_shapes(subject: PluginUnderTest) -> None:
         space.seed(0)
         rows = [given.read(space.sample()) for _ in range(_ROWS)]
         together, alone = (
-            np.array(model(frames if len(frames) > 1 else frames["observation"]))
+            convert_to_numpy(model(frames if len(frames) > 1 else frames["observation"]))
             for frames in (given.stack(rows), given.stack(rows[:1]))
         )
         expect(

@@ -24,7 +24,8 @@ def export_checkpoint(
     """Write the file. Return its inputs, its outputs, and its largest difference from Keras."""
     description = checkpoint.read_description(path)
     check_can_write("-o", out, ".onnx")
-    require_packages("`qtool export`", {name: name for name in ("tf2onnx", "onnx", "onnxruntime")})
+    needed = "tf2onnx", "onnx", "onnxruntime", "tensorflow"
+    require_packages("`qtool export`", {name: name for name in needed})
     prepare_for_keras(backend := choose_backend("tensorflow"))  # tf2onnx reads no other
     import_own_layers(path, description.recipe, consent, moved)
     start_keras(backend)

@@ -29,6 +29,7 @@ class Normaliser:
     """A layer that holds a running mean and variance, and a model that computes its input."""
 
     layer: Any
+    leaf: Leaf
     input_model: keras.Model
 
 
@@ -94,8 +95,8 @@ def encode(
             parts.append(convolve(_channels_last(numbers, len(leaf.shape), axis)))
         elif is_normalised:
             layer, numbers = frozen_batch_norm(settings.normalize_epsilon), as_rows(numbers)
-            normalisers.append(Normaliser(layer, keras.Model(dict(inputs), numbers)))
             parts.append(ops.clip(layer(numbers), -_MAX_DEVIATIONS, _MAX_DEVIATIONS))
+            normalisers.append(Normaliser(layer, leaf, keras.Model(raw, numbers)))
         else:
             parts.append(as_rows(numbers))
     joined = parts[0] if len(parts) == 1 else layers.Concatenate()(list(map(as_rows, parts)))

@@ -1,6 +1,6 @@
 """The forward pass for acting: in NumPy for a dense Keras model, and compiled for any other.
 
-For a few observations, a call into TensorFlow or JAX costs many times as much as the arithmetic.
+For a few observations, a call into the backend costs many times as much as the arithmetic.
 """
 
 import math

@@ -10,10 +10,10 @@ import numpy as np
 from qtool.errors import Diverged
 from qtool.experience.recurrence import q_function
 from qtool.learner import state as named
-from qtool.learner.backends import driver_class, xla_cpu
+from qtool.learner.backends import driver_class
 from qtool.learner.forward import Forward, Untranslatable, padded_to_a_power_of_two, translate
 from qtool.learner.lookup import with_lookups
-from qtool.learner.model import Models, with_noise
+from qtool.learner.model import Models, may_convolve, with_noise
 from qtool.learner.packing import Packer, flatten, unflatten
 from qtool.learner.update import Update, UpdateRules
 from qtool.plugin import Agent, Array, Batch, Ring, State, Tensor
@@ -34,23 +34,28 @@ class Learner:
         *,
         fused_updates: int,
         rng: np.random.Generator,
+        gpu: str | None = None,
     ) -> None:
         self.rng = rng
         """Draws the noise of `exploring_q`."""
-        self.gpu = driver_class().gpu_name()
-        self._may_convolve = xla_cpu.has_weight_above_rank_2(models.whole)
+        self.gpu = gpu
+        """The name of the GPU that makes the updates, or None for the CPU."""
+        self._may_convolve = may_convolve(models.whole)
+        # On a CPU, XLA takes about ten times as long for a convolution inside a loop.
         self.fused_updates = 1 if self._may_convolve and not self.gpu else fused_updates
         """K: the most updates that one batch may hold."""
         if not self.gpu:
-            xla_cpu.unstride(models.whole)
+            driver_class().prepare_for_the_cpu(models.whole)
         self.metric_totals: dict[str, float] = {}
         """Each metric, summed over all updates so far."""
         self._q_model, self._noise, self._centerings = models.q, models.noise, models.centerings
         self._scaler, self._bin_mixer = models.value_scaler, models.bin_mixer
         self.value_scale = self._read_the_value_scale()
         """What `q` multiplies the outputs that the loss trains by."""
-        self._update = update = Update(models, agent, optimizer, rules)
-        self._driver = driver_class()(update, with_lookups(models.acting))
+        self._update = update = Update(models, agent, optimizer, rules, driver_class().normal)
+        (seed,) = rng.bit_generator.seed_seq.generate_state(1).tolist()  # this draws nothing
+        acting = with_lookups(models.acting)
+        self._driver = driver_class()(update, acting, uses_gpu=bool(gpu), seed=seed)
         self._learn: Callable[[list[Tensor]], Array] | None = None
         self._batch_size = 0
         self._in_snapshot = list(map(update.average.of, update.flat.storages(models.q.weights)))

@@ -55,12 +55,12 @@ class SparseFeatures:
             starts = np.arange(start, end, part.categories, dtype=np.int32)
             indexes = library.reshape(value, (-1, len(starts)))
             inside = library.minimum(library.maximum(indexes, 0), part.categories - 1)
-            columns = inside + starts
+            columns = library.add(inside, starts)
             # An index out of range, as in an empty frame of a stack, is encoded as all zeros.
             shares = library.where(library.equal(inside, indexes), _ONE, _ZERO)
             for factor in factors:
                 rows = library.arange(library.shape(factor)[0], dtype="int32")[:, None]
-                shares *= library.take(factor, rows * factor.shape[1] + columns)
+                shares = shares * library.take(factor, rows * factor.shape[1] + columns)
             looked_up = library.take(kernel, columns, axis=0)
             products.append(library.sum(looked_up * shares[..., None], axis=1))
         return sum(products[1:], products[0])

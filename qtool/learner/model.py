@@ -131,6 +131,14 @@ def layers_in(values: Iterable[Any], found: dict[int, Any] | None = None) -> lis
     return list(found.values())
 
 
+def may_convolve(model: keras.Model) -> bool:
+    """Guess whether a model has convolutions, from the rank of its weights.
+
+    Attention layers count too. A more exact rule would change such networks' results.
+    """
+    return any(len(weight.shape) > 2 for weight in model.weights)
+
+
 def _in_bfloat16(build: Build) -> Build:
     """Build layers in mixed precision, with bfloat16 since float16 would need loss scaling."""
 

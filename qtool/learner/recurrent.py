@@ -134,24 +134,36 @@ def cut_into_stages(
 ) -> Stages:
     of_the_body, of_the_head = ({n.tensor.name: n.tensor for n in own} for own in noise)
     seen = {name: tensor for name, tensor in inputs.items() if tensor is not cell.state}
+    every = [*inputs.values(), *of_the_body.values(), *of_the_head.values()]
     return Stages(
         memory,
         with_lookups(keras.Model(seen | of_the_body, cell.gate_inputs)),
-        _between([cell.gate_inputs, cell.state], cell.next_state),
-        _between([cell.next_state, *of_the_head.values()], dict(outputs)),
+        _after(cell.gate_inputs, [cell.state], cell.next_state, every),
+        _after(cell.next_state, [*of_the_head.values()], dict(outputs), every),
         *noise,
     )
 
 
-def _between(given: list[Tensor], made: Any) -> keras.Model:
-    """Make a model of a part of a graph. `keras.Model(given, made)` would corrupt the whole."""
-    inputs = [keras.Input(tensor.shape[1:], dtype=tensor.dtype) for tensor in given]
-    try:
-        part = keras.Function(given, made)
-    except ValueError as error:
+def _after(cut: Tensor, others: list[Tensor], made: Any, inputs: list[Tensor]) -> keras.Model:
+    """Make a model from a tensor inside a graph, and from some of its inputs, to later tensors.
+
+    `keras.Model([cut], made)` would corrupt the whole, and in Keras 3.13 `keras.Function`
+    cannot begin inside a graph. So the graph is cloned, with a new input in the tensor's place.
+    """
+    layers.Identity()(start := keras.Input(cut.shape[1:], dtype=cut.dtype))  # it must be in use
+
+    def call(operation: Any, *arguments: Any, **keywords: Any) -> Any:
+        is_cut = keras.Operation.output.fget(operation) is cut
+        return start if is_cut else operation(*arguments, **keywords)
+
+    whole = keras.Model(every := [start, *inputs], made)
+    clone = keras.models.clone_model(whole, every, lambda same: same, call)
+    part = keras.Model([start, *others], clone.output)
+    used = [each.output for each in part.operations if isinstance(each, layers.InputLayer)]
+    if {*map(id, used)} - {*map(id, part.inputs)}:
         raise InputError(
             "With network.memory, the network's `output` and the agent's `head` may use only the "
             "features that they are given, and no tensor from before the recurrent layer. Remove "
             "that connection, or use env.history instead."
-        ) from error
-    return keras.Model(inputs, part.call(inputs))
+        )
+    return part

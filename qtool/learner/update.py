@@ -1,6 +1,6 @@
-"""One gradient update, written once for both backends. A driver differentiates and repeats it."""
+"""One gradient update, written once for all backends. A driver differentiates and repeats it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -55,10 +55,17 @@ class WeightCopy:
 class Update:
     """The loss, the optimizer's step and the target's sync, and every variable that they touch."""
 
-    def __init__(self, models: Models, agent: Agent, optimizer: Any, rules: UpdateRules) -> None:
+    def __init__(
+        self,
+        models: Models,
+        agent: Agent,
+        optimizer: Any,
+        rules: UpdateRules,
+        normal: Callable[[int, Any], Tensor],
+    ) -> None:
         self._model, self._normalisers, self._noise = models.whole, models.normalisers, models.noise
         self._agent, self.optimizer, self._rules = agent, optimizer, rules
-        self._stages = models.stages
+        self._stages, self._normal = models.stages, normal
         self._call = self._model if self._stages else with_lookups(self._model)
         self.has_lookups = self._call is not self._model
         self.layers = [self._model, *agent.extra_layers()]
@@ -112,7 +119,7 @@ class Update:
         result = loss_with_imitation(self._agent, batch, *networks)
         weights = ops.ones_like(result.losses) if batch.weights is None else batch.weights
         loss = ops.mean(weights * result.losses)
-        loss += sum(v.regularizer(v) for v in self.trainable if v.regularizer)
+        loss = loss + sum(v.regularizer(v) for v in self.trainable if v.regularizer)
         used = ops.cast(weights > 0, "float32")
         shares = used / ops.maximum(ops.sum(used), 1)
         means = [ops.sum(shares * ops.cast(m, "float32")) for m in result.metrics.values()]
@@ -149,7 +156,8 @@ class Update:
         """Add a batch to the running mean and variance of all observations sampled so far."""
         for normaliser in self._normalisers:
             seen = ops.cast(self.optimizer.iterations, "float32") + self._rules.batches_normalised
-            numbers, share = normaliser.input_model(observations.frames), 1 / (seen + 1)
+            numbers = normaliser.input_model(observations.frames[normaliser.leaf.name])
+            share = 1 / (seen + 1)
             mean, variance = normaliser.layer.moving_mean, normaliser.layer.moving_variance
             shift = ops.mean(numbers, axis=0) - mean
             within = (1 - share) * variance.value + share * ops.var(numbers, axis=0)
@@ -172,10 +180,7 @@ class Update:
         return keras.StatelessScope(list(zip(variables, values, strict=True)))
 
     def _with_noise(self, inputs: Inputs, noise: Sequence[NoiseInput]) -> Inputs:
-        def draw(size: int) -> Tensor:
-            return keras.random.normal((size,), seed=self.noise_seeds)
-
-        return with_noise(inputs, noise, draw, ops)
+        return with_noise(inputs, noise, lambda size: self._normal(size, self.noise_seeds), ops)
 
 
 class PrecomputedTargets:

@@ -31,7 +31,7 @@ class Loss:
 
 
 class Agent(Layered, ABC):
-    """A learning rule. Write it in `keras.ops` only, so that it compiles on either backend."""
+    """A learning rule. Write it in `keras.ops` only, so that it compiles on every backend."""
 
     accepts: ClassVar[Sequence[str]] = ("transitions",)
     """The kinds of batch that it can learn from: "transitions", "targets" or both."""

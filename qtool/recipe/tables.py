@@ -29,7 +29,8 @@ class TopLevel(Options):
     seed: int = Field(default=0, ge=0, le=MAX_SEED)
     """The seed of every random number generator in the run."""
     backend: Backend | None = None
-    """The Keras backend. Left out: the variable KERAS_BACKEND, or else TensorFlow."""
+    """The Keras backend. Left out: the variable KERAS_BACKEND, or else the first of these that
+    is installed."""
 
 
 class EnvTable(Options):
@@ -239,6 +240,9 @@ class TrainTable(Limits):
     """Run the updates while the environments take their next step, so the agent acts on weights
     that are one step older. It helps if both take milliseconds and each has a CPU core. The last
     step's updates are made only if the run is resumed."""
+    device: Literal["auto", "cpu", "gpu"] = "auto"
+    """Where the updates are computed. "auto": on a GPU if the backend finds one, and the network
+    has convolutions or at least 262,144 weights."""
     target_sync_updates: int | None = Field(default=100, ge=0, lt=2**31)
     """The number of updates between two syncs of the target network. 0: no target network."""
     target_tau: float = Field(default=1.0, gt=0, le=1)

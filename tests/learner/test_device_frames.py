@@ -25,7 +25,7 @@ IMAGES = {
 def room(monkeypatch):
     from qtool.learner.backends import jax_driver
 
-    return lambda size: monkeypatch.setattr(jax_driver, "room_for_frames", lambda: size)
+    return lambda size: monkeypatch.setattr(jax_driver, "room_for_frames", lambda _: size)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -21,7 +21,9 @@ from tests.helpers import REPOSITORY
 from tests.learner.test_state import Unnamed, assert_close, train
 from tests.learner.test_update import SETUP, make_learner
 
-on_tensorflow = pytest.mark.skipif(keras.backend.backend() == "jax", reason="JAX needs neither")
+on_tensorflow = pytest.mark.skipif(
+    keras.backend.backend() != "tensorflow", reason="only it needs them"
+)
 TRIALS = (private_apis._unchecked_calls_work, private_apis.stateless_optimizer_mixin)
 # On TensorFlow's variables, Keras's ScheduleFreeAdamW overwrites the old momentum before using it.
 COMPARABLE = [name for name in OPTIMIZERS if name != "ScheduleFreeAdamW"]

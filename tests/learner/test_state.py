@@ -10,6 +10,7 @@ import pytest
 from qtool.learner.assembly import make_optimizer
 from qtool.plugin import InputError, Network
 from qtool.recipe.kinds import OPTIMIZERS
+from qtool.runs.loading import load_model
 from qtool.runs.state_store import StateStore
 from qtool_plugins.networks import Mlp, MlpOptions
 from tests.helpers import make_loop
@@ -27,6 +28,7 @@ ALL_SLOTS = {
 KINDS = [
     name if name in ("Adam", "Lamb") else pytest.param(name, marks=pytest.mark.slow)
     for name in OPTIMIZERS
+    if hasattr(keras.optimizers, name)
 ]
 
 
@@ -80,7 +82,7 @@ def test_packed_weights_learn_and_are_saved_as_they_would_be_one_by_one(kind, mo
 def test_a_state_loads_whatever_is_packed(kind, monkeypatch):
     scramble(learner := uneven_learner(kind))
     state = learner.get_state()
-    monkeypatch.setattr("qtool.learner.backends.driver._MAX_JOINED_SIZE", 200)
+    monkeypatch.setattr("qtool.learner.backends.driver.Driver._max_joined_size", 200)
     monkeypatch.setattr(LIMIT, 200)
     (other := uneven_learner(kind)).set_state(state)
     assert_close(other.get_state(), state)
@@ -109,7 +111,7 @@ def test_a_stored_state_of_format_1_gives_its_checkpoints_weights(limit, monkeyp
         {table: RECIPE[table] for table in ("env", "network")} | RUNS["run"]
     ).learner
     learner.set_state(stored["learner"])
-    saved = keras.saving.load_model(folder / "last.keras")
+    saved = load_model(folder / "last.keras")
     for mine, theirs in zip(learner.q_model().get_weights(), saved.get_weights(), strict=True):
         np.testing.assert_array_equal(mine, theirs)
     state = learner.get_state()

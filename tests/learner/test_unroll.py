@@ -33,7 +33,9 @@ def test_the_cell_computes_what_keras_does(kind):
     theirs.set_weights([kernel, recurrent, np.stack([bias, 0 * bias]) if kind == "gru" else bias])
     x, state = (rng.normal(size=(5, width)).astype("float32") for width in (3, size))
     states = list(map(keras.ops.convert_to_tensor, np.split(state, size // 4, axis=1)))
-    expected = np.hstack(theirs(keras.ops.convert_to_tensor(x), states)[1])
+    expected = np.hstack(
+        [*map(keras.ops.convert_to_numpy, theirs(keras.ops.convert_to_tensor(x), states)[1])]
+    )
     in_numpy = translate(ours, lambda weight: weight.numpy())
     assert in_numpy({"x": x, "h": state}) == pytest.approx(expected, abs=1e-5)
 

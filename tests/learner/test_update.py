@@ -28,7 +28,7 @@ SETUP = Setup(spaces=SPACES, rng=np.random.default_rng(0))
 def call(model, inputs):
     """Call a model as it is at present. JAX compiles that once, instead of once for every op."""
     if keras.backend.backend() != "jax":
-        return model(inputs)
+        return keras.tree.map_structure(keras.ops.convert_to_numpy, model(inputs))
     import jax
 
     return jax.jit(lambda inputs: model(inputs))(inputs)
@@ -189,7 +189,7 @@ def test_the_average_of_the_weights_acts_and_is_saved_but_is_not_learned_from(ac
         expected = np.asarray(keras.activations.get(activation)(inputs)) @ average[0] + average[1]
         acted = averaging.q(Observations(frames={"observation": inputs}))
         np.testing.assert_allclose(acted, expected, atol=1e-5)
-        np.testing.assert_allclose(averaging.q_model()(inputs), expected, atol=1e-5)
+        np.testing.assert_allclose(call(averaging.q_model(), inputs), expected, atol=1e-5)
 
 
 def test_finished_targets_and_the_metrics_of_the_used_rows():
@@ -246,7 +246,7 @@ def test_the_target_gets_moving_statistics_and_dropout_is_fresh_but_never_acts()
     assert len({tuple(row) for row in errors == -1}) > 2, "another dropout mask in each update"
     seen = batch.observations.take(np.array(0))
     np.testing.assert_array_equal(learner.q(seen), learner.q(seen))
-    expected = learner.q_model()(seen.frames["observation"][:5])
+    expected = call(learner.q_model(), seen.frames["observation"][:5])
     np.testing.assert_allclose(learner.q(seen.take(np.arange(5))), expected, atol=1e-5)
 
 

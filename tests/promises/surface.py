@@ -125,7 +125,8 @@ def flags(name, command):
     for p in command.params:
         default = "" if p.default is None or p.required else f" = {p.default}"
         is_flag = p.opts[0][0] == "-"
-        lower, upper = ([] if end is None else [(end, False)] for end in (p.min, p.max))
+        ends = (getattr(p if hasattr(p, end) else p.type, end, None) for end in ("min", "max"))
+        lower, upper = ([] if end is None else [(end, False)] for end in ends)
         for word in p.opts + p.secondary_opts if is_flag else [p.metavar]:
             yield f"{name} {word}{default}"
             if lower or upper:

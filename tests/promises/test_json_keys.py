@@ -11,7 +11,9 @@ def test_every_command_that_has_the_flag_is_run():
     assert with_the_flag == {f"command qtool {name} --json = False" for name in ARGUMENTS}
 
 
-@pytest.mark.skipif(os.environ["KERAS_BACKEND"] == "jax", reason="exporting needs TensorFlow")
+@pytest.mark.skipif(
+    os.environ["KERAS_BACKEND"] != "tensorflow", reason="exporting needs TensorFlow"
+)
 def test_the_commands_print_exactly_the_recorded_keys():
     printed, promised = json_keys(), recorded(of_json=True)
     assert sorted(promised - printed) == []

@@ -22,7 +22,9 @@ from tests.promises.stored import (
 )
 
 FOLDERS = sorted(Path(__file__).parent.glob("format-*"))
-as_stored = pytest.mark.skipif(os.environ["KERAS_BACKEND"] == "jax", reason="it keeps its backend")
+as_stored = pytest.mark.skipif(
+    os.environ["KERAS_BACKEND"] != "tensorflow", reason="it keeps its backend"
+)
 
 
 @pytest.fixture(params=FOLDERS, ids=lambda folder: folder.name)

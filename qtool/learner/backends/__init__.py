@@ -1,4 +1,4 @@
-"""All that differs between the backends: a driver for each, and workarounds for XLA."""
+"""All that differs between the backends: a driver for each, and what makes each fast."""
 
 from qtool.backend import choose_backend
 from qtool.learner.backends.driver import Driver
@@ -15,3 +15,7 @@ def driver_class() -> type[Driver]:
             from qtool.learner.backends.tensorflow_driver import TensorFlowDriver
 
             return TensorFlowDriver
+        case "torch":
+            from qtool.learner.backends.torch_driver import TorchDriver
+
+            return TorchDriver

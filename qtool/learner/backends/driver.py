@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,16 +13,12 @@ from keras import ops
 
 from qtool.backend import default_keras_settings
 from qtool.learner.packing import Packer, flatten, unflatten
-from qtool.learner.update import Outputs, PrecomputedTargets, Update
+from qtool.learner.update import Outputs, Update
 from qtool.plugin import Array, Batch, Ring, Tensor
 
 Values = list[Tensor]
 """One tensor for each of the update's variables."""
-Step = Callable[[Tensor, Values], tuple[Values, Tensor]]
-"""Maps an update's index and the values before it to the values after it and its report."""
 Function = Callable[..., Sequence[Tensor]]
-
-_MAX_JOINED_SIZE = 2**17  # copying a larger variable costs more than another argument does
 
 
 class Driver(ABC):
@@ -32,15 +29,19 @@ class Driver(ABC):
     """
 
     _joined: list[Tensor]
+    _max_joined_size = 2**17  # copying a larger variable costs more than another argument does
 
-    def __init__(self, update: Update, q_model: keras.Model) -> None:
+    def __init__(self, update: Update, q_model: keras.Model, *, uses_gpu: bool, seed: int) -> None:
+        self._seed = seed
+        """For a backend whose random numbers are not among the variables."""
+        self._uses_gpu, self._placed = uses_gpu, nullcontext if uses_gpu else on_the_cpu
         self._update, self._q_model, self._variables = update, q_model, update.variables
         self._index = {id(variable): index for index, variable in enumerate(self._variables)}
         self._large: list[int] = []
         self._small: dict[str, list[int]] = {}
         """The indexes of the small variables, by dtype."""
         for index, variable in enumerate(self._variables):
-            if math.prod(variable.shape) > _MAX_JOINED_SIZE:
+            if math.prod(variable.shape) > self._max_joined_size:
                 self._large.append(index)
             else:
                 self._small.setdefault(variable.dtype, []).append(index)
@@ -50,7 +51,16 @@ class Driver(ABC):
     @staticmethod
     @abstractmethod
     def gpu_name() -> str | None:
-        """Return the name of the GPU that the backend has chosen, or None on a CPU."""
+        """Return the name of the GPU that the backend finds, if any."""
+
+    @staticmethod  # noqa: B027
+    def prepare_for_the_cpu(model: keras.Model) -> None:
+        """Change how a model's layers compute, where that is faster on a CPU."""
+
+    @staticmethod
+    def normal(size: int, seeds: Any) -> Tensor:
+        """Draw from the standard normal distribution, within an update."""
+        return keras.random.normal((size,), seed=seeds)
 
     @staticmethod
     def optimizer_mixin() -> type | None:
@@ -69,14 +79,10 @@ class Driver(ABC):
         """Return the gradients of a function's first result, and its second result."""
 
     @abstractmethod
-    def _loop(self, step: Step, values: Values, times: Tensor, most: int) -> tuple[Values, Tensor]:
-        """Repeat a step in a compiled loop. Return the last values and the reports, [most, ...]."""
-
-    @abstractmethod
     def _scan(self, step: Callable[..., Tensor], state: Tensor, rows: Values) -> Tensor:
         """Repeat state = step(state, *row) in a loop that has a gradient, and stack the states."""
 
-    @default_keras_settings()
+    @abstractmethod
     def compile(
         self,
         packer: Packer,
@@ -91,54 +97,24 @@ class Driver(ABC):
         It returns one flat vector: the new values of the `returned` variables, then K reports.
         """
 
-        def learn(*arguments: Tensor) -> list[Tensor]:
-            values, packed = self._split(arguments), list(arguments[len(self._joined) :])
-            updates, learning_rate, unpacked = packer.unpack(packed)
-            targets = None
-            if precomputes_targets and (ahead := packer.batch(unpacked, slice(None)).successors):
-                with _scope(self._variables, values):
-                    targets = PrecomputedTargets(self._update, ahead)
-
-            def step(index: Tensor, values: Values) -> tuple[Values, Tensor]:
-                batch, precomputed = packer.batch(unpacked, index), None
-                if targets and batch.successors:
-                    with _scope(self._variables, values):
-                        precomputed = targets.at(index, batch.successors)
-                return self._step(values, batch, precomputed, learning_rate)
-
-            if fused_updates == 1:
-                values, reports = step(0, values)
-            else:
-                values, reports = self._loop(step, values, updates, fused_updates)
-            wanted = [values[self._index[id(variable)]] for variable in returned]
-            return [*self._join(values, ops), flatten([*wanted, reports])]
-
-        compiled = self._compile(learn, [*self._joined, *example], is_wide=precomputes_targets)
-
-        def call(packed: list[Tensor]) -> Array:
-            *self._joined, result = compiled(*self._joined, *packed)
-            return np.asarray(result)
-
-        return call
-
     def _step(
         self, values: Values, batch: Batch, precomputed: Outputs | None, learning_rate: Tensor
     ) -> tuple[Values, Tensor]:
         trainable, flat = self._update.trainable, self._update.flat
 
         def loss_of(weights: Values) -> tuple[Tensor, tuple[Values, Tensor]]:
-            scope = _scope([*self._variables, *trainable], [*values, *weights])
+            scope = scope_with([*self._variables, *trainable], [*values, *weights])
             with scope, flat.keeping_assignments(scope):
                 loss, report = self._update.loss(batch, precomputed, self._scan)
             return loss, (list(map(scope.get_current_value, self._variables)), report)
 
         weights = flat.split(trainable, lambda storage: values[self._index[id(storage)]])
         gradients, (after_loss, report) = self._gradients(loss_of, weights)
-        return self._apply(after_loss, gradients, learning_rate), report
+        return self._optimize(after_loss, gradients, learning_rate), report
 
-    def _apply(self, values: Values, gradients: Values, learning_rate: Tensor) -> Values:
+    def _optimize(self, values: Values, gradients: Values, learning_rate: Tensor) -> Values:
         """Return the values after the optimizer's step."""
-        with _scope(self._variables, values) as scope:
+        with scope_with(self._variables, values) as scope:
             self._update.apply(gradients, learning_rate)
         return list(map(scope.get_current_value, self._variables))
 
@@ -149,32 +125,38 @@ class Driver(ABC):
         kind = tuple((name, array.shape, array.dtype) for name, array in frames.items())
         if kind not in self._forwards:
             function = partial(self._forward, list(frames))
-            with default_keras_settings():
+            with default_keras_settings(), self._placed():
                 self._forwards[kind] = self._compile(function, arguments)
-        return np.asarray(self._forwards[kind](*arguments)[0])
+        return self._to_host(self._forwards[kind](*arguments)[0])
 
     def _forward(self, names: list[str], *arguments: Tensor) -> list[Tensor]:
         model, flat, average = self._q_model, self._update.flat, self._update.average
         values = self._split(arguments)
         frames = dict(zip(names, arguments[len(self._joined) :], strict=True))
         weights = flat.split(model.variables, lambda s: values[self._index[id(average.of(s))]])
-        with _scope(model.variables, weights):
+        with scope_with(model.variables, weights):
             return [model(frames if isinstance(model.input, dict) else frames[model.input.name])]
 
     def write_variables(self) -> None:
         """Assign the current values to the Keras variables."""
-        values, flat = self._split(list(map(np.array, self._joined)), np), self._update.flat
+        copies = [np.array(self._to_host(tensor)) for tensor in self._joined]
+        values, flat = self._split(copies, np), self._update.flat
         values += flat.split(flat.members, lambda storage: values[self._index[id(storage)]], np)
-        for variable, value in zip([*self._variables, *flat.members], values, strict=True):
-            variable.assign(self._to_device(value))
+        with self._placed():
+            for variable, value in zip([*self._variables, *flat.members], values, strict=True):
+                variable.assign(self._to_device(value))
 
     def read_variables(self) -> None:
         """Take the Keras variables' values as the current ones."""
         joined = self._join([variable.numpy() for variable in self._variables], np)
-        self._joined = [self._to_device(array) for array in joined]
+        with self._placed():
+            self._joined = [self._to_device(array) for array in joined]
 
     def _to_device(self, array: Array) -> Tensor:
         return ops.convert_to_tensor(array)
+
+    def _to_host(self, tensor: Tensor) -> Array:
+        return np.asarray(tensor)
 
     def _join(self, values: Values, library: Any) -> list[Tensor]:
         """Return each large value as it is, and then a vector of the small ones for each dtype."""
@@ -190,6 +172,13 @@ class Driver(ABC):
         return [values[index] for index in range(len(values))]
 
 
-def _scope(variables: Sequence[Any], values: Sequence[Tensor]) -> Any:
+@contextmanager
+def on_the_cpu() -> Iterator[None]:
+    """Make tensors and compile for the CPU during the block, even if there is a GPU."""
+    with keras.device("cpu" if keras.backend.backend() == "torch" else "cpu:0"):
+        yield
+
+
+def scope_with(variables: Sequence[Any], values: Sequence[Tensor]) -> Any:
     """Make a scope in which the variables have these values. Of two for one, the later counts."""
     return keras.StatelessScope(list(zip(variables, values, strict=True)))

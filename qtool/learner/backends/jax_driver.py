@@ -11,7 +11,8 @@ from jax import numpy as jnp
 
 from qtool.errors import warn
 from qtool.experience.ring import gather_frames_with
-from qtool.learner.backends.driver import Driver, Function, Step, Values
+from qtool.learner.backends.driver import Function, Values
+from qtool.learner.backends.xla_driver import Step, XlaDriver
 from qtool.plugin import Array, Ring, Tensor
 
 # For small networks XLA should run ops one after another: waking its threads costs more than an op.
@@ -22,14 +23,14 @@ _MEMORY_SHARE_FOR_FRAMES = 0.6  # the rest is for the network and its batches
 _MAX_FRAMES_PER_TRANSFER = 4096
 
 
-class JaxDriver(Driver):
+class JaxDriver(XlaDriver):
     @staticmethod
     def gpu_name() -> str | None:
         device = jax.devices()[0]
         return None if device.platform == "cpu" else device.device_kind
 
     def keep_frames_on_device(self, ring: Ring) -> None:
-        if not (room := room_for_frames()):
+        if not (room := room_for_frames(self._joined[0].device)):
             return
         if (needed := sum(frames.nbytes for frames in ring.frames.values())) <= room:
             with suppress(jax.errors.JaxRuntimeError):  # other programs may be using the memory
@@ -69,9 +70,9 @@ class JaxDriver(Driver):
         return jax.device_put(array)  # `convert_to_tensor` would compile once for every shape
 
 
-def room_for_frames() -> int:
-    """Return the bytes of GPU memory that frames may take: 0 on a CPU."""
-    limit = (jax.devices()[0].memory_stats() or {}).get("bytes_limit", 0)
+def room_for_frames(device: Any) -> int:
+    """Return the bytes of a device's memory that frames may take: 0 on a CPU."""
+    limit = (device.memory_stats() or {}).get("bytes_limit", 0)
     return int(_MEMORY_SHARE_FOR_FRAMES * limit)
 
 

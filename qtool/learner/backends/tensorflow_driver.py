@@ -7,7 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from qtool.learner.backends.driver import Driver, Function, Step, Values
+from qtool.learner.backends.driver import Function, Values, on_the_cpu
+from qtool.learner.backends.xla_driver import Step, XlaDriver
 from qtool.plugin.base import Tensor
 from qtool.private_apis import fastest_call, stateless_optimizer_mixin
 
@@ -28,7 +29,7 @@ def _set_xla_flags() -> None:
         del os.environ["XLA_FLAGS"]
 
 
-class TensorFlowDriver(Driver):
+class TensorFlowDriver(XlaDriver):
     optimizer_mixin = staticmethod(stateless_optimizer_mixin)
 
     @staticmethod
@@ -41,7 +42,9 @@ class TensorFlowDriver(Driver):
         _set_xla_flags()
         signature = [tf.TensorSpec(example.shape, example.dtype) for example in examples]
         jitted: Any = tf.function(function, jit_compile=True, autograph=False)
-        return fastest_call(jitted.get_concrete_function(*signature))
+        call = fastest_call(jitted.get_concrete_function(*signature))
+        # The device is chosen anew at each call.
+        return on_the_cpu()(call) if self.gpu_name() and not self._uses_gpu else call
 
     def _gradients(self, function: Callable[[Values], Any], at: Values) -> tuple[Values, Any]:
         with tf.GradientTape() as tape:
@@ -50,9 +53,9 @@ class TensorFlowDriver(Driver):
         gradients = tape.gradient(result, at, unconnected_gradients=tf.UnconnectedGradients.ZERO)
         return [tf.convert_to_tensor(gradient) for gradient in gradients], other
 
-    def _apply(self, values: Values, gradients: Values, learning_rate: Tensor) -> Values:
+    def _optimize(self, values: Values, gradients: Values, learning_rate: Tensor) -> Values:
         if self.optimizer_mixin():
-            return super()._apply(values, gradients, learning_rate)
+            return super()._optimize(values, gradients, learning_rate)
         # Without the mixin, an optimizer works only on the real variables.
         for variable, value in zip(self._variables, values, strict=True):
             variable.assign(value)

@@ -10,14 +10,6 @@ from qtool.learner.model import layers_in
 from qtool.plugin.base import Tensor
 
 
-def has_weight_above_rank_2(model: keras.Model) -> bool:
-    """Guess whether a model has convolutions, which take about ten times as long inside a loop.
-
-    Attention layers count too. A more exact rule would change such networks' results.
-    """
-    return any(len(weight.shape) > 2 for weight in model.weights)
-
-
 def unstride(model: keras.Model) -> None:
     """Compute each convolution of stride s as an unstrided one on blocks of s × s pixels.
 

@@ -15,9 +15,9 @@ from qtool.cli import app
 from qtool.plugin import registry
 from tests.helpers import REPOSITORY, python
 
-# Folders and files that the quick suite runs on both backends. Single tests have the marker
-# `both_backends`. All other tests are quick on JAX, and in the slow suite on TensorFlow.
-ON_BOTH_BACKENDS = (
+# Folders and files that the quick suite runs on every backend. Single tests have the marker
+# `every_backend`. All other tests are quick on JAX, and in the slow suite on the others.
+ON_EVERY_BACKEND = (
     "tests/export",
     "tests/learner",
     "tests/plugins/test_agents.py",
@@ -27,11 +27,22 @@ ON_BOTH_BACKENDS = (
     "tests/recipe/test_optimizers.py",
     "tests/training/test_overlap.py",
 )
-SLOW_PARTS = 40
+# Those that touch processes, signals, locks, files, paths, the console or the desktop.
+SYSTEM = (
+    *(f"tests/runs/test_{name}.py" for name in ("atomic", "kill", "logs", "mishaps", "trust")),
+    *(f"tests/runs/test_{name}.py" for name in ("relocation", "state_store")),
+    *(f"tests/experiments/test_{name}.py" for name in ("experiment", "shares", "stopping")),
+    "tests/cli/test_output.py",
+    "tests/cli/test_process.py",
+    "tests/screen/test_any_desktop.py",
+    "tests/training/test_workers.py",
+)
+SLOW_PARTS = 80
 
 
 def pytest_addoption(parser):
     parser.addoption("--backend", choices=BACKENDS, help="default: KERAS_BACKEND, else tensorflow")
+    parser.addoption("--system", action="store_true", help="run only the files in SYSTEM")
     parser.addoption(
         "--slow-sample",
         metavar="COMMIT",
@@ -43,6 +54,8 @@ def pytest_configure(config):
     # Most tests compile the same few small programs. Child processes inherit the cache.
     os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(REPOSITORY / ".jax_cache"))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    if config.getoption("--system"):  # other files may import what is not installed
+        config.args[:] = [str(REPOSITORY / path) for path in SYSTEM]
     backend = choose_backend(config.getoption("--backend"))
     if config.getoption("numprocesses"):  # this process only hands tests to its workers
         prepare_for_keras(backend)
@@ -52,10 +65,11 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` reads the markers
 def pytest_collection_modifyitems(config, items):
-    if os.environ["KERAS_BACKEND"] != "jax" and not config.getoption("file_or_dir"):
+    is_chosen = config.getoption("file_or_dir") or config.getoption("--system")
+    if os.environ["KERAS_BACKEND"] != "jax" and not is_chosen:
         for item in items:
-            is_listed = any(item.path.is_relative_to(REPOSITORY / p) for p in ON_BOTH_BACKENDS)
-            if not (is_listed or item.get_closest_marker("both_backends")):
+            is_listed = any(item.path.is_relative_to(REPOSITORY / p) for p in ON_EVERY_BACKEND)
+            if not (is_listed or item.get_closest_marker("every_backend")):
                 item.add_marker(pytest.mark.slow)
     if (commit := config.getoption("--slow-sample")) is not None:
         slow = [item for item in items if item.get_closest_marker("slow")]

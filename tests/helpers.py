@@ -1,8 +1,11 @@
 import csv
 import os
+import re
+import signal
 import subprocess
 import sys
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -74,13 +77,36 @@ def contents(folder):
 def python(*arguments, timeout=300, **environment):
     """A new process, that has not inherited this one's settings for TensorFlow."""
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("TF")}
-    return subprocess.run(
+    result = subprocess.run(
         [sys.executable, *map(str, arguments)],
         capture_output=True,
         encoding="utf-8",
         env={**inherited, "PYTHONUTF8": "1", **environment},
         timeout=timeout,
     )
+    if version("tensorflow").startswith("2.21."):  # it prints these at any log level
+        result.stderr = re.sub(r"(?m)^(WARNING: All log messages|I0000 ).*\n", "", result.stderr)
+    return result
+
+
+OWN_CONSOLE = {"creationflags": getattr(subprocess, "CREATE_NO_WINDOW", 0)}
+"""The arguments of `Popen` for a process that `press_ctrl_c` can reach."""
+CTRL_C = """
+import ctypes, sys
+kernel = ctypes.windll.kernel32
+kernel.FreeConsole()
+assert kernel.AttachConsole(int(sys.argv[1]))
+kernel.SetConsoleCtrlHandler(None, True)
+assert kernel.GenerateConsoleCtrlEvent(0, 0)
+"""
+
+
+def press_ctrl_c(process):
+    """On Windows it reaches every process of that console, as a real one does."""
+    if os.name == "nt":
+        subprocess.run([sys.executable, "-c", CTRL_C, str(process.pid)], check=True)
+    else:
+        process.send_signal(signal.SIGINT)
 
 
 def theirs(name):

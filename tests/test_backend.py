@@ -19,7 +19,7 @@ print(gc.isenabled())
 """
 
 
-@pytest.mark.both_backends
+@pytest.mark.every_backend
 def test_a_command_starts_keras_without_its_optional_imports_and_leaves_them_importable():
     result = python("-c", LEAN_START)
     assert result.stdout.splitlines() == ["['keras']", "True"], result.stderr
@@ -51,7 +51,7 @@ def unusual_settings():
         config.set_epsilon(1e-7)
 
 
-@pytest.mark.both_backends
+@pytest.mark.every_backend
 @pytest.mark.parametrize(
     "overrides",
     [
@@ -71,3 +71,28 @@ def test_the_users_keras_settings_have_no_effect_and_are_kept(overrides):
         found = trained()
     for ours, theirs in zip(expected, found, strict=True):
         np.testing.assert_array_equal(theirs, ours, strict=True)
+
+
+WITHOUT = """
+import os, sys
+os.environ.pop("KERAS_BACKEND", None)
+sys.modules.update(dict.fromkeys(sys.argv[1:]))
+from qtool.backend import choose_backend
+print(choose_backend(None))
+choose_backend("tensorflow")
+"""
+
+
+def test_without_the_default_backend_another_is_used():
+    assert python("-c", WITHOUT).stdout == "tensorflow\n"
+    result = python("-c", WITHOUT, "tensorflow")
+    assert result.stdout == "jax\n"
+    assert "pip install tensorflow\nOr use --backend jax." in result.stderr
+
+
+@pytest.mark.every_backend
+@pytest.mark.parametrize("shape", [(3, 3), (3, 3, 1)])
+def test_a_column_is_added_as_a_column_even_to_a_square(shape):
+    column = np.arange(3, dtype="float32").reshape(3, *[1] * (len(shape) - 1))
+    total = keras.ops.add(np.zeros(shape, "float32"), column)
+    np.testing.assert_array_equal(keras.ops.convert_to_numpy(total), np.zeros(shape) + column)

@@ -24,11 +24,11 @@ def test_the_wheel_has_every_file_of_the_source_and_the_recipes(tmp_path):
     assert packed == sources | {f"qtool/shipped_recipes/{name}.toml" for name in shipped_recipes()}
 
 
-def test_all_has_every_extra():
+def test_all_has_every_extra_but_pytorch():
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text("utf-8"))["project"]
     extras = project["optional-dependencies"]
-    features = {need for name in extras.keys() - {"all", "dev"} for need in extras[name]}
-    assert features == set(extras["all"]) <= set(extras["dev"])
+    features = {need for name in extras.keys() - {"all", "dev", "torch"} for need in extras[name]}
+    assert features == {need.partition(";")[0] for need in extras["all"]} <= set(extras["dev"])
 
 
 @pytest.mark.slow

@@ -42,7 +42,7 @@ NOT_RUN = re.compile("dino|dodge|flappy|my-play|runs/four|--scheduler|atari-natu
 SLOW_PAGES = ("docs/atari.md", "docs/experiments.md", "docs/results.md")
 SLOW_PAGES += ("docs/demonstrations.md", "docs/screen.md", "plugins/example/README.md")
 PAGE_MARKS = dict.fromkeys(SLOW_PAGES, pytest.mark.slow)
-PAGE_MARKS["docs/export.md"] = pytest.mark.both_backends  # exporting needs TensorFlow
+PAGE_MARKS["docs/export.md"] = pytest.mark.every_backend  # exporting needs TensorFlow
 
 
 def text(name):
@@ -74,7 +74,7 @@ def expanded(word):
 @pytest.mark.parametrize("name", PAGES)
 def test_every_command_is_one_that_exists(name):
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text("utf-8"))["project"]
-    packages = {need.partition(">")[0] for need in project["optional-dependencies"]["all"]}
+    packages = {re.split("[>;]", need)[0] for need in project["optional-dependencies"]["all"]}
     blocks = [block for _, language, block in BLOCK.findall(text(name)) if language == "sh"]
     for words in (words for block in blocks for words in commands(block)):
         match words:
@@ -107,7 +107,7 @@ def test_the_examples_and_commands_of_a_page_run(name, cli, pip_install):
         write_the_example_environment()
     if name == "docs/formats.md":
         follow(["qtool", "train", "frozenlake"], cli, pip_install)
-    if name == "docs/export.md" and choose_backend(None) == "jax":
+    if name == "docs/export.md" and choose_backend(None) != "tensorflow":
         pytest.skip("TensorFlow converts")
     names = {}
     for file, language, block in BLOCK.findall(text(name)):
@@ -121,7 +121,8 @@ def test_the_examples_and_commands_of_a_page_run(name, cli, pip_install):
             Path("example.toml").write_text(block, "utf-8")
             assert cli("check", "example.toml").exit_code == 0
         else:
-            assert language in ("sh", "toml", "text", "mermaid"), f"Nothing runs ```{language}."
+            known = "sh", "toml", "text", "mermaid", "powershell"  # see the test for the last
+            assert language in known, f"Nothing runs ```{language}."
         for words in commands(block) if language == "sh" else ():
             follow(words, cli, pip_install)
 
@@ -174,6 +175,16 @@ def test_every_key_that_is_named_exists(name):
         known = {k for own in (CORE[table], *kinds_of(table).values()) for k in own.model_fields}
         users_own = {"chance", "width", "step", "retries", "KEY"}
         assert key in {"kind", *known, *ENV_ALIASES, *users_own}, f"{table}.{key}"
+
+
+def test_the_powershell_commands_are_the_others_in_its_syntax():
+    blocks = [(language, block) for _, language, block in BLOCK.findall(text("README.md"))]
+    ours = [block for language, block in blocks if language == "sh" and "venv" in block]
+    theirs = [block for language, block in blocks if language == "powershell"]
+    assert len(ours) == len(theirs) == 2
+    for posix, windows in zip(ours, theirs, strict=True):
+        expected = posix.replace("python3", "py").replace(".venv/bin/", ".venv\\Scripts\\")
+        assert windows == expected.replace(" && ", "; ")
 
 
 def test_the_generated_pages_are_current():

@@ -4,13 +4,13 @@ from hashlib import sha1
 
 import pytest
 
-from tests.conftest import ON_BOTH_BACKENDS, SLOW_PARTS, sample_of
+from tests.conftest import ON_EVERY_BACKEND, SLOW_PARTS, SYSTEM, sample_of
 from tests.helpers import REPOSITORY
 
 
-@pytest.mark.parametrize("path", ON_BOTH_BACKENDS)
-def test_a_path_that_is_listed_for_both_backends_exists(path):
-    assert (REPOSITORY / path).exists(), "Update ON_BOTH_BACKENDS in tests/conftest.py."
+@pytest.mark.parametrize("path", [*ON_EVERY_BACKEND, *SYSTEM])
+def test_a_path_that_is_listed_exists(path):
+    assert (REPOSITORY / path).exists(), "Update the lists in tests/conftest.py."
 
 
 def test_each_commit_runs_a_few_slow_tests_and_many_commits_run_them_all():

@@ -34,6 +34,7 @@ from qtool.recipe.recipe import Choice
 from qtool.recipe.sources import Source
 from qtool.recipe.tables import EnvTable
 from qtool.seeds import get_globals, seed_globals, set_globals
+from qtool.signals import APART_FROM_THE_TERMINAL, CAUGHT_ONCE
 
 _SECONDS_TO_CLOSE = 2.0
 _SENDABLE = (int, float, str, np.generic, np.ndarray)
@@ -41,7 +42,7 @@ _SENDABLE = (int, float, str, np.generic, np.ndarray)
 # because it says where qtool and the user's modules are.
 _PROGRAM = (
     "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); "
-    f"from {__name__} import serve; serve()"
+    f"from {__name__} import serve; serve({{parent}})"
 )
 
 
@@ -144,10 +145,10 @@ class _Worker:
     def __init__(self, copies: Array) -> None:
         self.copies = copies
         self._process: Any = subprocess.Popen(
-            [sys.executable, "-P", "-c", _PROGRAM],
+            [sys.executable, "-P", "-c", _PROGRAM.format(parent=os.getpid())],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C must not end a simulator before the run is saved
+            **APART_FROM_THE_TERMINAL,  # Ctrl-C must not end a simulator before the run is saved
         )
         self.send(*sys.path)
 
@@ -184,11 +185,11 @@ class _Worker:
         self._process.wait()
 
 
-def serve() -> None:
+def serve(parent: int) -> None:
     """Run a worker process: answer calls until the parent closes the pipe or dies."""
-    for number in (signal.SIGINT, signal.SIGTERM):  # the parent needs this process in order to save
+    for number in CAUGHT_ONCE:  # the parent needs this process in order to save
         signal.signal(number, lambda *_: None)  # a simulator's process would inherit SIG_IGN
-    threading.Thread(target=_exit_with_the_parent, daemon=True).start()
+    threading.Thread(target=_exit_with_the_parent, args=[parent], daemon=True).start()
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what the environment prints must not get among the answers
     with suppress(EOFError, BrokenPipeError), answers, ExitStack() as stack:
@@ -240,12 +241,15 @@ def _answer(environment: Environment, method: str, arguments: list[Any]) -> Any:
     return getattr(environment, method)(*arguments)
 
 
-def _exit_with_the_parent() -> None:
-    """End this process and its children when the parent dies, even in the middle of a step."""
-    if parent := psutil.Process().parent():
-        with suppress(psutil.Error):
-            while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
-                time.sleep(0.5)
+def _exit_with_the_parent(pid: int) -> None:
+    """End this process and its children when the parent dies, even in the middle of a step.
+
+    It is named, because in a virtual environment on Windows a launcher stands between the two.
+    """
+    with suppress(psutil.Error):
+        parent = psutil.Process(pid)
+        while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.5)
     time.sleep(_SECONDS_TO_CLOSE)
     for child in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):

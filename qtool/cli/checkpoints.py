@@ -179,7 +179,8 @@ def export(
     ] = None,
     trust: flags.Trust = False,
     backend: Annotated[
-        str | None, typer.Option(metavar="tensorflow|jax", help="Ignored: export uses TensorFlow.")
+        str | None,
+        typer.Option(metavar="|".join(BACKENDS), help="Ignored: export uses TensorFlow."),
     ] = None,
     as_json: flags.Json = False,
 ) -> None:

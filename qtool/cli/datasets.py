@@ -22,7 +22,7 @@ from qtool.recipe.inline import inline_toml
 from qtool.recipe.recipe import Recipe
 from qtool.recipe.sources import Source, parse_assignment
 from qtool.runs.formatting import counted, number
-from qtool.runs.signals import signal_of
+from qtool.signals import signal_of
 
 _Out = Annotated[
     Path, flags.path("The dataset's folder: new, or one to add to.", "DIR", "-o", "--out")

@@ -41,7 +41,7 @@ from qtool.recipe.inline import brief_toml
 from qtool.runs.folder import RunFolder
 from qtool.runs.formatting import number
 from qtool.runs.result import stored_advice
-from qtool.runs.signals import signal_of
+from qtool.signals import signal_of
 
 _MAX_LIVE_ROWS = 8
 _TRIALS_SHOWN = 5

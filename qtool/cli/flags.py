@@ -108,8 +108,8 @@ Set = Annotated[Texts, setting("Change a setting, as in `--set train.steps=5000`
 Backend = Annotated[
     str | None,
     typer.Option(
-        metavar="tensorflow|jax",
-        help="The Keras backend. Default: the recipe's, else `KERAS_BACKEND`, else TensorFlow.",
+        metavar="|".join(BACKENDS),
+        help="The Keras backend. Default: the recipe's, `KERAS_BACKEND`, or the first installed.",
         autocompletion=lambda: list(BACKENDS),
     ),
 ]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO, cast
 
 from qtool.runs.console import GuardedStream
-from qtool.runs.signals import is_stopping
+from qtool.signals import is_stopping
 
 _CLOSED_PIPE_STATUS = 141  # 128 + SIGPIPE, which Windows lacks
 _pipe_is_closed = False

@@ -17,7 +17,7 @@ from qtool.recipe.recipe import Recipe
 from qtool.recipe.tables import info_objective
 from qtool.runs.formatting import counted, duration, games_won, number
 from qtool.runs.result import Run, run_to_json
-from qtool.runs.signals import SIGNALS, signal_of
+from qtool.signals import SIGNALS, signal_of
 from qtool.training import launch
 
 _ENDINGS = {

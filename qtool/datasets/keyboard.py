@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from time import monotonic, sleep
+from time import perf_counter, sleep
 from typing import Any
 
 import numpy as np
@@ -109,7 +109,7 @@ class Keyboard:
         tapped: set[int] = set()
         while True:
             tapped |= self._listen()
-            now, has_focus = monotonic(), self._pygame.key.get_focused()
+            now, has_focus = perf_counter(), self._pygame.key.get_focused()
             if has_focus and (tapped or not is_first) and (now >= self._due or not runs_on):
                 held = (
                     key for key, at in self._down.items() if runs_on or now >= max(at, self._due)
@@ -130,7 +130,7 @@ class Keyboard:
                 raise Quit
             if event.type == pygame.KEYDOWN:
                 tapped.add(event.key)
-                self._down[event.key] = monotonic() + _SECONDS_TO_REPEAT
+                self._down[event.key] = perf_counter() + _SECONDS_TO_REPEAT
             elif event.type == pygame.KEYUP:
                 self._down.pop(event.key, None)
             elif event.type == pygame.WINDOWEXPOSED:

@@ -35,8 +35,8 @@ from qtool.plugin.references import anchor
 from qtool.recipe.recipe import Recipe
 from qtool.runs import checkpoint
 from qtool.runs.loading import Consent, import_own_layers
-from qtool.runs.signals import StopRequest
 from qtool.runs.trained import TrainedAgent
+from qtool.signals import StopRequest
 
 Player = Callable[[Any, Mapping[str, Any], float | None], Any]
 """Chooses an action from an observation, its `info`, and its reward: None at an episode's start."""

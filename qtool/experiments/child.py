@@ -27,8 +27,8 @@ from qtool.runs import checkpoint
 from qtool.runs.atomic import writing
 from qtool.runs.folder import RunFolder
 from qtool.runs.scoring import score_checkpoint
-from qtool.runs.signals import is_stopping
 from qtool.runs.state_store import StateStore
+from qtool.signals import is_stopping
 from qtool.training import launch
 
 _SECONDS_TO_WAIT_FOR_THE_LOCK = 60

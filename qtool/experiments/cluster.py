@@ -21,9 +21,11 @@ from distributed import Client, Event, KilledWorker, Security, get_worker, rpc
 
 from qtool.errors import InputError, RunError, warn
 from qtool.experiments import upload
-from qtool.experiments.executor import Executor, delete_state, run_in_subprocess, usable_cores
+from qtool.experiments.executor import Executor, delete_state, run_in_subprocess
 from qtool.experiments.jobs import OUTCOME, Job, JobProgress, OnProgress, Outcome
+from qtool.experiments.shares import Shares
 from qtool.plugin.references import ROOT_VARIABLE, below
+from qtool.runs import atomic
 from qtool.runs.atomic import WriteError, writing
 from qtool.runs.folder import RunFolder
 
@@ -31,6 +33,8 @@ _SECONDS_TO_CONNECT = 4
 _POLL_SECONDS = 0.25
 _POLLS_PER_WORKER_CHECK = 20
 MAX_STATE_BYTES = 512 * 2**20
+_shares: dict[str, Shares] = {}
+"""In a worker's process, by its id."""
 
 
 class ClusterExecutor(Executor):
@@ -169,7 +173,7 @@ def apply_changes(folder: Path, sent: bytes, returned: bytes) -> None:
             arrived, key=lambda n: (n.name == OUTCOME, n.suffix == ".json", -len(n.parts))
         ):
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            Path(scratch, name).replace(folder / name)
+            atomic.replace(Path(scratch, name), folder / name)
         for gone in {*before.namelist()} - {*after.namelist()}:
             (folder / gone).unlink(missing_ok=True)
             with suppress(OSError):  # it has other files
@@ -188,8 +192,10 @@ def run_remote_job(
         raise InputError(f"A worker has qtool {own}, and this is {release}. Install the same.")
     worker, stopping, name = get_worker(), Event(channel), str(job.folder)
     task = worker.state.tasks[worker.get_current_task()]
+    # Cores are not pinned, as other workers may be on the same machine.
+    shares = _shares.setdefault(worker.id, Shares(worker.state.nthreads, pins_cores=False))
 
-    with TemporaryDirectory(dir=worker.local_directory) as scratch:
+    with TemporaryDirectory(dir=worker.local_directory) as scratch, shares.borrowed() as share:
         root, job = Path(scratch, "files"), replace(job, folder=Path(scratch, "run"))
         below(root, Path(home)).mkdir(parents=True)
         for path, content in files.items():
@@ -201,8 +207,7 @@ def run_remote_job(
             job,
             lambda progress: worker.log_event(channel, (name, asdict(progress))),
             lambda: task.state == "cancelled" or stopping.is_set(),
-            threads=max(len(usable_cores()) // worker.state.nthreads, 1),
-            variables={ROOT_VARIABLE: str(root)},
+            variables=share.variables | {ROOT_VARIABLE: str(root)},
             working_folder=below(root, Path(home)),
         )
         if _state_is_too_large(job.folder):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import queue
 import subprocess
 import sys
 import threading
@@ -13,8 +12,6 @@ from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-
-import psutil
 
 from qtool.errors import warn
 from qtool.experiments import supervisor
@@ -27,20 +24,17 @@ from qtool.experiments.jobs import (
     Outcome,
     final_result,
 )
+from qtool.experiments.shares import Shares
 from qtool.runs.atomic import writing
 from qtool.runs.folder import RunFolder
-from qtool.runs.signals import StopRequest
+from qtool.signals import APART_FROM_THE_TERMINAL, StopRequest
 
 _TICK_SECONDS = 0.25
 _POLL_SECONDS = 0.5
 SECONDS_TO_STOP = 20
 """A job that is asked to stop is killed once it has saved nothing for this long."""
-_THREAD_LIMITS = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "VECLIB_MAXIMUM_THREADS",
-    "TF_NUM_INTRAOP_THREADS",
-)
+# Dask sets it for its workers. A job would give its arrays' memory back, and ask again each update.
+_SLOWS_A_JOB = "MALLOC_TRIM_THRESHOLD_"
 # Both processes read sys.path first, to find qtool, its dependencies and the user's modules.
 _PYTHON = (sys.executable, "-P", "-X", "utf8", "-c")
 _READ_PATH = "import json, runpy, sys; sys.path[:] = json.loads(sys.stdin.readline())"
@@ -113,42 +107,29 @@ class Executor(ABC):
 
 
 class LocalExecutor(Executor):
-    """Runs jobs on this machine, each pinned to its own share of the cores."""
+    """Runs jobs on this machine, each with its own share of the cores and the GPUs."""
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
-        cores = usable_cores()
-        self._core_sets: queue.SimpleQueue[list[int]] = queue.SimpleQueue()
-        for slot in range(size):
-            self._core_sets.put(cores[slot::size] if size <= len(cores) else [])
+        self._shares = Shares(size, pins_cores=True)
 
     def _run(self, job: Job, on_progress: OnProgress) -> None:
-        cores = self._core_sets.get()
-        try:
+        with self._shares.borrowed() as share:
             on_progress(JobProgress())
             run_in_subprocess(
                 job,
                 on_progress,
                 self._stopping.is_set,
-                len(cores) or 1,
                 must_kill=self._killing.is_set,
-                cores=cores,
+                cores=share.cores,
+                variables=share.variables,
             )
-        finally:
-            self._core_sets.put(cores)
-
-
-def usable_cores() -> list[int]:
-    process = psutil.Process()
-    is_known = hasattr(process, "cpu_affinity")  # macOS has no CPU affinity
-    return process.cpu_affinity() if is_known else list(range(os.cpu_count() or 1))
 
 
 def run_in_subprocess(
     job: Job,
     on_progress: OnProgress,
     must_stop: Callable[[], bool],
-    threads: int,
     *,
     must_kill: Callable[[], bool] = lambda: False,
     cores: Sequence[int] = (),
@@ -161,20 +142,20 @@ def run_in_subprocess(
         job.folder.mkdir(parents=True, exist_ok=True)
         (job.folder / OUTCOME).unlink(missing_ok=True)
         output = (job.folder / OUTPUT).open("ab")
-    limits = dict.fromkeys(_THREAD_LIMITS, str(threads))
-    supervised = supervisor.__file__, str(job.folder.resolve()), str(SECONDS_TO_STOP)
+    inherited = {name: value for name, value in os.environ.items() if name != _SLOWS_A_JOB}
+    settings = json.dumps([str(job.folder.resolve()), SECONDS_TO_STOP, list(cores)])
     with output:
         child = subprocess.Popen(
-            [*_PYTHON, _SUPERVISOR, *supervised, *_PYTHON, _JOB],
+            [*_PYTHON, _SUPERVISOR, supervisor.__file__, settings, *_PYTHON, _JOB],
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
             cwd=working_folder,
-            env={**os.environ, **limits, **variables},
-            start_new_session=True,  # Ctrl-C reaches only the parent, which then stops the child
+            env={**inherited, **variables},
+            **APART_FROM_THE_TERMINAL,  # the parent gets Ctrl-C, and then stops the child
         )
     try:
-        _send_job(job, child, cores)
+        _send_job(job, child)
         while _is_running(child) and not (must_stop() or job.should_be_pruned()):
             on_progress(job.progress())
     finally:
@@ -202,10 +183,7 @@ def delete_state(run: Path) -> None:
         folder.rmdir()
 
 
-def _send_job(job: Job, child: subprocess.Popen[bytes], cores: Sequence[int]) -> None:
-    with suppress(psutil.Error, AttributeError):  # XLA sizes its thread pool by the affinity
-        if cores:
-            psutil.Process(child.pid).cpu_affinity(list(cores))
+def _send_job(job: Job, child: subprocess.Popen[bytes]) -> None:
     paths = [str(Path(path).absolute()) for path in sys.path]
     fields = asdict(job) | {"folder": str(job.folder.resolve())}
     _send(child, f"{json.dumps(paths)}\n{json.dumps(fields)}")

@@ -17,7 +17,7 @@ from qtool.recipe.tables import info_objective
 from qtool.runs import checkpoint, formats
 from qtool.runs.atomic import replacing
 from qtool.runs.folder import RunFolder
-from qtool.runs.signals import SIGNALS
+from qtool.signals import SIGNALS
 
 EXPERIMENT, STUDY = "experiment.json", "study.json"
 OUTCOME, OUTPUT = "outcome.json", "output.log"
@@ -209,7 +209,7 @@ def whole_lines(path: Path) -> io.StringIO:
     """Return the complete lines of a log, which may still be written to or may not exist yet."""
     try:
         text = path.read_text(encoding="utf-8-sig", errors="replace")
-    except FileNotFoundError:
+    except (FileNotFoundError, PermissionError):  # Windows refuses while it is being replaced
         text = ""
     return io.StringIO(text[: text.rfind("\n") + 1])
 

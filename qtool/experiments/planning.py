@@ -7,7 +7,8 @@ from typing import Any
 
 from qtool.errors import InputError, warn
 from qtool.experiments import upload
-from qtool.experiments.executor import Executor, LocalExecutor, usable_cores
+from qtool.experiments.executor import Executor, LocalExecutor
+from qtool.experiments.shares import usable_cores, usable_gpus
 from qtool.extras import require_packages
 from qtool.memory import memory_limit
 from qtool.recipe.recipe import Recipe
@@ -17,6 +18,7 @@ from qtool.training.launch import make_callbacks
 from qtool.training.preflight import PROGRAM_BYTES, preflight
 
 MAX_RUNS = 10_000
+_JOBS_PER_GPU = 4
 
 
 def make_executor(
@@ -40,12 +42,16 @@ def make_executor(
 
 
 def _runs_at_once(recipe: Recipe) -> int:
-    """Return how many runs fit in memory, or 1 if they might all play one and the same game."""
+    """Return how many runs fit in memory and on the GPUs, or 1 if all might play one game."""
     make_callbacks(recipe)
     with preflight(recipe, may_step=False) as checked:
         if checked.environment.is_real_time or checked.recipe.env.core.single_instance:
             return 1
-        return memory_limit() // (PROGRAM_BYTES + checked.replay_bytes)
+        fitting = memory_limit() // (PROGRAM_BYTES + checked.replay_bytes)
+        has_images = any(leaf.picture_axis is not None for leaf in checked.setup.spaces.leaves)
+    wants_a_gpu = recipe.train.device == "gpu" or (recipe.train.device == "auto" and has_images)
+    gpus = len(usable_gpus()) if wants_a_gpu else 0
+    return min(fitting, _JOBS_PER_GPU * gpus) if gpus else fitting
 
 
 def seeds_of(recipe: Recipe, count: int) -> range:

@@ -3,9 +3,9 @@
 A job cannot do this for itself: its environment may hang while it holds the GIL, and the experiment
 may have been killed. This file runs as a script and imports nothing of qtool's, to stay small.
 
-The arguments are the job's folder, the seconds that a stopped job may go without writing to it,
-and the job's command. The first line on stdin is passed on to the job. A second line, or the end of
-stdin, asks the job to save and stop. A third line kills it.
+The first argument is a JSON list: the job's folder, the seconds that a stopped job may go without
+writing to it, and its cores. The rest is the job's command. The first line on stdin is passed on to
+the job. A second line, or the end of stdin, asks the job to save and stop. A third line kills it.
 """
 
 import ctypes
@@ -28,14 +28,23 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Supervisor:
-    def __init__(self, folder: Path, patience: float, command: list[str]) -> None:
-        self._folder, self._patience = folder, patience
+    def __init__(self, command: list[str], folder: str, patience: float, cores: list[int]) -> None:
+        self._folder, self._patience = Path(folder), patience
         self._must_stop, self._must_kill = threading.Event(), threading.Event()
         self._descendants: list[psutil.Process] = []
         self._has_killed = False
         if sys.platform == "linux":  # adopt the job's orphans, so that they can still be found
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-        for name in {"SIGINT", "SIGTERM", "SIGHUP"} & signal.Signals.__members__.keys():
+        elif sys.platform == "win32":  # a job object holds all descendants, orphans too
+            self._kernel = kernel = ctypes.windll.kernel32
+            self._group = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))
+            kernel.AssignProcessToJobObject(
+                self._group, ctypes.c_void_p(kernel.GetCurrentProcess())
+            )
+        with suppress(psutil.Error, AttributeError):  # XLA sizes its thread pool by the affinity
+            if cores:
+                psutil.Process().cpu_affinity(cores)
+        for name in {"SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"} & signal.Signals.__members__.keys():
             signal.signal(signal.Signals[name], lambda *_: self._must_stop.set())
         self._job = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0)
         self._process = psutil.Process(self._job.pid)
@@ -45,10 +54,13 @@ class Supervisor:
         for target in (self._read_orders, self._stop_the_job):
             threading.Thread(target=target, daemon=True).start()
         status = self._wait()
+        status = KILLED if self._has_killed else status if status >= 0 else 128 - status
         # What a finished job leaves may be meant to stay, such as a server that other jobs share.
         if status or self._must_stop.is_set():
             self._end_descendants()
-        return KILLED if self._has_killed else status if status >= 0 else 128 - status
+            if sys.platform == "win32":  # this ends the supervisor too
+                self._kernel.TerminateJobObject(self._group, ctypes.c_uint(status))
+        return status
 
     def _wait(self) -> int:
         if sys.platform != "linux":
@@ -98,4 +110,4 @@ class Supervisor:
 
 if __name__ == "__main__":
     # A normal exit would wait for the thread that reads stdin.
-    os._exit(Supervisor(Path(sys.argv[1]), float(sys.argv[2]), sys.argv[3:]).run())
+    os._exit(Supervisor(sys.argv[2:], *json.loads(sys.argv[1])).run())

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,6 +24,8 @@ _FIXES = {
     errno.EMFILE: "Close the files that your code opens, or raise `ulimit -n`.",
     errno.EIO: "Check the disk, and that it is still connected.",
 }
+_SECONDS_FOR_A_READER = 1
+_SECONDS_FOR_A_CHECKPOINT = 20  # `qtool eval` has it open while it builds the model
 
 
 class WriteError(RunError):
@@ -61,10 +64,22 @@ def replacing(path: Path) -> Iterator[Path]:
             yield partial
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())
-            partial.replace(path)
+            replace(partial, path)
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def replace(source: Path, target: Path) -> None:
+    """Move a file over another. Windows refuses while a reader, or a virus scanner, has it open."""
+    seconds = _SECONDS_FOR_A_CHECKPOINT if target.suffix == ".keras" else _SECONDS_FOR_A_READER
+    deadline = time.monotonic() + seconds
+    while os.name == "nt" and time.monotonic() < deadline:
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(0.02)
+    source.replace(target)
 
 
 def sync_folder(path: Path) -> None:

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -126,7 +126,8 @@ class RunFolder:
                 f for f in self.numbered.iterdir() if re.fullmatch(r"step-\d{12}\.keras", f.name)
             )
             for old in sorted(file for file in ours if file <= new)[:-keep]:
-                old.unlink()
+                with suppress(PermissionError):  # it is open, on Windows; the next save tries again
+                    old.unlink()
 
     def make_last_the_best(self) -> None:
         copy_file(self.last, self.best)

@@ -20,6 +20,7 @@ from qtool.recipe.kinds import SLOTS
 from qtool.recipe.recipe import Recipe, changes_since
 from qtool.recipe.relocation import warn_of_those_in
 from qtool.runs import checkpoint
+from qtool.runs.newer_keras import for_this_keras
 
 _WITH_LAYERS = ("network", "agent")
 
@@ -60,8 +61,8 @@ def load_model(path: Path, recipe: Mapping[str, Any] | None = None) -> Any:
             recipe = recipe or checkpoint.read_description(path).recipe
             layers, missing = _plugins_layers(recipe)
             own = _users_custom_objects(recipe, keras.Layer) | layers
-        with without_importing_tensorflow():
-            return keras.saving.load_model(path.resolve(), own, compile=False, safe_mode=True)
+        with without_importing_tensorflow(), for_this_keras(path.resolve()) as readable:
+            return keras.saving.load_model(readable, own, compile=False, safe_mode=True)
     except (*checkpoint.DAMAGE, OSError) as error:
         reason = str(error).strip().rpartition("Exception encountered: ")[2].partition("\n")[0]
         raise InputError(
@@ -200,5 +201,8 @@ def _disagree(first: Any, second: Any) -> bool:
     import keras
 
     ones = keras.tree.map_structure(lambda x: np.ones((1, *x.shape[1:]), x.dtype), first.input)
-    ours, theirs = (np.hstack(keras.tree.flatten(model(ones))) for model in (first, second))
+    ours, theirs = (
+        np.hstack(list(map(keras.ops.convert_to_numpy, keras.tree.flatten(model(ones)))))
+        for model in (first, second)
+    )
     return not np.allclose(ours, theirs, atol=1e-6)

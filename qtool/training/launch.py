@@ -35,7 +35,8 @@ from qtool.training.session import Session
 
 _LIMITS = ("train.steps", "train.episodes", "train.max_minutes", "eval.stop_at", "eval.patience")
 _OUTPUTS = ("train.report_*", "train.*checkpoint*", "train.tensorboard")
-MAY_CHANGE = (*_LIMITS, *_OUTPUTS, "backend", "eval.*", "tune*", "callbacks*", "*.on_device")
+_HARDWARE = ("backend", "train.device", "*.on_device")
+MAY_CHANGE = (*_LIMITS, *_OUTPUTS, *_HARDWARE, "eval.*", "tune*", "callbacks*")
 _EVENTS = [name for name in vars(Callback) if name.startswith("on_")]
 _PER_STEP = "Call it `on_interval`, and set `every_steps = 1`."
 

@@ -18,9 +18,9 @@ from qtool.recipe.recipe import Recipe
 from qtool.runs import checkpoint
 from qtool.runs.folder import RunFolder
 from qtool.runs.result import Run, run_to_json
-from qtool.runs.signals import StopRequest
 from qtool.runs.state_store import check_can_store
 from qtool.runs.trained import LiveAgent, TrainedAgent
+from qtool.signals import StopRequest
 from qtool.training.callbacks.display import Display
 from qtool.training.callbacks.evaluation import BestPolicy, EvalCallback
 from qtool.training.callbacks.held_out import HeldOut

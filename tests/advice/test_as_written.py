@@ -53,7 +53,7 @@ def test_check_and_train_give_the_same_warning(cli, case, words):
     with pytest.warns(qtool.QtoolWarning, match=words) as caught:
         assert train(theirs("gives"), **{"env.kwargs.case": case}).best_return == 3
     found = findings(cli, QUICK, f"env.id={theirs('gives')}", f"env.kwargs.case={case}")
-    assert str(caught[0].message) in found.values()
+    assert str(caught.pop(qtool.QtoolWarning).message) in found.values()
 
 
 def test_a_guessed_time_limit_leaves_a_survivor_its_score_and_a_cut_is_counted(cli):

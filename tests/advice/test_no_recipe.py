@@ -122,7 +122,7 @@ class Rescaled(gymnasium.Wrapper):
         return np.float32((observation + self.units[2]) * self.units[1])
 
 
-@pytest.mark.both_backends
+@pytest.mark.every_backend
 @pytest.mark.parametrize("units", [(1e-3, 1e3, 0), (1e3, 1e-3, 50)])
 def test_units_do_not_matter(units):
     settings = {"train.steps": 12_000, "eval.every_steps": "100%", "eval.episodes": 16}

@@ -15,7 +15,7 @@ def faulty(fault):
     return ["--set", f"env.id={env('Faulty')}", "--set", f"env.kwargs.fault={fault}"]
 
 
-@pytest.mark.both_backends
+@pytest.mark.every_backend
 def test_train_then_the_eval_command_that_it_suggests(cli):
     trained = cli("train", QUICK, "--out", "[red]my rün", "--seed", 2)
     assert (trained.exit_code, trained.stderr) == (0, "")
@@ -95,7 +95,7 @@ def test_eval_runs_a_checkpoints_code_only_with_consent(cli, tmp_path):
         (["--set", "env.bins=3"], "for Box actions"),
         (["--set", "replay.capacity=1e15"], "GB of memory"),
         (["--seed", "-1"], "--seed: seed = -1 must be at least 0"),
-        (["--backend", "torch"], "jax, tensorflow"),
+        (["--backend", "numpy"], "jax, tensorflow, torch"),
     ],
 )
 def test_wrong_input_gets_one_message_and_leaves_no_folder(cli, tmp_path, flags, words):

@@ -17,6 +17,7 @@ from rich.text import Text
 import qtool
 from qtool.cli.output import command
 from qtool.errors import describe_error, warn
+from qtool.extras import powershell_line
 from qtool.runs.checkpoint import read_description
 from qtool.runs.console import Console
 from tests.helpers import QUICK
@@ -145,3 +146,15 @@ def test_a_run_saves_and_stops_at_a_closed_pipe(closed_pipe, stream, flags):
     assert (result.returncode, result.stderr or b"") == (141, b"")
     steps = read_description(Path("run/last.keras")).steps + 100
     assert qtool.resume("run", overrides={"train.steps": steps}, quiet=True).steps == steps
+
+
+@pytest.mark.parametrize(
+    ("words", "line"),
+    [
+        (["qtool", "resume", r"runs\a-1"], r"qtool resume runs\a-1"),
+        ([r"C:\A B\python.exe", "-m", "pip"], r'& "C:\A B\python.exe" -m pip'),
+        (["qtool", "a(1);b", "x=[1,2]", "it's $5"], """qtool "a(1);b" "x=[1,2]" 'it''s $5'"""),
+    ],
+)
+def test_a_command_is_quoted_for_powershell(words, line):
+    assert powershell_line(*words) == line

@@ -13,9 +13,9 @@ import pytest
 
 import qtool
 from qtool.runs.checkpoint import read_description
-from tests.helpers import QUICK, python, weights
+from tests.helpers import OWN_CONSOLE, QUICK, press_ctrl_c, python, weights
 
-HEAVY = {"keras", "tensorflow", "jax", "mss", "pyautogui"}
+HEAVY = {"keras", "tensorflow", "jax", "torch", "mss", "pyautogui"}
 
 
 def imported(result):
@@ -54,12 +54,12 @@ print(random.random(), numpy.random.random())
     assert len({*first.stdout.split(), *second.stdout.split()}) == 4
 
 
-@pytest.mark.both_backends
+@pytest.mark.every_backend
 def test_another_process_is_quiet_and_trains_the_same_run():
     here = qtool.train(QUICK, out="here", quiet=True)
     backend = keras.backend.backend()
     flags = ["--out", "there", "--backend", backend]
-    variables = {"KERAS_BACKEND": "torch", "JAX_ENABLE_COMPILATION_CACHE": "false"}
+    variables = {"KERAS_BACKEND": "numpy", "JAX_ENABLE_COMPILATION_CACHE": "false"}
     result = python("-m", "qtool", "train", QUICK, *flags, **variables)
     assert (result.returncode, result.stderr) == (0, "")
     assert f"on {backend}" in result.stdout
@@ -68,21 +68,26 @@ def test_another_process_is_quiet_and_trains_the_same_run():
     assert (weights("there/last.keras") == weights("here/last.keras")).all()
 
 
-@pytest.mark.both_backends
+@pytest.mark.every_backend
 def test_the_backend_of_a_process_cannot_change():
     other = "jax" if keras.backend.backend() == "tensorflow" else "tensorflow"
     with pytest.raises(qtool.InputError, match=f"KERAS_BACKEND={other}"):
         qtool.train(QUICK, backend=other)
 
 
-@pytest.mark.skipif(os.name == "nt", reason="Windows cannot send these signals to one process")
 @pytest.mark.parametrize(
     ("number", "status"),
-    [pytest.param(signal.SIGINT, 130, marks=pytest.mark.both_backends), (signal.SIGTERM, 143)],
+    [
+        pytest.param(signal.SIGINT, 130, marks=pytest.mark.every_backend),
+        pytest.param(
+            signal.SIGTERM, 143, marks=pytest.mark.skipif(os.name == "nt", reason="kills")
+        ),
+    ],
 )
 def test_a_signal_saves_and_exits_with_its_status(number, status):
     words = ["train", str(QUICK), "--out", "run", "--json", "--set", "train.steps=1e9"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    words += ["--set", "env.workers=1"]  # which must outlive the signal, for the save
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **OWN_CONSOLE}
     with subprocess.Popen([sys.executable, "-m", "qtool", *words], **pipes) as process:
         try:
             log, deadline = Path("run/episodes.csv"), time.monotonic() + 200
@@ -90,7 +95,7 @@ def test_a_signal_saves_and_exits_with_its_status(number, status):
                 assert process.poll() is None
                 assert time.monotonic() < deadline
                 time.sleep(0.1)
-            process.send_signal(number)
+            press_ctrl_c(process) if number == signal.SIGINT else process.send_signal(number)
             stdout, stderr = process.communicate(timeout=100)
         finally:
             process.kill()

@@ -149,7 +149,7 @@ def test_a_plugin_may_refuse_what_it_is_not_made_for(cli, name):
     assert cli("plugins", "test", f"particular.py:{name}").stdout.endswith("\n6 passed\n")
 
 
-@pytest.mark.both_backends
+@pytest.mark.every_backend
 def test_a_network_may_be_a_function():
     by_name = {check.name: check for check in checks(f"{OWN_PARTS}:plain")}
     by_name["options"].run()

@@ -130,7 +130,7 @@ def _a_users_layer_of_the_same_name():
     import_reference(f"{OWN_PARTS}:Doubling")
 
 
-@pytest.mark.both_backends
+@pytest.mark.every_backend
 @pytest.mark.usefixtures("_a_users_layer_of_the_same_name")
 def test_a_checkpoint_with_a_plugins_layer_needs_and_names_its_provider(cli, install, tmp_path):
     install("its_layers", LAYERS)

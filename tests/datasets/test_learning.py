@@ -44,7 +44,7 @@ def train(*tables, **arguments):
     "remembering",
     [
         {"env.history": 3},
-        pytest.param(MEMORY | {"replay.burn_in_steps": 2}, marks=pytest.mark.both_backends),
+        pytest.param(MEMORY | {"replay.burn_in_steps": 2}, marks=pytest.mark.every_backend),
     ],
     ids=["frame stack", "memory"],
 )
@@ -176,7 +176,7 @@ def bandit():
     return {"env.id": env("PaysTheAction"), "train.demonstrations": "data", "train.offline": True}
 
 
-@pytest.mark.both_backends
+@pytest.mark.every_backend
 def test_cql_reaches_the_minimum_of_its_loss():
     shares, rewards, alpha, tau = np.array([0.75, 0.25]), np.array([0, 1]), 0.8, 0.5
     best = minimize(

@@ -7,6 +7,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+from tests.helpers import OWN_CONSOLE
+
 WORLD = '''
 import os, time
 from pathlib import Path
@@ -84,7 +86,8 @@ def started(module, *words, folder=Path()):
     command = [sys.executable, "-m", module, *map(str, words)]
     folder.mkdir(exist_ok=True)
     with (folder / "stderr.log").open("w") as log:
-        process = subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, stderr=log)
+        streams = {"stdout": subprocess.PIPE, "stderr": log}
+        process = subprocess.Popen(command, cwd=folder, **streams, **OWN_CONSOLE)
     try:
         yield process
     finally:

@@ -50,7 +50,7 @@ def test_a_worker_is_killed_in_mid_run_and_the_scores_are_those_of_a_local_run(c
         wait_for(lambda: len(held(gate)) == 2)
         homes = {Path(file).relative_to(Path.cwd().parent).parts[0] for file in held(gate).values()}
         assert homes == {"first", "second"}
-        sockets = psutil.Process(process.pid).net_connections()
+        sockets = [s for s in psutil.net_connections() if s.pid == process.pid]
         assert {(s.status, s.laddr.ip) for s in sockets} == {("ESTABLISHED", "127.0.0.1")}
         workers[0].kill()
         workers[0].wait()

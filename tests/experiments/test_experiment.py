@@ -1,22 +1,24 @@
 """Through the command line, with a real process for each run."""
 
 import json
+import os
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
 import qtool
-from qtool.experiments.executor import LocalExecutor, usable_cores
 from qtool.experiments.experiment import read_variants
+from qtool.experiments.shares import usable_cores
 from qtool.recipe.recipe import changes_since
 from qtool.runs.formatting import number
 from tests.experiments.kit import held, started, wait_for, write_project
-from tests.helpers import QUICK, contents, outcome, quick_recipe, rows
+from tests.helpers import QUICK, contents, outcome, press_ctrl_c, quick_recipe, rows
 
-NAME = "<script>[red]=1+1"
+NAME = "[red]=1+1" if os.name == "nt" else "<script>[red]=1+1"
 
 
 def test_it_stops_resumes_keeps_and_refuses(cli):
@@ -24,10 +26,14 @@ def test_it_stops_resumes_keeps_and_refuses(cli):
     words = ["experiment", f"{NAME}.toml", "--seeds", 2, "--jobs", 2, "--out", "out"]
     (gate / "shut").touch()
     with started("qtool", *words) as process:
-        shares = [psutil.Process(pid).cpu_affinity() for pid in wait_for(lambda: held(gate))]
-        for pid in (*held(gate), process.pid):  # as at a shutdown
-            psutil.Process(pid).send_signal(signal.SIGTERM)
-        assert process.wait(120) == 143
+        jobs = list(map(psutil.Process, wait_for(lambda: held(gate))))
+        shares = [job.cpu_affinity() for job in jobs if sys.platform != "darwin"]
+        if os.name == "nt":
+            press_ctrl_c(process)
+        else:
+            for each in (*jobs, process):  # as at a shutdown
+                each.send_signal(signal.SIGTERM)
+        assert process.wait(120) == (130 if os.name == "nt" else 143)
     assert all(len(share) < len(usable_cores()) or len(share) == 1 for share in shares)
     assert not any(map(psutil.pid_exists, held(gate)))
     (gate / "shut").unlink()
@@ -107,12 +113,6 @@ def test_a_key_that_a_later_release_adds_is_no_change_at_its_default():
     assert changes_since(stored, quick_recipe({})) == []
     gained = quick_recipe({"network.picture_gain": 2})
     assert changes_since(stored, gained) == ["network.picture_gain"]
-
-
-def test_the_cores_are_shared_out(monkeypatch):
-    monkeypatch.setattr("qtool.experiments.executor.usable_cores", lambda: [0, 2, 4, 6, 7])
-    shares = LocalExecutor(2)._core_sets
-    assert [shares.get(), shares.get()] == [[0, 4, 7], [2, 6]]
 
 
 def test_every_combination_of_varied_values_is_a_variant():

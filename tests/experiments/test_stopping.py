@@ -1,5 +1,6 @@
 """However an experiment ends, a job that hangs leaves no process behind."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -15,17 +16,18 @@ from qtool.experiments.jobs import Job
 from tests.experiments.kit import started, wait_for
 
 HANG = '''
-import ctypes, os, signal, subprocess, sys
+import ctypes, os, psutil, signal, subprocess, sys
 
 def hang():
     """Start a deaf orphan in a session of its own, and then hang while holding the GIL."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    sleeper = "import subprocess as s; print(s.Popen(['sleep', '300'], stdout=s.DEVNULL).pid)"
+    sleep = [sys.executable, "-c", "import time; time.sleep(300)"]
+    sleeper = f"import subprocess as s; print(s.Popen({sleep}, stdout=s.DEVNULL).pid)"
     orphan = subprocess.check_output([sys.executable, "-c", sleeper], start_new_session=True)
     with open("pids", "a") as file:
-        file.write(f"{os.getpid()} {os.getppid()} {int(orphan)} ")
+        file.write(f"{os.getpid()} {psutil.Process().ppid()} {int(orphan)} ")
     while not os.environ.get("CRASH"):
-        ctypes.PyDLL(None).sleep(300)
+        ctypes.PyDLL("kernel32").Sleep(-1) if os.name == "nt" else ctypes.PyDLL(None).sleep(300)
     os._exit(9)
 '''
 GAME = """
@@ -89,7 +91,6 @@ def test_a_job_that_is_stopped_or_killed_or_crashes_leaves_no_process(monkeypatc
             JOB,
             lambda progress: None,
             lambda: how != "crash" and bool(pids()),
-            threads=1,
             must_kill=lambda: how == "kill",
             variables={"CRASH": "1" * (how == "crash")},
         )
@@ -115,6 +116,7 @@ def test_a_second_ctrl_c_kills_the_jobs_and_a_closed_pipe_lets_them_save(error, 
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(os.name == "nt", reason="Windows cannot send these signals")
 @pytest.mark.parametrize(
     ("signals", "workers", "seconds"),
     [

@@ -257,7 +257,7 @@ def test_a_run_below_its_threshold_is_pruned_halfway():
     changes = from_overrides({"train.steps": 240, "eval.every_steps": 50}, "")
     tables = read_recipe("world.toml", [changes]).to_tables()
     job = Job(name="a", tables=tables, folder=Path("run"), episodes=1, prune_below=501)
-    run_in_subprocess(job, lambda progress: None, must_stop=lambda: False, threads=1)
+    run_in_subprocess(job, lambda progress: None, must_stop=lambda: False)
     assert (job.outcome().score, job.outcome().error) == (None, None)
     assert 120 < job.outcome().steps < 240
 

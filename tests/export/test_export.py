@@ -57,8 +57,8 @@ AGENTS = [e.name for e in registry.installed() if e.category == "agents"]
 ALL_OPTIONS = {"dueling": True, "noisy": True, "layer_norm": True, "activation": "gelu"}
 
 pytestmark = pytest.mark.filterwarnings("ignore:The discounted returns")
-is_on_jax = os.environ["KERAS_BACKEND"] == "jax"
-in_process = pytest.mark.skipif(is_on_jax, reason="TensorFlow converts")
+is_on_tensorflow = os.environ["KERAS_BACKEND"] == "tensorflow"
+in_process = pytest.mark.skipif(not is_on_tensorflow, reason="TensorFlow converts")
 
 
 class Anything(gymnasium.Env):
@@ -275,7 +275,7 @@ def test_own_layers_need_trust_and_wrappers_a_warning(cli):
 @in_process
 def test_what_cannot_be_converted_leaves_the_old_file(cli):
     Path("net.py").write_text(
-        "import keras\ndef build(x): return keras.ops.arctan(keras.ops.i0(x))"
+        "import keras\ndef build(x): return keras.ops.arctan(keras.ops.erfinv(x / 99))"
     )
     Path("agent.onnx").write_text("old")
     train(network={"kind": f"{Path('net.py').resolve()}:build"})
@@ -284,8 +284,8 @@ def test_what_cannot_be_converted_leaves_the_old_file(cli):
     assert Path("agent.onnx").read_text() == "old"
 
 
-@pytest.mark.skipif(not is_on_jax, reason="of a checkpoint from JAX")
-def test_a_checkpoint_from_jax_is_converted_quietly():
+@pytest.mark.skipif(is_on_tensorflow, reason="of a checkpoint from another backend")
+def test_a_checkpoint_from_another_backend_is_converted_quietly():
     train()
     result = python("-m", "qtool", "export", "run", "-o", "agent.onnx", "--policy", "--json")
     assert [port["name"] for port in json.loads(result.stdout)["outputs"]] == ["action", "q_values"]

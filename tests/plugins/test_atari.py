@@ -163,7 +163,7 @@ def test_the_screen_shows_the_game_that_the_first_copy_plays():
 )
 def test_the_shipped_recipes_learn_past_a_short_warm_up(recipe, cadence, updates, monkeypatch):
     if keras.backend.backend() == "jax":
-        monkeypatch.setattr("qtool.learner.backends.jax_driver.room_for_frames", lambda: 10**9)
+        monkeypatch.setattr("qtool.learner.backends.jax_driver.room_for_frames", lambda _: 10**9)
     short = {"train": {"steps": 384, "warmup_steps": 128, **cadence}, "eval.every_steps": 0}
     short |= {"replay.capacity": 1000, "backend": keras.backend.backend()}
     assert qtool.train(recipe, overrides=short, quiet=True).updates == updates

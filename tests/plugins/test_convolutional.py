@@ -1,3 +1,4 @@
+import re
 from dataclasses import replace
 
 import keras
@@ -50,8 +51,11 @@ def test_just_the_pictures_that_keras_cannot_convolve_are_refused(monkeypatch):
     padded = NatureCnn.Options(padding=True)
     assert not list(NatureCnn.misfits(padded, setup_for(5, 5).spaces))
     monkeypatch.setattr(NatureCnn, "_too_small", lambda *_: ())
-    with pytest.raises(ValueError, match=r"negative|zero"):
-        model_of(NatureCnn, setup_for(36, 35))
+    try:
+        shapes = [layer.output.shape for layer in model_of(NatureCnn, setup_for(36, 35)).layers]
+    except ValueError as error:
+        shapes = [(0,)] * bool(re.search("negative|zero", str(error)))
+    assert any(0 in shape for shape in shapes)  # an older Keras makes an empty image
 
 
 @pytest.mark.parametrize(("convolutions", "norms"), [(True, 3), (False, 1)])
@@ -121,7 +125,7 @@ def test_centring_subtracts_the_warm_ups_mean_frame_for_good():
     seen = np.moveaxis((frames - mean) * 8 / 255, 1, -1).reshape(3, -1)
     kernel, bias = model.layers[-1].get_weights()
     assert mean.max() > 100
-    np.testing.assert_allclose(model(frames), seen @ kernel + bias, atol=1e-4)
+    np.testing.assert_allclose(model.predict_on_batch(frames), seen @ kernel + bias, atol=1e-4)
 
 
 def test_a_warm_start_keeps_the_mean_frame_that_the_weights_were_learned_with():

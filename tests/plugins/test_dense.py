@@ -21,7 +21,7 @@ def test_dueling_adds_the_value_to_the_centred_advantages(scale, expected):
     model.set_weights(
         [np.array([[10]] if w.shape == (1, 1) else [[1, 2, 6]]) for w in model.weights]
     )
-    np.testing.assert_allclose(model(np.ones((1, 1))), [expected])
+    np.testing.assert_allclose(model.predict_on_batch(np.ones((1, 1))), [expected])
 
 
 def test_the_uniform_initializer_fills_its_range():

@@ -105,9 +105,8 @@ def test_a_mask_key_stays_an_input_so_a_run_that_began_without_the_mask_goes_on(
     store.save(state)
     recipe = Path("run/recipe.toml")
     recipe.write_text(recipe.read_text("utf-8").replace("action_mask = false", ""), "utf-8")
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with pytest.warns(qtool.QtoolWarning, match="has so far ignored the environment's action mask"):
         run = qtool.resume("run", overrides={"train.steps": 600}, quiet=True)
-    assert "has so far ignored the environment's action mask" in str(caught[0].message)
     assert run.best_return == 6, "illegal moves must not stay the score to beat"
     assert {row["return"] for row in rows("run/episodes.csv")[-60:]} == {"6.0"}
     assert run.final_return == 6

@@ -1,4 +1,5 @@
 import json
+import re
 import zipfile
 
 import keras
@@ -6,6 +7,7 @@ import numpy as np
 import pytest
 
 import qtool
+from qtool.backend import BACKENDS, is_installed
 from qtool.runs.atomic import replacing
 from tests.envs import Composed
 from tests.helpers import QUICK, env, python
@@ -29,8 +31,11 @@ def lake(tmp_path_factory):
     return run.run_dir / "best.keras"
 
 
-@pytest.mark.both_backends
-def test_a_checkpoint_opens_in_plain_keras_on_the_other_backend_without_qtool(lake):
+@pytest.mark.every_backend
+@pytest.mark.parametrize("places_on", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_checkpoint_opens_in_plain_keras_on_another_backend_without_qtool(lake, places_on):
+    installed = list(filter(is_installed, BACKENDS))
+    other = installed[(installed.index(keras.backend.backend()) + places_on) % len(installed)]
     network = {"layer_norm": True, "dueling": True}
     overrides = {"env.id": env("Composed"), "env.history": 2, "network": network}
     composed = qtool.train(QUICK, overrides=overrides, quiet=True).run_dir / "best.keras"
@@ -38,7 +43,6 @@ def test_a_checkpoint_opens_in_plain_keras_on_the_other_backend_without_qtool(la
     frames = [Composed.observation_space.sample() for _ in range(2)]
     named = {key: [[frame[key] for frame in frames]] for key in ("where", "picture", "dials")}
     named |= {f"inner.{i}": [[frame["inner"][i] for frame in frames]] for i in (0, 1)}
-    other = "jax" if keras.backend.backend() == "tensorflow" else "tensorflow"
 
     text = json.dumps(named, default=lambda array: array.tolist())
     result = python("-c", WITHOUT_QTOOL, lake, composed, text, KERAS_BACKEND=other)
@@ -67,7 +71,7 @@ def test_a_checkpoint_describes_itself_and_holds_no_pickle(lake):
     assert stored["versions"]["qtool"] == qtool.__version__
 
 
-@pytest.mark.both_backends
+@pytest.mark.every_backend
 def test_a_loaded_agent_gives_plain_actions_and_explains_a_wrong_observation(lake):
     agent = qtool.load(lake.parent)
     assert type(agent.act(np.int64(3))) is int
@@ -120,3 +124,19 @@ def test_a_write_that_fails_leaves_the_old_file_and_nothing_else(tmp_path):
     with pytest.raises(qtool.RunError, match="keras cannot be written: disk full"):
         fail_halfway()
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("best.keras", "old")]
+
+
+@pytest.mark.parametrize(("setting", "opens"), [(False, True), (True, False)])
+def test_a_setting_of_a_newer_keras_is_left_out_only_if_it_is_off(lake, setting, opens):
+    newer = rf'\g<0>, "magic": {json.dumps(setting)}, "magic_rate": 0.5'.encode()
+    with zipfile.ZipFile(lake) as old, zipfile.ZipFile("newer.keras", "w") as new:
+        for name in old.namelist():
+            content = old.read(name).replace(b'"keras_version": "3.', b'"keras_version": "4.')
+            new.writestr(
+                name, re.sub(rb'"use_bias": \w+', newer, content) if "json" in name else content
+            )
+    if opens:
+        assert (qtool.load("newer.keras").q_values(3) == qtool.load(lake).q_values(3)).all()
+    else:
+        with pytest.raises(qtool.InputError, match="magic"):
+            qtool.load("newer.keras")

@@ -1,7 +1,5 @@
-"""Real processes, killed with SIGKILL at random moments and in the middle of saves."""
+"""Real processes, killed at random moments and in the middle of saves."""
 
-import os
-import signal
 import subprocess
 import sys
 import time
@@ -10,12 +8,11 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import psutil
 import pytest
 
 import qtool
 from tests.helpers import QUICK, outcome
-
-pytestmark = pytest.mark.skipif(os.name == "nt", reason="it needs SIGSTOP and SIGKILL")
 
 REPLAYS = ("prioritized", "lambda_cache", "uniform", "episodes", "sweep")
 BEING_WRITTEN = ("state/.partial-*", ".partial-*.keras")
@@ -46,15 +43,15 @@ def wait_until(process, condition):
         time.sleep(0.0001)
 
 
-def is_caught_writing(process, pattern):
+def is_caught_writing(writer, pattern):
     """If so, it is left frozen in the act."""
     if not any(Path("run").glob(pattern)):
         return False
-    process.send_signal(signal.SIGSTOP)
-    os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+    writer.suspend()
+    time.sleep(0.05)
     if any(Path("run").glob(pattern)):
         return True
-    process.send_signal(signal.SIGCONT)
+    writer.resume()
     return False
 
 
@@ -70,15 +67,19 @@ def test_a_killed_run_resumes_to_the_unbroken_result(unbroken, trial):
         try:
             wait_until(process, lambda: time.sleep(0.01) or log.exists())
             wait_until(process, lambda: log.read_bytes().count(b"\n") > reports)
+            # On Windows, the process that was started is a launcher of this one.
+            (marker,) = Path("run").glob(".writer-*")
+            writer = psutil.Process(int(marker.name.split("-")[1]))
             if trial % 3 < len(BEING_WRITTEN):
-                wait_until(process, lambda: is_caught_writing(process, BEING_WRITTEN[trial % 3]))
+                wait_until(process, lambda: is_caught_writing(writer, BEING_WRITTEN[trial % 3]))
             else:
                 time.sleep(rng.uniform(0, 0.1))
             with pytest.raises(qtool.InputError, match="Another process"):
                 qtool.resume("run")
+            writer.kill()
+            assert process.wait(60) != 0
         finally:
             process.kill()
-    assert process.returncode == -signal.SIGKILL
     qtool.resume("run", quiet=True)
     assert outcome("run") == outcome(whole)
     assert not list(Path("run").rglob(".partial-*"))

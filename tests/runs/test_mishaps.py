@@ -17,8 +17,8 @@ from qtool.plugin import Callback
 from qtool.runs.atomic import writing
 from qtool.runs.checkpoint import read_description
 from qtool.runs.folder import RunFolder
-from qtool.runs.signals import StopRequest, signal_of
 from qtool.runs.state_store import StateStore
+from qtool.signals import StopRequest, signal_of
 from tests.helpers import QUICK, contents, outcome, rows, weights
 
 posix = pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGHUP, and moves no open file")
@@ -221,3 +221,11 @@ def test_a_run_is_saved_when_its_terminal_closes():
     result = json.loads(Path("run/run.json").read_bytes())["result"]
     assert result["stop_reason"] == "terminated"
     assert read_description(Path("run/last.keras")).steps == result["steps"] > 200
+
+
+@pytest.mark.skipif(os.name != "nt", reason="only Windows has Ctrl-Break")
+def test_ctrl_break_saves_and_stops():
+    with StopRequest() as request:
+        signal.raise_signal(signal.SIGBREAK)
+        assert signal.getsignal(signal.SIGBREAK) == signal.SIG_DFL
+    assert (request.reason, signal_of("terminated")) == ("terminated", signal.SIGBREAK)

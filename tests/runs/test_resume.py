@@ -26,7 +26,7 @@ BASE = {
     "eval": {"every_steps": 100, "final_episodes": 2},
 }
 NOISY = {"noisy": True, "hidden": [8]}
-BOTH = pytest.mark.both_backends
+BOTH = pytest.mark.every_backend
 SLOW = pytest.mark.slow
 
 

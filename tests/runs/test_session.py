@@ -21,7 +21,7 @@ def outcome(run):
     return (run.run_dir / "episodes.csv").read_bytes(), weights(run.run_dir / "last.keras").tolist()
 
 
-@pytest.mark.both_backends
+@pytest.mark.every_backend
 def test_a_seed_decides_the_run_and_evaluating_changes_nothing():
     first = train({"env.count": 2}, seed=3)
     assert outcome(qtool.train(first.run_dir / "recipe.toml", quiet=True)) == outcome(first)
@@ -31,7 +31,7 @@ def test_a_seed_decides_the_run_and_evaluating_changes_nothing():
     assert other[1] != outcome(first)[1]
 
 
-@pytest.mark.both_backends
+@pytest.mark.every_backend
 def test_the_global_random_number_generators_are_seeded_and_then_restored():
     random.seed(5)
     expected = random.Random(5).random()
@@ -131,7 +131,7 @@ def test_a_run_is_never_overwritten_and_default_folders_are_numbered():
         train(brief, out="runs/quick/run.json/inside")
 
 
-@pytest.mark.both_backends
+@pytest.mark.every_backend
 @pytest.mark.parametrize("too_high", [1e30, 1e3])  # the second overflows the loss, but no weight
 def test_divergence_keeps_the_last_good_checkpoint(too_high):
     rate = {"start": 1e-3, "end": too_high, "delay_steps": 250, "decay_steps": 0}

@@ -108,7 +108,7 @@ def test_scripts_resume_a_strangers_run_which_stays_a_strangers(cli, project, mo
     become_another_user(monkeypatch)
     result = cli("resume", "theirs/run", "--set", "train.steps=75")
     assert result.exit_code == 0
-    assert result.stderr.startswith("Resuming theirs/run will import and run")
+    assert result.stderr.startswith(f"Resuming {Path('theirs/run')} will import and run")
     with pytest.warns(qtool.QtoolWarning, match="will import and run .*world.py:make"):
         assert qtool.resume("theirs/run", overrides={"train.steps": 80}, quiet=True).steps == 80
     risk = f"import and run {Path('theirs/world.py').resolve()}:make"

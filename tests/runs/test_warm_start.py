@@ -11,7 +11,7 @@ def parent(tmp_path_factory):
     return qtool.train(QUICK, out=tmp_path_factory.mktemp("parent"), quiet=True).run_dir
 
 
-@pytest.mark.both_backends
+@pytest.mark.every_backend
 def test_the_network_and_its_target_begin_with_the_checkpoints_weights(parent):
     frozen = {"optimizer": {"kind": "sgd", "learning_rate": 1e-30}, "train.steps": 100}
     losses = []

@@ -126,7 +126,7 @@ class Player(Callback):
         return {"played": self.length, "loss": -1, "step": np.float32(2)}
 
 
-@pytest.mark.both_backends
+@pytest.mark.every_backend
 def test_a_callback_acts_with_the_current_weights_and_adds_metrics_and_changes_nothing_else():
     overrides = {"env.history": 2, "network.noisy": True}
     train([player := Player()], overrides), train([], overrides, out="plain")

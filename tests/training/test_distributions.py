@@ -52,7 +52,7 @@ def train(name, agent, **overrides):
     return qtool.train(QUICK, overrides=SETTLING | overrides, quiet=True)
 
 
-@pytest.mark.both_backends
+@pytest.mark.every_backend
 @pytest.mark.filterwarnings("ignore:A new `kind`")
 @pytest.mark.parametrize(
     ("agent", "replay", "name"),
@@ -82,7 +82,7 @@ def learned(name, agent, output):
     loop.learner.q_model()
     update, state = loop.learner._update, {"observation": np.zeros(1, np.int32)}
     silence = {noise.tensor.name: np.zeros((1, noise.tensor.shape[1])) for noise in update._noise}
-    outputs = update._model(state | silence)
+    outputs = keras.tree.map_structure(keras.ops.convert_to_numpy, update._model(state | silence))
     return np.array(outputs[output])[0, 0], float(outputs["q"][0, 0])
 
 
@@ -167,7 +167,7 @@ def noisy_runs(tmp_path_factory):
     return {name: run(agent).run_dir for name, agent in AGENTS.items()}
 
 
-@pytest.mark.both_backends
+@pytest.mark.slow
 def test_distributional_checkpoints_open_in_plain_keras_on_the_other_backend(noisy_runs):
     paths = [run / "last.keras" for run in noisy_runs.values()]
     other = "jax" if keras.backend.backend() == "tensorflow" else "tensorflow"

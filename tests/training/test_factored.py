@@ -116,7 +116,7 @@ MASKED = {"env.kwargs.masked": True}
 @pytest.mark.parametrize(
     ("changes", "following"),
     [
-        pytest.param(MASKED | {"agent.double": True}, 1.25, marks=pytest.mark.both_backends),
+        pytest.param(MASKED | {"agent.double": True}, 1.25, marks=pytest.mark.every_backend),
         (MASKED | {"replay": WATKINS}, BEST_IF_MASKED),
         *(
             pytest.param(*case, marks=SLOW)

@@ -81,7 +81,8 @@ def test_the_number_of_columns_is_limited_and_a_key_stays_one_line_of_text():
     with pytest.warns(qtool.QtoolWarning, match="first 64 numbers .* 'key 64'") as caught:
         train("Talkative")
     columns = [name for name in rows("run/episodes.csv")[0] if name.startswith("info.")]
-    assert (len(columns), columns[0], len(caught)) == (64, "info.=a,??[31m", 1)
+    ours = [warning for warning in caught if warning.category is qtool.QtoolWarning]
+    assert (len(columns), columns[0], len(ours)) == (64, "info.=a,??[31m", 1)
 
 
 @pytest.mark.parametrize(

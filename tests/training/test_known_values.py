@@ -56,7 +56,7 @@ def test_values_bootstrap_through_truncation(replay, count, n_step):
     assert agent.q_values(0) == pytest.approx([10, 10], abs=0.01)
 
 
-@pytest.mark.both_backends
+@pytest.mark.every_backend
 def test_values_bootstrap_through_max_episode_steps():
     run, agent = train("Endless", env__max_episode_steps=4)
     assert agent.q_values(0) == pytest.approx([10, 10], abs=0.01)
@@ -82,7 +82,7 @@ def test_returns_and_frames_never_cross_into_the_next_episode(replay, count, his
     assert agent.q_values(1) == pytest.approx([0, 0], abs=0.01)
 
 
-@pytest.mark.both_backends
+@pytest.mark.every_backend
 @pytest.mark.parametrize(
     ("name", "start"), [("Masked", 0), pytest.param("MaskedInDict", {"t": 0}, marks=SLOW)]
 )
@@ -125,7 +125,7 @@ def test_advantage_learning_widens_the_gap_and_keeps_the_best_value(replay):
     assert agent.q_values(0) == pytest.approx([1, 1 - 0.25 / (1 - 0.5)], abs=0.01)
 
 
-@pytest.mark.both_backends
+@pytest.mark.every_backend
 def test_a_frame_stack_lets_an_agent_remember():
     run, agent = train(
         "Cue", env__history=3, env__count=2, eval__episodes=20, optimizer__learning_rate=0.1

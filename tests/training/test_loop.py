@@ -140,7 +140,7 @@ def test_copies_may_skip_steps_and_an_exploration_may_add_a_bonus(install):
     )
     episodes = advance(loop, 2000)
     assert {(episode.total_reward, episode.length) for episode in episodes} == {(0, 2), (2, 2)}
-    table = loop.learner.q_model()(np.array([[0, 0], [1, 1]]))
+    table = loop.learner.q_model().predict_on_batch(np.array([[0, 0], [1, 1]]))
     np.testing.assert_allclose(table, [[20, 20], [10, 10]], atol=0.05)
 
 

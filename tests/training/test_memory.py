@@ -63,7 +63,7 @@ def train(changes, out=None):
     [
         pytest.param(
             {"replay": {"kind": "prioritized", "burn_in_steps": 2}, "agent.double": True},
-            marks=pytest.mark.both_backends,
+            marks=pytest.mark.every_backend,
         ),
         {"replay": {"kind": "rollout", "trace_lambda": 0}, "train.every_steps": 32},
         *(

@@ -19,7 +19,7 @@ def train(name, overrides):
     return qtool.train(QUICK, overrides={"env.id": env(name), **overrides}, quiet=True)
 
 
-@pytest.mark.both_backends
+@pytest.mark.every_backend
 @pytest.mark.parametrize("seed", [pytest.param(n, marks=SLOW if n > 5 else ()) for n in range(40)])
 def test_any_spaces_train_and_the_checkpoint_gives_the_learners_values(seed, tmp_path):
     history = 1 + seed % 2
@@ -47,10 +47,10 @@ def test_any_spaces_train_and_the_checkpoint_gives_the_learners_values(seed, tmp
     np.testing.assert_allclose(agent.q_values(raw[-1]), expected, atol=1e-4)
     model = keras.saving.load_model(tmp_path / "best.keras")
     inputs = frames if isinstance(model.input, dict) else frames["observation"]
-    np.testing.assert_allclose(model(inputs)[0], expected, atol=1e-4)
+    np.testing.assert_allclose(keras.ops.convert_to_numpy(model(inputs))[0], expected, atol=1e-4)
 
 
-@pytest.mark.both_backends
+@pytest.mark.every_backend
 @pytest.mark.parametrize(
     ("kwargs", "channels"),
     [
@@ -70,7 +70,7 @@ def test_an_image_of_any_layout_is_learned_from(kwargs, channels):
     assert model.input.shape[1:] == Spot(**kwargs).observation_space.shape
 
 
-@pytest.mark.both_backends
+@pytest.mark.every_backend
 @pytest.mark.parametrize(("dtype", "top"), [("uint8", 255), ("float32", 1)])
 def test_bytes_and_floats_are_scaled_once(dtype, top):
     overrides = {"env.id": env("Spot"), "env.kwargs": {"shape": [6, 6], "dtype": dtype}}
@@ -80,7 +80,7 @@ def test_bytes_and_floats_are_scaled_once(dtype, top):
     np.testing.assert_allclose(learner.q(white), [[36, 36]], rtol=1e-5)
 
 
-@pytest.mark.both_backends
+@pytest.mark.every_backend
 def test_running_normalisation_finds_the_statistics_and_saves_them_in_the_checkpoint():
     run = train("FarFromZero", {"network.normalize_inputs": True, "eval.episodes": 20})
     model = load_model(run.run_dir / "last.keras")

@@ -13,7 +13,7 @@ def loop():
     return make_loop({"network.kind": "linear"})
 
 
-@pytest.mark.both_backends
+@pytest.mark.every_backend
 def test_acting_does_not_wait_for_learning_and_late_updates_are_skipped(loop, monkeypatch):
     monkeypatch.setattr(runner, "MAX_DELAY_SECONDS", 0)
     is_free = threading.Event()

@@ -9,6 +9,11 @@ import qtool
 from tests.helpers import ENVS, QUICK, env, outcome
 
 
+def child_pythons():
+    """Windows also gives a process helpers of its own."""
+    return [child for child in psutil.Process().children() if "python" in child.name().lower()]
+
+
 def train(out, overrides):
     return qtool.train(QUICK, out=out, overrides={"env.count": 3, **overrides}, quiet=True)
 
@@ -23,7 +28,7 @@ def test_workers_give_the_same_run_and_resume_it_and_end(env_id):
     train("two", same | {"env.workers": 2})
     qtool.resume("two", overrides={"train.steps": 500}, quiet=True)
     assert outcome("one") == outcome("two")
-    assert not psutil.Process().children()
+    assert not child_pythons()
 
 
 def test_an_exception_in_a_worker_names_the_users_line():
@@ -31,7 +36,7 @@ def test_an_exception_in_a_worker_names_the_users_line():
     with pytest.raises(qtool.RunError, match="ZeroDivisionError") as failure:
         train("run", faulty | {"env.workers": 1, "eval.every_steps": 0})
     assert f"{ENVS}, line" in str(failure.value)
-    assert not psutil.Process().children()
+    assert not child_pythons()
 
 
 def test_a_worker_that_dies_is_reported_and_the_run_is_saved():

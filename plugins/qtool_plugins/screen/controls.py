@@ -1,10 +1,12 @@
 """Performs presses with the real keyboard and mouse."""
 
+import ctypes
 import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import Any
 
 from qtool.plugin import InputError, RunError
 from qtool_plugins.screen.moves import Box, Click, MoveBy, MoveTo, Part, Press
@@ -23,6 +25,7 @@ class InputDevice:
         self._gui = pyautogui
         self._gui.PAUSE = self._gui.DARWIN_CATCH_UP_TIME = 0
         self._gui.FAILSAFE = False  # its own check would also refuse to release a key
+        self._keyboard = _scan_code_keyboard(pyautogui) if sys.platform == "win32" else pyautogui
         self._has_fail_safe = has_fail_safe
         self._down: list[str | Click] = []
 
@@ -34,6 +37,8 @@ class InputDevice:
                 raise InputError(f"This keyboard has no key `{part}`. Use another.")
 
     def code_of(self, key: str) -> int | None:
+        if sys.platform == "win32":
+            return self._keyboard.KEYBOARD_MAPPING.get(key)
         return self._gui.platformModule.keyboardMapping.get(key)
 
     def pointer(self) -> tuple[int, int]:
@@ -64,7 +69,7 @@ class InputDevice:
                 continue
             if isinstance(part, str):
                 self._down.append(part)
-                self._gui.keyDown(part)
+                self._keyboard.keyDown(part)
             elif isinstance(part, Click):
                 if may_click(*(target := self._target(part, region, grid_area))):
                     self._down.append(part)
@@ -102,4 +107,17 @@ class InputDevice:
         if isinstance(part, Click):
             self._gui.mouseUp(button=part.button)
         elif isinstance(part, str):
-            self._gui.keyUp(part)
+            self._keyboard.keyUp(part)
+
+
+def _scan_code_keyboard(pyautogui: Any) -> Any:
+    """Return a keyboard for Windows that sends scan codes. DirectInput games ignore PyAutoGUI's."""
+    import pydirectinput
+
+    pydirectinput.PAUSE, pydirectinput.FAILSAFE = 0, False
+    scan_code_of = vars(ctypes)["windll"].user32.MapVirtualKeyW
+    # Its table is for a US keyboard. A letter means the key that types it on this one.
+    for key, virtual in pyautogui.platformModule.keyboardMapping.items():
+        if len(key) == 1 and virtual and virtual > 0 and (code := scan_code_of(virtual & 0xFF, 0)):
+            pydirectinput.KEYBOARD_MAPPING[key] = code
+    return pydirectinput

@@ -22,6 +22,11 @@ from qtool_plugins.screen.moves import Box
 
 _LOCAL_FAMILY = 256
 _SET_PARENT_DEATH_SIGNAL = 1
+OWN_SESSION: dict[str, Any] = {
+    "start_new_session": True,
+    "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+}
+"""The arguments of `Popen` for a process that Ctrl-C in the terminal does not reach."""
 
 
 class ScreenCapture:
@@ -148,7 +153,7 @@ def start_process(
 ) -> Any:
     """Start a program in its own session. On Linux it is terminated if this process is killed."""
     quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    how = quiet | how | {"start_new_session": True}
+    how = quiet | how | OWN_SESSION
     if sys.platform != "linux":
         return subprocess.Popen(words, preexec_fn=before, **how)
     prctl = ctypes.CDLL(None).prctl

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from os.path import expanduser
 from pathlib import Path
-from time import monotonic
+from time import perf_counter
 from typing import Any
 
 from qtool.plugin import InputError, RunError, suggest
@@ -184,10 +184,10 @@ class Game:
             self.wait_until(lambda: window.choose(self._fits), sleep, failure)
             return self._take_the_window(window, sleep)
         self.wait_until(window.candidates, sleep, "opened no window")
-        deadline = monotonic() + (_OPENING_SECONDS if self._size_to_find else LAUNCH_SECONDS / 4)
+        deadline = perf_counter() + (_OPENING_SECONDS if self._size_to_find else LAUNCH_SECONDS / 4)
         while not window.choose(self._fits):
             self.check_that_it_runs()
-            if monotonic() < deadline:
+            if perf_counter() < deadline:
                 sleep(_POLL_SECONDS)
             elif self._size_to_find:
                 raise InputError(
@@ -224,10 +224,10 @@ class Game:
 
     def _find_the_next_window(self, window: GameWindow, sleep: Sleep) -> None:
         """Some games close their window and open another, and others are about to exit."""
-        deadline = monotonic() + _OPENING_SECONDS
+        deadline = perf_counter() + _OPENING_SECONDS
         while not window.choose(self._fits):
             self.check_that_it_runs()
-            if monotonic() > deadline:
+            if perf_counter() > deadline:
                 raise GameExited("The game's window has closed.")
             sleep(_POLL_SECONDS)
         self._take_the_window(window, sleep)
@@ -244,10 +244,10 @@ class Game:
         self.check_places(self.region[2:])
 
     def wait_until(self, is_ready: Callable[[], Any], sleep: Sleep, failure: str) -> Any:
-        deadline = monotonic() + LAUNCH_SECONDS
+        deadline = perf_counter() + LAUNCH_SECONDS
         while not (found := is_ready()):
             self.check_that_it_runs()
-            if monotonic() > deadline:
+            if perf_counter() > deadline:
                 raise GameLost(f"The game {failure} in {LAUNCH_SECONDS} seconds.")
             sleep(_POLL_SECONDS)
         return found

@@ -11,10 +11,11 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from time import monotonic
+from time import perf_counter
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -29,6 +30,8 @@ from qtool_plugins.screen.session import GameSession, open_session
 NEXT_GAME: list[int] = []
 """Sent instead of an action, to start the next episode."""
 _EXIT_SECONDS = 10
+_WINDOWS_CRASHES = 0xC0000000  # the lowest exit status that Windows gives for one
+_LATENESS_OF_A_TIMEOUT = 0.02 if sys.platform == "win32" else 0  # `time.sleep` is exact there
 _STALL_SECONDS = _SECONDS_TO_GET_READY = 1
 _SECONDS_TO_SHOW = 0.01
 """A key pressed later than this before a capture is not yet in it, and counts for the next step."""
@@ -106,7 +109,7 @@ class PlayerHandle:
             [sys.executable, "-P", "-c", f"from {__name__} import main; main()"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            start_new_session=True,
+            **desktop.OWN_SESSION,
         )
         threading.Thread(target=self._listen, args=[job, messages], daemon=True).start()
 
@@ -152,7 +155,8 @@ class RunConnection:
         self._output = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)
         self._received: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        threading.Thread(target=self._listen, daemon=True).start()
+        threading.Thread(target=self._listen, args=[os.dup(0)], daemon=True).start()
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # on Windows, a blocked stdin can hang imports
 
     def send(self, message: object) -> None:
         _write_message(self._output, message)
@@ -168,15 +172,18 @@ class RunConnection:
         return message
 
     def sleep(self, seconds: float) -> None:
-        with suppress(queue.Empty):
-            self._received.get(timeout=max(seconds, 0))  # only a stop can arrive here
+        until = perf_counter() + seconds
+        with suppress(queue.Empty):  # only a stop can arrive here
+            self._received.get(timeout=max(seconds - _LATENESS_OF_A_TIMEOUT, 0))
             raise Stopped
+        if (left := until - perf_counter()) > 0:
+            time.sleep(left)
 
     def close(self, *_: object) -> None:
         self._received.put(None)
 
-    def _listen(self) -> None:
-        for message in _read_messages(os.fdopen(os.dup(0), "rb")):
+    def _listen(self, descriptor: int) -> None:
+        for message in _read_messages(os.fdopen(descriptor, "rb")):
             self._received.put(message)
         self.close()
 
@@ -224,7 +231,7 @@ class Player:
     def _play_an_episode(self, frame: Image.Image) -> bool:
         """Play one episode, and return whether the game has to be restarted."""
         session, options = self._session, self._options
-        self._due = self._seen_at = self._changed_at = self._began_at = monotonic()
+        self._due = self._seen_at = self._changed_at = self._began_at = perf_counter()
         self._steps_in_motion, length = 0, options.seconds_of("after") or math.inf
         if self._listener:
             self._hear(self._listener)  # what was pressed before does not count
@@ -257,13 +264,13 @@ class Player:
         if not self._listener:
             chosen = zip(self._choices, about["action"], strict=True)
             self._session.press(*(choices[choice] for choices, choice in chosen))
-        about["was_late"] = (pressed_at := monotonic()) > self._due + self._period / 2
+        about["was_late"] = (pressed_at := perf_counter()) > self._due + self._period / 2
         # Never speed up to catch up.
         self._due = (pressed_at if about["was_late"] else self._due) + self._period
         if self._listener:
-            self._run.sleep(self._due - monotonic() - min(_SECONDS_TO_SHOW, self._period / 2))
+            self._run.sleep(self._due - perf_counter() - min(_SECONDS_TO_SHOW, self._period / 2))
             about["action"] = self._hear(self._listener)
-        self._run.sleep(self._due - monotonic())
+        self._run.sleep(self._due - perf_counter())
 
     def _look(self, before: Image.Image, about: dict[str, Any]) -> tuple[Image.Image, bool]:
         """Capture the step's frame, and tell whether the game is over.
@@ -274,17 +281,17 @@ class Player:
         session, options = self._session, self._options
         self._pause()  # another window may cover the game
         frame = session.grab()
-        about["seconds"], self._seen_at = monotonic() - self._seen_at, monotonic()
+        about["seconds"], self._seen_at = perf_counter() - self._seen_at, perf_counter()
         still_seconds = options.seconds_of("still")
         was_moving = self._may_freeze_to_exit and self._steps_in_motion >= _STEPS_IN_MOTION
         patience = still_seconds or _FREEZE_SECONDS * was_moving
         # An end screen often blinks.
         resting = [before, self._earlier] if still_seconds else [before]
-        while (is_still := frame in resting) and monotonic() < self._changed_at + patience:
+        while (is_still := frame in resting) and perf_counter() < self._changed_at + patience:
             self._run.sleep(self._period / 4)
             self._pause()
             frame = session.grab()
-            self._due = self._seen_at = monotonic()
+            self._due = self._seen_at = perf_counter()
         self._steps_in_motion = 0 if is_still else self._steps_in_motion + 1
         if not is_still:
             self._changed_at, self._earlier = self._seen_at, before
@@ -301,19 +308,19 @@ class Player:
 
     def _accept(self, exited: GameExited) -> None:
         """Take an exit for the end of a game, or raise it. One by a signal is always a crash."""
-        if not self._options.ends_at_exit or (exited.status or 0) < 0:
+        if not self._options.ends_at_exit or not 0 <= (exited.status or 0) < _WINDOWS_CRASHES:
             raise exited
         if exited.status and not self._has_warned_of_a_status:
             self._has_warned_of_a_status = True
             self._session.say(f"This counts as the end of a game: {exited}")
 
     def _pause(self) -> None:
-        began = monotonic()
+        began = perf_counter()
         if self._session.pause_without_focus():
             if self._listener:
                 raise _FocusWasLost(has_ended=False)
-            self._due = self._seen_at = self._changed_at = monotonic()
-            self._began_at += monotonic() - began
+            self._due = self._seen_at = self._changed_at = perf_counter()
+            self._began_at += perf_counter() - began
 
     def _hear(self, listener: Listener) -> list[int]:
         game = self._session.game
@@ -348,8 +355,8 @@ class Player:
 
 def main() -> None:
     run = RunConnection()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, run.close)
+    for name in {"SIGINT", "SIGTERM", "SIGBREAK"} & signal.Signals.__members__.keys():
+        signal.signal(signal.Signals[name], run.close)
     try:
         job = run.receive()
         with open_session(job.game, run.sleep, run.send) as session:

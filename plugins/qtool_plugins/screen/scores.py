@@ -6,7 +6,7 @@ from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
 from difflib import SequenceMatcher
 from functools import cache
-from time import monotonic
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -118,12 +118,12 @@ class OcrReader:
         line = _glyphs_of(strength > 0.5)
         if (text := self._recall(line)) is not None:
             return text
-        is_free = (not self._pending or self._pending.done()) and monotonic() > self._next_at
+        is_free = (not self._pending or self._pending.done()) and perf_counter() > self._next_at
         if may_wait or is_free:
             if self._pending:
                 self._pending.result()  # raises what went wrong on the thread
             self._pending = self._thread.submit(self._learn, line, strength)
-            self._next_at = monotonic() + _SECONDS_BETWEEN_READINGS
+            self._next_at = perf_counter() + _SECONDS_BETWEEN_READINGS
             if may_wait:
                 self._pending.result()
         return self._recall(line)

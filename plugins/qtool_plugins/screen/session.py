@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from time import monotonic
+from time import perf_counter
 
 from PIL import Image
 
@@ -98,15 +98,15 @@ class GameSession:
         """Wait until a window that has just opened shows a game in motion, or a title screen."""
         if not (self.game.can_launch and self.game.window and self.game.window.is_chosen):
             return
-        began = changed_at = monotonic()
+        began = changed_at = perf_counter()
         before, changes = None, 0
-        while changes < 2 and monotonic() < began + _FIRST_FRAME_SECONDS:
+        while changes < 2 and perf_counter() < began + _FIRST_FRAME_SECONDS:
             frame = self.grab()
             if frame.getcolors(1) or not before or frame.size != before.size:
-                changes, changed_at = 0, monotonic()
+                changes, changed_at = 0, perf_counter()
             elif frame != before:
-                changes, changed_at = changes + 1, monotonic()
-            elif monotonic() > changed_at + _TITLE_SCREEN_SECONDS:
+                changes, changed_at = changes + 1, perf_counter()
+            elif perf_counter() > changed_at + _TITLE_SCREEN_SECONDS:
                 break
             before = frame
             self.sleep(_POLL_SECONDS)
@@ -190,11 +190,11 @@ class GameSession:
         return self._wait_for(lambda frame: not self.vision.is_over(frame), _RESTART_SECONDS)
 
     def _wait_for(self, is_ready: Callable[[Image.Image], bool], seconds: float) -> bool:
-        deadline = monotonic() + seconds
+        deadline = perf_counter() + seconds
         while not is_ready(self.grab()):
             if self.pause_without_focus():
-                deadline = monotonic() + seconds
-            if monotonic() > deadline:
+                deadline = perf_counter() + seconds
+            if perf_counter() > deadline:
                 return False
             self.sleep(_POLL_SECONDS)
         return True

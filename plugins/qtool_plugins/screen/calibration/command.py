@@ -118,8 +118,8 @@ def _try(console: Console, options: ScreenOptions, seconds: float) -> int:
     rng, length, score, memory = np.random.default_rng(), 0, None, 0
     first_step: tuple[float, float] | None = None  # its time, and the processor time until then
     with closing(Screen(options, EnvironmentSetup())) as environment:
-        deadline = time.monotonic() + max(seconds, options.seconds_of("after") or 0) + 10
-        while len(lengths) < _GAMES_TRIED and (time.monotonic() < deadline or not first_step):
+        deadline = time.perf_counter() + max(seconds, options.seconds_of("after") or 0) + 10
+        while len(lengths) < _GAMES_TRIED and (time.perf_counter() < deadline or not first_step):
             view = environment.observe(np.arange(1))
             steps = environment.step(environment.spaces.actions.random(rng, len(view.copies), None))
             for row, info in enumerate(steps.infos):
@@ -127,14 +127,14 @@ def _try(console: Console, options: ScreenOptions, seconds: float) -> int:
                 score = info.get("score")
                 if not first_step:
                     used, memory = _use_by_the_game()
-                    first_step = time.monotonic(), used
+                    first_step = time.perf_counter(), used
                 if steps.episode_over[row]:
                     lengths.append(length)
                     console.print(f"  Game {len(lengths)} ended after {_summary(length, score)}.")
                     length = 0
         assert first_step is not None
         used, memory_at_the_end = _use_by_the_game()
-        cores = (used - first_step[1]) / (time.monotonic() - first_step[0])
+        cores = (used - first_step[1]) / (time.perf_counter() - first_step[0])
     if environment.metrics(Progress())["game_crashes"]:
         raise RunError("The game hung or crashed. Check how a game starts, ends and restarts.")
     if length:

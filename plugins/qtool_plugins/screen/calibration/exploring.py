@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import repeat
-from time import monotonic
+from time import perf_counter
 
 import numpy as np
 from PIL import Image
@@ -122,7 +122,7 @@ class _Explorer:
 
     def _launch(self) -> None:
         self._session.perform(["launch", *self._found.start])
-        self._watcher.moved_at = monotonic()
+        self._watcher.moved_at = perf_counter()
         self._session.sleep(2 * TICK_SECONDS * bool(self._found.start))  # for the last move to show
         self._begin_a_game()
 
@@ -230,8 +230,8 @@ class _Explorer:
     def _play(self, inputs: Iterator[Names | None], seconds: float, games: int = 0) -> None:
         """Play for some seconds, which do not include restarts, or until some games have ended."""
         ticks, found, watcher = round(seconds / TICK_SECONDS), self._found, self._watcher
-        last, deadline = len(found.ends) + games, monotonic() + 3 * seconds + 20
-        while ticks > 0 and monotonic() < deadline and not self._is_stopped:
+        last, deadline = len(found.ends) + games, perf_counter() + 3 * seconds + 20
+        while ticks > 0 and perf_counter() < deadline and not self._is_stopped:
             try:
                 frame = watcher.tick(is_in_play=True)
                 is_elsewhere = self._scene and is_another_scene(self._scene, watcher.image)

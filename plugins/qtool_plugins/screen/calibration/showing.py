@@ -3,7 +3,7 @@
 import threading
 from collections import Counter
 from dataclasses import dataclass, field
-from time import monotonic
+from time import perf_counter
 
 from qtool_plugins.screen.calibration.recording import CLICK, POINT, TICK_SECONDS, Recording
 from qtool_plugins.screen.game import Game, GameExited
@@ -64,12 +64,12 @@ class _Events(EventSource):
             name = name.removesuffix("left").removesuffix("right")
         with self._lock:
             if is_down and name and name in _HEARD and name not in self._down:
-                self._heard.append(Event(monotonic(), name))
+                self._heard.append(Event(perf_counter(), name))
             (self._down.add if is_down else self._down.discard)(name or "")
 
     def hear_a_click(self, button: str | None, x: int, y: int, is_down: bool) -> None:
         with self._lock:
-            self._heard += [Event(monotonic(), CLICK, (x, y))] * (is_down and button == "left")
+            self._heard += [Event(perf_counter(), CLICK, (x, y))] * (is_down and button == "left")
 
     def take(self, region: Box) -> list[Event]:
         """Return the events since the last call, without clicks outside the game."""
@@ -93,10 +93,10 @@ class ShowingJob:
     def play(self, session: GameSession, run: RunConnection) -> None:
         (source := _Events()).start(session.device)
         session.count_down()
-        recording, events, launches = Recording(), [], [monotonic()]
-        began = active_at = focused_at = monotonic()
+        recording, events, launches = Recording(), [], [perf_counter()]
+        began = active_at = focused_at = perf_counter()
         pointer, had_focus, pointer_moves = session.device.pointer(), False, 0
-        while (now := monotonic()) < began + _LONGEST_SECONDS:
+        while (now := perf_counter()) < began + _LONGEST_SECONDS:
             try:
                 has_focus, heard = session.has_focus(), source.take(self.game.region)
                 if has_focus:
@@ -113,13 +113,13 @@ class ShowingJob:
                 if len(launches) == 2 and events:
                     break
                 session.perform(["launch"])
-                launches.append(focused_at := monotonic())
+                launches.append(focused_at := perf_counter())
             has_played = bool(events) or pointer_moves * TICK_SECONDS > _IDLE_SECONDS / 2
             if now - active_at > (_IDLE_SECONDS if has_played else NOBODY_SECONDS):
                 break
             if has_played and now - focused_at > _AWAY_SECONDS:
                 break
-            run.sleep(now + TICK_SECONDS - monotonic())
+            run.sleep(now + TICK_SECONDS - perf_counter())
         uses_the_pointer = pointer_moves > len(recording.frames) / 4
         run.send(sort_out(recording, events, launches, uses_the_pointer=uses_the_pointer))
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from time import monotonic
+from time import perf_counter
 
 import numpy as np
 from PIL import Image
@@ -34,26 +34,26 @@ class Watcher:
         self.number = 0
         self.game: list[Frame] = []
         """The frames of the present game, whose number is `number`."""
-        self.new_at = self.moved_at = self.began_at = monotonic()
+        self.new_at = self.moved_at = self.began_at = perf_counter()
         """When the last new image came, the last move was tried, and this game began."""
         self.sign: Sign | None = None
         """What is known to show at a game's end."""
 
     def begin_a_game(self) -> None:
         self.number, self.began_at = self.number + 1, self.moved_at
-        self.game, self._seen, self.new_at = [], set(), monotonic()
+        self.game, self._seen, self.new_at = [], set(), perf_counter()
         if (window := self._session.game.window) and window.is_chosen:
             self._recording.titles.append(window.title())
 
     def tick(self, *, is_in_play: bool = False) -> Frame:
         """Wait for the next frame, and record it."""
         session = self._session
-        session.sleep(self._due - monotonic())
+        session.sleep(self._due - perf_counter())
         if session.pause_without_focus():
-            self.new_at = monotonic()
-        self._due = monotonic() + TICK_SECONDS
+            self.new_at = perf_counter()
+        self._due = perf_counter() + TICK_SECONDS
         self.image = session.grab()
-        self.game.append(frame := self._recording.add(self.image, monotonic(), self.number))
+        self.game.append(frame := self._recording.add(self.image, perf_counter(), self.number))
         frame.phase = "play" if is_in_play else "menu"
         if frame.pixels not in self._seen:
             self._seen.add(frame.pixels)
@@ -116,8 +116,8 @@ class Watcher:
         signs += [self.sign] if self.sign and self.shows_the_sign else []
         before, was_animated, new, has_shown = self.image, self.is_animated, set(), False
         self._session.perform(moves)
-        self.moved_at = monotonic()
-        while (waited := monotonic() - self.moved_at) < _SLOW_MOTION_SECONDS:
+        self.moved_at = perf_counter()
+        while (waited := perf_counter() - self.moved_at) < _SLOW_MOTION_SECONDS:
             new |= {self.tick().pixels} - page
             shows_a_sign = any(sign.is_in(self.image) for sign in signs)
             has_shown |= shows_a_sign and waited > ANSWER_SECONDS

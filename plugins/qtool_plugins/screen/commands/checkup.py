@@ -92,10 +92,10 @@ def _round_trip(console: Console, visible: bool, browser: str | None) -> str:
         session.pause_without_focus()
         if session.vision.is_over(session.grab()):
             raise RunError("The screen reads as black. Allow this terminal to record it.")
-        began = time.monotonic()
+        began = time.perf_counter()
         session.press(read_press("space"))
         while not session.vision.is_over(session.grab()):
-            if time.monotonic() > began + _ROUND_TRIP_SECONDS:
+            if time.perf_counter() > began + _ROUND_TRIP_SECONDS:
                 raise RunError("A key that was pressed did not reach the browser's window.")
             time.sleep(0.001)
-        return f"from the press to the screen in {1000 * (time.monotonic() - began):.0f} ms"
+        return f"from the press to the screen in {1000 * (time.perf_counter() - began):.0f} ms"

@@ -75,11 +75,11 @@ def watched(game: Game, console: Console, seconds: float, at_random: bool | None
 
 def play_frames(session: GameSession, seconds: float, *, at_random: bool) -> Frames:
     """Yield a frame per step. With random play, restart the game whenever it looks over."""
-    options, began = session.game.options, time.monotonic()
+    options, began = session.game.options, time.perf_counter()
     dimensions, period = options.choices, 1 / options.steps_per_second
     was_on_at, action = began, list(map(random.choice, dimensions))
     ending, frame = _Ending(options), session.grab()
-    while (now := time.monotonic()) < began + seconds:
+    while (now := time.perf_counter()) < began + seconds:
         try:
             yield (frame := session.grab()), False
             if not ending.is_over(frame):
@@ -90,7 +90,7 @@ def play_frames(session: GameSession, seconds: float, *, at_random: bool) -> Fra
                     session.press(*action)
             elif at_random and (now > was_on_at + _SECONDS_BEFORE_RESTART or not options.sign):
                 session.restart()
-                was_on_at = time.monotonic()
+                was_on_at = time.perf_counter()
             else:
                 session.device.release()
         except GameExited:
@@ -99,7 +99,7 @@ def play_frames(session: GameSession, seconds: float, *, at_random: bool) -> Fra
             yield frame, True
             ending.reset()
             session.restart()
-        time.sleep(max(now + period - time.monotonic(), 0))
+        time.sleep(max(now + period - time.perf_counter(), 0))
     session.device.release()
 
 

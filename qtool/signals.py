@@ -1,14 +1,21 @@
-"""Turning Ctrl-C, SIGTERM and SIGHUP into a request to stop."""
+"""Turning Ctrl-C, SIGTERM, SIGHUP and Ctrl-Break into a request to stop."""
 
 import signal
+import subprocess
 import threading
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any, Self
 
 SIGNALS = {"interrupted": signal.SIGINT, "terminated": signal.SIGTERM}
-"""The signals that stop a run, by the `stop_reason` that they give. SIGHUP counts as SIGTERM."""
-_HANG_UP = getattr(signal, "SIGHUP", None)  # Windows has none
+"""The signals that stop a run, by the `stop_reason` that they give. Others count as SIGTERM."""
+_HANG_UP = getattr(signal, "SIGHUP", None)  # Windows has none, and only it has SIGBREAK
+CAUGHT_ONCE = (*SIGNALS.values(), *filter(None, [getattr(signal, "SIGBREAK", None)]))
+APART_FROM_THE_TERMINAL: dict[str, Any] = {
+    "start_new_session": True,
+    "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+}
+"""The arguments of `Popen` for a child that Ctrl-C must not reach."""
 _caught: dict[str, int] = {}
 """By `stop_reason`, the signal that last gave it."""
 
@@ -39,7 +46,7 @@ class StopRequest:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in SIGNALS.values():
+            for number in CAUGHT_ONCE:
                 self._previous[number] = signal.signal(number, self._handle)
             if _HANG_UP and signal.getsignal(_HANG_UP) != signal.SIG_IGN:  # as `nohup` sets it
                 self._previous[_HANG_UP] = signal.signal(_HANG_UP, self._handle)
@@ -54,7 +61,7 @@ class StopRequest:
             is_stopping.set()
             self.reason = "interrupted" if number == signal.SIGINT else "terminated"
             _caught[self.reason] = number
-            self._restore(SIGNALS.values())
+            self._restore(CAUGHT_ONCE)
 
     def _restore(self, numbers: Iterable[int]) -> None:
         for number in filter(self._previous.__contains__, numbers):

@@ -1,5 +1,6 @@
 """Choosing Keras's backend, which is fixed once Keras is imported, and Keras's other settings."""
 
+import atexit
 import gc
 import os
 import sys
@@ -151,6 +152,8 @@ def _lean_imports() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        if "triton" in sys.modules:  # part of PyTorch, which lists frozen objects as leaks at exit
+            atexit.register(gc.unfreeze)
         gc.enable()
         for name in hidden:
             sys.modules.pop(name, None)

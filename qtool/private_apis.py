@@ -45,7 +45,7 @@ def correct_an_old_keras_addition() -> None:
     usual = functions.add
 
     def add(x1: Any, x2: Any) -> Any:
-        shape = getattr(x2, "shape", ())
+        shape: Sequence[int] = getattr(x2, "shape", ())
         if len(shape) < 2 or shape[-1] != 1:
             return usual(x1, x2)
         x1, x2 = map(keras.ops.convert_to_tensor, (x1, x2))

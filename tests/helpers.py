@@ -22,6 +22,11 @@ OWN_PARTS = Path(__file__).with_name("own_parts.py")
 QUICK = Path(__file__).with_name("quick.toml")
 
 
+def cannot_trace_iqn():
+    """This Keras repeats a tensor on PyTorch by a count that is itself a tensor."""
+    return choose_backend(None) == "torch" and version("keras").startswith("3.13.")
+
+
 def env(name):
     return f"{ENVS}:{name}"
 

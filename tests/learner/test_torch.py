@@ -30,7 +30,7 @@ def weights_after(overrides):
 @pytest.mark.parametrize(
     "overrides",
     [
-        {"agent.kind": "iqn", "network.noisy": True, "optimizer.weight_decay": 0.1},
+        {"agent.kind": "quantile", "network.noisy": True, "optimizer.weight_decay": 0.1},
         {"agent.kind": "c51", "network.memory": "gru", "replay.sequence_steps": 3},
     ],
 )

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import tempfile
+import warnings
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -15,7 +16,17 @@ import qtool
 from qtool.runs.checkpoint import read_description
 from qtool.runs.folder import RunFolder
 from qtool_plugins.environments.gymnasium import Gymnasium
-from tests.helpers import ENVS, OWN_PARTS, QUICK, contents, env, outcome, rows, weights
+from tests.helpers import (
+    ENVS,
+    OWN_PARTS,
+    QUICK,
+    cannot_trace_iqn,
+    contents,
+    env,
+    outcome,
+    rows,
+    weights,
+)
 
 BASE = {
     "env": {"count": 2, "history": 2, "single_instance": False},  # so that every step is the run's
@@ -88,6 +99,8 @@ def broken_off(how, call):
 )
 @pytest.mark.filterwarnings("error::qtool.QtoolWarning")
 def test_a_run_that_is_interrupted_repeatedly_equals_an_uninterrupted_one(overrides):
+    if overrides.get("agent.kind") == "iqn" and cannot_trace_iqn():
+        warnings.filterwarnings("ignore", "PyTorch cannot trace")
     if overrides.get("replay.kind") in ("sweep", "lambda_cache", "rollout"):
         overrides = overrides | {"train.target_sync_updates": 0}
     whole = train("whole", overrides)

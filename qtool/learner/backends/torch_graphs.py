@@ -126,7 +126,8 @@ def _simplify(module: GraphModule) -> None:
 
 
 def _input_that_equals(node: Node) -> Node | None:
-    kind, first = _operator(node), (*node.args, None)[0]
+    kind = _operator(node)
+    first: Any = next(iter(node.args), None)
     if kind is aten.t and _operator(first) is aten.t:
         return first.args[0]
     if kind in _MAY_DO_NOTHING or (kind is aten.clone and not node.kwargs):

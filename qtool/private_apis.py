@@ -45,8 +45,9 @@ def correct_an_old_keras_addition() -> None:
     usual = functions.add
 
     def add(x1: Any, x2: Any) -> Any:
-        shape: Sequence[int] = getattr(x2, "shape", ())
-        if len(shape) < 2 or shape[-1] != 1:
+        first, second = (list(getattr(x, "shape", ())) for x in (x1, x2))
+        is_a_bias = second[-1:] == first[-1:] != [1]
+        if len(first) < 2 or not second or is_a_bias:
             return usual(x1, x2)
         x1, x2 = map(keras.ops.convert_to_tensor, (x1, x2))
         dtype = keras.backend.result_type(x1.dtype, x2.dtype)

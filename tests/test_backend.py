@@ -91,8 +91,10 @@ def test_without_the_default_backend_another_is_used():
 
 
 @pytest.mark.every_backend
-@pytest.mark.parametrize("shape", [(3, 3), (3, 3, 1)])
-def test_a_column_is_added_as_a_column_even_to_a_square(shape):
-    column = np.arange(3, dtype="float32").reshape(3, *[1] * (len(shape) - 1))
-    total = keras.ops.add(np.zeros(shape, "float32"), column)
-    np.testing.assert_array_equal(keras.ops.convert_to_numpy(total), np.zeros(shape) + column)
+@pytest.mark.parametrize(
+    "shapes", [((3, 3), (3, 1)), ((3, 3, 1), (3, 1, 1)), ((2, 3, 1), (3,)), ((3, 3), (3,))]
+)
+def test_an_addition_broadcasts_as_in_numpy(shapes):
+    first, second = (np.random.default_rng(0).random(shape, "float32") for shape in shapes)
+    total = keras.ops.convert_to_numpy(keras.ops.add(first, second))
+    np.testing.assert_array_equal(total, first + second, strict=True)

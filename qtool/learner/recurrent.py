@@ -7,6 +7,7 @@ at once.
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -158,12 +159,13 @@ def _after(cut: Tensor, others: list[Tensor], made: Any, inputs: list[Tensor]) -
 
     whole = keras.Model(every := [start, *inputs], made)
     clone = keras.models.clone_model(whole, every, lambda same: same, call)
-    part = keras.Model([start, *others], clone.output)
-    used = [each.output for each in part.operations if isinstance(each, layers.InputLayer)]
-    if {*map(id, used)} - {*map(id, part.inputs)}:
-        raise InputError(
-            "With network.memory, the network's `output` and the agent's `head` may use only the "
-            "features that they are given, and no tensor from before the recurrent layer. Remove "
-            "that connection, or use env.history instead."
-        )
-    return part
+    with suppress(ValueError):  # Keras 3.13 raises none, and lists the missing inputs instead
+        part = keras.Model([start, *others], clone.output)
+        used = [each.output for each in part.operations if isinstance(each, layers.InputLayer)]
+        if {*map(id, used)} <= {*map(id, part.inputs)}:
+            return part
+    raise InputError(
+        "With network.memory, the network's `output` and the agent's `head` may use only the "
+        "features that they are given, and no tensor from before the recurrent layer. Remove "
+        "that connection, or use env.history instead."
+    )

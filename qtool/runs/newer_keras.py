@@ -4,7 +4,7 @@ import inspect
 import json
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,7 +18,8 @@ def for_this_keras(path: Path) -> Iterator[Path]:
     """Yield the file, or a copy without the unknown settings that are turned off."""
     import keras
 
-    with zipfile.ZipFile(path) as archive:
+    saved_by = ""
+    with zipfile.ZipFile(path) as archive, suppress(KeyError, ValueError, AttributeError):
         saved_by = json.loads(archive.read("metadata.json")).get("keras_version", "")
     if release_of(saved_by) <= release_of(keras.__version__):
         yield path

@@ -383,3 +383,25 @@ def test_init_adds_memory_or_a_frame_stack_where_that_is_plain(cli, words, memor
     assert ("tell states apart" in result.stderr) == (memory == "gru" or history == 2)
     findings = json.loads(cli("check", "mine.toml", "--no-timing", "--json").stdout)["findings"]
     assert [found["name"] for found in findings] == ["aliasing"] * (not (memory or history))
+
+
+AROUND = """
+from keras import layers
+from qtool.plugin import Network
+
+class Around(Network):
+    supported_features = ("memory",)
+
+    def body(self, inputs):
+        self.early = layers.Dense(4)(inputs)
+        return self.early
+
+    def output(self, features, per_action):
+        return layers.Dense(2 * per_action)(layers.Concatenate()([features, self.early]))
+"""
+
+
+def test_a_connection_around_the_recurrent_layer_is_refused():
+    Path("around.py").write_text(AROUND)
+    with pytest.raises(qtool.InputError, match="no tensor from before the recurrent layer"):
+        make_loop({"network": {"kind": "around.py:Around", "memory": "gru"}})

@@ -41,6 +41,7 @@ SHORTENED = {
 NOT_RUN = re.compile("dino|dodge|flappy|my-play|runs/four|--scheduler|atari-nature|atari-lambda")
 SLOW_PAGES = ("docs/atari.md", "docs/experiments.md", "docs/results.md")
 SLOW_PAGES += ("docs/demonstrations.md", "docs/screen.md", "plugins/example/README.md")
+SLOW_PAGES += ("docs/actions.md", "docs/games.md", "docs/memory.md")
 PAGE_MARKS = dict.fromkeys(SLOW_PAGES, pytest.mark.slow)
 PAGE_MARKS["docs/export.md"] = pytest.mark.every_backend  # exporting needs TensorFlow
 

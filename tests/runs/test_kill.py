@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import qtool
+from qtool.experiments.jobs import whole_lines
 from tests.helpers import QUICK, outcome
 
 REPLAYS = ("prioritized", "lambda_cache", "uniform", "episodes", "sweep")
@@ -66,7 +67,7 @@ def test_a_killed_run_resumes_to_the_unbroken_result(unbroken, trial):
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         try:
             wait_until(process, lambda: time.sleep(0.01) or log.exists())
-            wait_until(process, lambda: log.read_bytes().count(b"\n") > reports)
+            wait_until(process, lambda: whole_lines(log).read().count("\n") > reports)
             # On Windows, the process that was started is a launcher of this one.
             (marker,) = Path("run").glob(".writer-*")
             writer = psutil.Process(int(marker.name.split("-")[1]))

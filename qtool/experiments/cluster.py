@@ -192,8 +192,11 @@ def run_remote_job(
         raise InputError(f"A worker has qtool {own}, and this is {release}. Install the same.")
     worker, stopping, name = get_worker(), Event(channel), str(job.folder)
     task = worker.state.tasks[worker.get_current_task()]
-    # Cores are not pinned, as other workers may be on the same machine.
-    shares = _shares.setdefault(worker.id, Shares(worker.state.nthreads, pins_cores=False))
+    # Cores are not pinned, as other workers may be on the same machine. Of two threads that
+    # both make the shares, `setdefault` keeps the first one's.
+    shares = _shares.get(worker.id) or _shares.setdefault(
+        worker.id, Shares(worker.state.nthreads, pins_cores=False)
+    )
 
     with TemporaryDirectory(dir=worker.local_directory) as scratch, shares.borrowed() as share:
         root, job = Path(scratch, "files"), replace(job, folder=Path(scratch, "run"))

@@ -22,9 +22,10 @@ def run(*command: object) -> tuple[str, float]:
     return result.stdout, time.perf_counter() - started
 
 
-def qtool(*words: object) -> tuple[dict[str, Any], float]:
+def qtool(*words: object, python: object = sys.executable) -> tuple[dict[str, Any], float]:
     """Run a qtool command with --json, and return its document and its duration in seconds."""
-    printed, seconds = run(sys.executable, "-m", "qtool", *words, "--json")
+    elsewhere = [] if python == sys.executable else ["-P"]  # or it would import this checkout
+    printed, seconds = run(python, *elsewhere, "-m", "qtool", *words, "--json")
     return json.loads(printed), seconds
 
 

@@ -4,6 +4,8 @@ All use the same network, batch size and number of updates, except that SBX has 
 and uses two layers of 16 units on `online`. A run is timed from building the network (on Atari,
 from the end of the warm-up) to the last update, which includes compilation but not imports. The
 runs are interleaved, so that changes in the machine's speed affect them equally.
+
+The workload `vector` has no peer. It is compared with the rate of its environment alone.
 """
 
 import argparse
@@ -11,30 +13,62 @@ import json
 import sys
 import tempfile
 from collections import defaultdict
+from functools import cache
+from itertools import cycle
 from pathlib import Path
 from statistics import median
 
+import gymnasium
+
 from benchmarks import peers
 from benchmarks.commands import WORKLOADS, machine, qtool, run, spread
-from benchmarks.limit import untimed_steps
+from benchmarks.limit import seconds_per_call, untimed_steps
 from benchmarks.watching import reports
 from qtool.backend import BACKENDS, is_installed
 from qtool.recipe.reader import read_recipe
+from qtool.recipe.recipe import Recipe
 
-NAMES = ("small", "online", "zoo", "pong")
+NAMES = ("small", "online", "zoo", "pong", "vector")
+RELEASED_BACKENDS = ("tensorflow", "jax")
 MIN_RELATIVE_SPEED = 1 / 3
 """A peer is not run in full if its short trial is below this fraction of the other peer's speed."""
 
 
-def our_seconds(path: Path, seed: int, backend: str, from_step: int) -> float:
+def our_seconds(
+    path: Path, seed: int, backend: str, from_step: int, python: object = sys.executable
+) -> float:
     with tempfile.TemporaryDirectory() as out:
-        result, _ = qtool("train", path, "--seed", seed, "--backend", backend, "--out", out)
+        result, _ = qtool(
+            "train", path, "--seed", seed, "--backend", backend, "--out", out, python=python
+        )
         clock = {int(row["step"]): float(row["seconds"]) for row in reports(Path(out))}
     return result["seconds"] - (clock[from_step] if from_step else 0)
 
 
-def compare(path: Path, peer_python: Path, repeats: int) -> None:
-    recipe, backends = read_recipe(path), list(filter(is_installed, BACKENDS))
+def bare_rate(recipe: Recipe) -> float:
+    """Return the steps per second of a vector environment alone, with random actions."""
+    count = recipe.env.core.count
+    env = gymnasium.make_vec(recipe.env.options.model_dump()["id"], count)
+    env.reset(seed=0)
+    actions = cycle([env.action_space.sample() for _ in range(100)])
+    return count / seconds_per_call(lambda: env.step(next(actions)))
+
+
+def compare_with_the_environment(path: Path, backends: list[str], repeats: int) -> None:
+    recipe, rates = read_recipe(path), defaultdict(list)
+    for seed in range(repeats):
+        rates["the environment"].append(bare_rate(recipe))
+        for backend in backends:
+            rates[backend].append((recipe.train.steps or 0) / our_seconds(path, seed, backend, 0))
+    for name, measured in rates.items():
+        share = median(rates["the environment"]) / median(measured)
+        print(f"{path.stem:8}{name:19}{spread(measured):>42}   1/{share:.1f}", flush=True)
+
+
+def compare(
+    path: Path, backends: list[str], peer_python: Path, before: Path | None, repeats: int
+) -> None:
+    recipe = read_recipe(path)
     start = untimed_steps(recipe)
     steps = (recipe.train.steps or 0) - start
     trials = dict(peers.fastest_peer(name, peer_python, recipe) for name in peers.PEERS)
@@ -46,6 +80,9 @@ def compare(path: Path, peer_python: Path, repeats: int) -> None:
             rates[peer.name].append((result["steps"] - start) / result["seconds"])
         for backend in backends:
             rates[backend].append(steps / our_seconds(path, seed, backend, start))
+            if before and backend in RELEASED_BACKENDS:
+                seconds = our_seconds(path, seed, backend, start, before)
+                rates[f"{backend}, before"].append(steps / seconds)
     to_beat = max(median(rates[peer.name]) for peer in rivals)
     for name, measured in rates.items():
         print(f"{path.stem:8}{name:19}{spread(measured):>30}{median(measured) / to_beat:6.1f}x")
@@ -65,12 +102,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS)
+    parser.add_argument("--before", type=Path, help="A Python with an earlier qtool, to compare.")
     peers.add_flag(parser)
     arguments = parser.parse_args()
-    peer_python = arguments.peer_python or peers.install()
+    backends = arguments.backends or list(filter(is_installed, BACKENDS))
+    peer_python = cache(lambda: arguments.peer_python or peers.install())
     print(f"Steps per second on {machine()}: median (range) of {arguments.repeats}")
     for name in arguments.workloads:
-        compare(WORKLOADS / f"{name}.toml", peer_python, arguments.repeats)
+        path = WORKLOADS / f"{name}.toml"
+        if name == "vector":
+            compare_with_the_environment(path, backends, arguments.repeats)
+        else:
+            compare(path, backends, peer_python(), arguments.before, arguments.repeats)
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def train(
         settings = read_sources("recipe", from_tables(recipe), sources)
     else:
         name = fspath(recipe) if isinstance(recipe, str | PathLike) else reference_to(recipe)
-        settings = read_or_choose(name, sources)
+        settings = read_or_choose(name, sources, may_speed_up=not callbacks)
     console = None if quiet else Console(stderr=True)
     return _finish(launch.train(settings, folder, console, callbacks), console)
 

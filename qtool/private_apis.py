@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -77,14 +76,15 @@ def _unchecked_call(function: Any) -> Callable[..., Sequence[Any]]:
     from tensorflow.python.framework.ops import EagerTensor
 
     eager, captured, count = context.context(), function.captured_inputs, len(function.outputs)
-    options = tuple(chain.from_iterable(eager.function_call_options.as_attrs().items()))
+    are_tensors = frozenset([EagerTensor]).issuperset
 
     def call(*arguments: Any) -> Sequence[Any]:
-        # These tensors may share the arrays' memory, which is safe as the call is synchronous.
-        tensors = [
-            EagerTensor(a, eager.device_name) if isinstance(a, np.ndarray) else a for a in arguments
-        ]
-        return execute.quick_execute(function.name, count, tensors + captured, options, eager)
+        tensors = list(arguments)
+        if not are_tensors(map(type, tensors)):
+            # These may share the arrays' memory, which is safe as the call is synchronous.
+            device = eager.device_name
+            tensors = [EagerTensor(a, device) if isinstance(a, np.ndarray) else a for a in tensors]
+        return execute.quick_execute(function.name, count, tensors + captured, None, eager)
 
     return call
 

@@ -146,20 +146,23 @@ class Linear(Network):
         return ops.multiply(sigmas(ops.multiply(inputs, before)), after)
 
     def _layer(self, kind: Any, inputs: Tensor, *arguments: Any) -> Tensor:
-        """Apply a new Dense or Conv2D layer, with the options' bias and initializer."""
+        return self._built(kind, inputs, *arguments)(inputs)
+
+    def _built(self, kind: Any, inputs: Tensor, *arguments: Any) -> Any:
+        """Make a Dense or Conv2D layer for these inputs, with the options' bias and initializer."""
         from keras import initializers
 
         initializer: Any = self.options.initializer
         if initializer == "uniform":
             initializer = initializers.RandomUniform(*self.options.initial_range or ())
         layer = kind(*arguments, use_bias=self.options.bias, kernel_initializer=initializer)
-        if initializer != "glorot_uniform":
-            return layer(inputs)
-        # Glorot weights are drawn in NumPy, because JAX would compile its generator per shape.
-        declared, layer.kernel_initializer = layer.kernel_initializer, self._glorot_uniform
-        outputs = layer(inputs)
+        declared = layer.kernel_initializer
+        if initializer == "glorot_uniform":
+            # Glorot weights are drawn in NumPy, because JAX would compile its generator per shape.
+            layer.kernel_initializer = self._glorot_uniform
+        layer.build(inputs.shape)
         layer.kernel_initializer = declared
-        return outputs
+        return layer
 
     def _glorot_uniform(self, shape: tuple[int, ...], dtype: str) -> Array:
         limit = math.sqrt(6 / (math.prod(shape[:-2]) * (shape[-2] + shape[-1])))
@@ -231,6 +234,16 @@ class NatureCnnOptions(CnnOptions):
 class ImpalaCnnOptions(_ImageOptions):
     filters: list[_Filters] = Field(default=[16, 32, 32], min_length=1, max_length=16)
     """The number of filters in each stage. Each stage halves the image's width and height."""
+    spectral_norm: bool = False
+    """Keep the largest singular value of each convolution in the residual blocks at 1."""
+    pool_to: _Pixels | None = None
+    """Max-pool the last stage's output to this many pixels a side, whatever the image's size."""
+
+    @model_validator(mode="after")
+    def _has_a_norm(self) -> Self:
+        if self.spectral_norm and self.initializer == "zeros":
+            raise ValueError('cannot have spectral_norm with initializer = "zeros"')
+        return self
 
 
 class _Convolutional(Mlp):
@@ -299,9 +312,43 @@ class ImpalaCnn(_Convolutional):
                 change = features
                 for _ in range(2):
                     change = self._activate_channels(change)
-                    change = self._layer(layers.Conv2D, change, filters, 3, 1, "same")
+                    change = self._residual_convolution(change, filters)
                 features = layers.Add()([features, change])
-        return layers.Flatten()(self._activate_channels(features))
+        features = self._activate_channels(features)
+        for axis in (1, 2) if self.options.pool_to else ():
+            features = _max_pool_to(self.options.pool_to, features, axis)
+        return layers.Flatten()(features)
+
+    def _residual_convolution(self, inputs: Tensor, filters: int) -> Tensor:
+        from keras import layers
+
+        if not self.options.spectral_norm:
+            return self._layer(layers.Conv2D, inputs, filters, 3, 1, "same")
+        convolution = self._built(layers.Conv2D, inputs, filters, 3, 1, "same")
+        # In float32, as it writes the kernel back, and bfloat16 would round each update away.
+        layer = layers.SpectralNormalization(convolution, dtype="float32", autocast=False)
+
+        def call(inputs: Tensor, training: bool = False) -> Tensor:
+            """Do as Keras does, without its branch for a kernel of zeros, at which a GPU waits."""
+            if training:
+                vector, kernel = layer.normalized_weights()
+                layer.vector_u.assign(vector)
+                layer.kernel.assign(kernel)
+            return convolution(inputs)
+
+        outputs, layer.call = layer(inputs), call
+        return outputs
+
+
+def _max_pool_to(size: int, features: Tensor, axis: int) -> Tensor:
+    """Adaptive max-pooling: of n pixels, output i covers ⌊i·n / size⌋ up to ⌈(i + 1)·n / size⌉."""
+    from keras import layers, ops
+
+    length, parts = features.shape[axis], []
+    for index in range(size):
+        window = slice(index * length // size, -(-(index + 1) * length // size))
+        parts.append(ops.max(features[(*[slice(None)] * axis, window)], axis, keepdims=True))
+    return layers.Concatenate(axis)(parts) if size > 1 else parts[0]
 
 
 class BoardOptions(MlpOptions):

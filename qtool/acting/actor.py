@@ -34,6 +34,7 @@ class Actor:
         self._no_ops = NoOpMask(spaces, count) if mask_no_ops else None
         self.hidden_states = HiddenStates(q, count) if isinstance(q, RecurrentQ) else None
         self._q, self._policy = q, policy
+        self._is_plain = history == 1 and not (self._no_ops or self.hidden_states)
 
     @classmethod
     def random(cls, spaces: Spaces, rng: np.random.Generator, *, count: int = 1) -> Self:
@@ -42,6 +43,8 @@ class Actor:
 
     def act(self, view: View) -> Array:
         """Add the view to the frame stack, and return an action for each of its environments."""
+        if self._is_plain:
+            return self._policy(view, self._q)
         view = self.frame_stack.push(self._no_ops.apply(view) if self._no_ops else view)
         if self.hidden_states:
             actions = self.hidden_states.act(view, self._policy)
@@ -106,12 +109,20 @@ class FrameStack:
             for leaf in leaves
             if length > 1
         }
+        self._all = np.arange(count)
+        self._is_shared = False
+        """A view has the arrays of `_stacks` themselves, so they must not be written to."""
 
     def push(self, view: View) -> View:
         """Return what `peek` does, and keep the new frames."""
         if not self._stacks:
             return view
         stacked = self.peek(view)
+        if self._has_all(view):
+            self._stacks, self._is_shared = dict(stacked.observations.frames), True
+            return stacked
+        if self._is_shared:
+            self.set_state(self._stacks)
         for name, stacks in self._stacks.items():
             stacks[view.copies] = stacked.observations.frames[name]
         return stacked
@@ -120,21 +131,24 @@ class FrameStack:
         """Return the view as the network takes it: with [n, H, ...] frames if H is above 1."""
         if not self._stacks:
             return view
-        frames = {}
+        frames, rows = {}, slice(None) if self._has_all(view) else view.copies
         for name, stacks in self._stacks.items():
             newest = view.observations.frames[name][:, None]
-            stacked = np.concatenate([stacks[view.copies, 1:], newest], axis=1)
-            stacked[view.first] = newest[view.first]
-            frames[name] = stacked
+            frames[name] = stacked = np.concatenate([stacks[rows, 1:], newest], axis=1)
+            if view.first.any():
+                stacked[view.first] = newest[view.first]
         observations = Observations(frames=frames, masks=view.observations.masks)
         return View(copies=view.copies, observations=observations, first=view.first)
+
+    def _has_all(self, view: View) -> bool:
+        return view.copies.tobytes() == self._all.tobytes()
 
     def get_state(self) -> State:
         return dict(self._stacks)
 
     def set_state(self, state: State) -> None:
-        for name, stacks in self._stacks.items():
-            stacks[...] = state[name]
+        self._stacks = {name: np.array(state[name], a.dtype) for name, a in self._stacks.items()}
+        self._is_shared = False
 
 
 class HiddenStates:

@@ -8,8 +8,9 @@ from time import perf_counter
 import numpy as np
 
 from qtool.acting.actor import Actor, Policy
-from qtool.acting.rollout import Rollout, SuccessCriterion, info_numbers
+from qtool.acting.rollout import Rollout
 from qtool.errors import warn
+from qtool.experience.episodes import Episodes, SuccessCriterion, info_numbers
 from qtool.experience.records import Score
 from qtool.plugin import Environment, Episode, QFunction, Steps
 from qtool.recipe.tables import EnvTable
@@ -59,16 +60,16 @@ class Evaluator:
                 f"{self._cap:,} steps and were cut off there. Set env.max_episode_steps, "
                 "or raise eval.cap_steps."
             )
-        success = SuccessCriterion(self._settings.success_return)
-        for episode in episodes:
-            success.see(episode)
-        returns = [episode.total_reward for episode in episodes]
+        returns, lengths = [e.total_reward for e in episodes], [e.length for e in episodes]
+        copies, infos = [e.copy for e in episodes], [e.info for e in episodes]
+        success = SuccessCriterion(goal := self._settings.success_return)
+        successes = success.judge(Episodes.judged(copies, returns, lengths, infos, goal))
         signs = np.sign(returns).tolist()
         counts = {"wins": signs.count(1), "draws": signs.count(0), "losses": signs.count(-1)}
         score = Score(
             returns=returns,
-            lengths=[episode.length for episode in episodes],
-            success_rate=fmean(map(success.is_met_by, episodes)) if success.is_defined else None,
+            lengths=lengths,
+            success_rate=fmean(successes) if success.is_defined else None,
             info={key: fmean(values) for key, values in info_by_key(episodes).items()},
             capped=capped,
             cut_off=cut_off,
@@ -99,12 +100,9 @@ class Evaluator:
             terminal = steps.terminal[steps.episode_over].tolist() if finished else []
             ended = [(e, True, is_end) for e, is_end in zip(finished, terminal, strict=True)]
             if (rounds := rounds + 1) >= self._cap:
-                rows = zip(steps.copies.tolist(), steps.episode_over, steps.infos, strict=True)
-                ended += [
-                    (rollout.episode(copy, info), False, False)
-                    for copy, is_over, info in rows
-                    if not is_over and rollout.lengths[copy] >= self._cap
-                ]
+                is_cut = (rollout.lengths[steps.copies] >= self._cap) & ~steps.episode_over
+                infos = [steps.infos[row] for row in np.flatnonzero(is_cut).tolist()]
+                ended += [(e, False, False) for e in rollout.episodes(steps.copies[is_cut], infos)]
             for episode, *_ in ended:
                 if not_begun:
                     not_begun -= 1

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 import tomllib
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from copy import deepcopy
@@ -14,8 +15,8 @@ from typing import Any
 from qtool import seeds
 from qtool.acting.environments import make_environment
 from qtool.advice.offline import offline_recipe
-from qtool.advice.probe import probe
-from qtool.advice.starter import starter_notes, starter_recipe
+from qtool.advice.probe import probe, seconds_per_step
+from qtool.advice.starter import VECTOR_COUNT, starter_notes, starter_recipe
 from qtool.backend import choose_backend, prepare_for_keras
 from qtool.datasets.files import Dataset, data_folder
 from qtool.datasets.no_environment import spaces_of
@@ -23,16 +24,24 @@ from qtool.errors import InputError, warn
 from qtool.plugin import OtherKind
 from qtool.plugin.references import GIVEN, anchor, names_a_file
 from qtool.recipe.reader import read_for_evaluation, read_recipe, read_sources
-from qtool.recipe.recipe import Recipe
+from qtool.recipe.recipe import Choice, Recipe
 from qtool.recipe.sources import Source, from_overrides, value_at
-from qtool.recipe.tables import ENV_ALIASES, downloaded_dataset
+from qtool.recipe.tables import ENV_ALIASES, EnvTable, downloaded_dataset
+
+_LEAST_SPEEDUP = 1.5
 
 
-def read_or_choose(given: str | Path, overrides: Sequence[Source]) -> Recipe:
-    """Read a recipe, or choose one if this names an environment. Then apply the overrides."""
+def read_or_choose(
+    given: str | Path, overrides: Sequence[Source], *, may_speed_up: bool = True
+) -> Recipe:
+    """Read a recipe, or choose one if this names an environment. Then apply the overrides.
+
+    `may_speed_up` allows a faster kind of environment, which may lack the usual one's features.
+    """
     if not needs_a_recipe(str(given)):
         return read_recipe(given, overrides)
-    return read_sources(name_for(str(given)), [chosen_for(str(given), overrides)], overrides)
+    chosen = chosen_for(str(given), overrides, may_speed_up=may_speed_up)
+    return read_sources(name_for(str(given)), [chosen], overrides)
 
 
 def needs_a_recipe(given: str) -> bool:
@@ -63,18 +72,22 @@ def name_for(env: str) -> str:
     return re.sub(r"[^\w.-]", "_", re.split("[:/]", env.rstrip("/"))[-1])
 
 
-def chosen_for(env: str, overrides: Sequence[Source]) -> Source:
-    return Source(f"the recipe for {env}", Path(), tomllib.loads(recipe_text(env, overrides)))
+def chosen_for(env: str, overrides: Sequence[Source], *, may_speed_up: bool = True) -> Source:
+    text = recipe_text(env, overrides, may_speed_up=may_speed_up)
+    return Source(f"the recipe for {env}", Path(), tomllib.loads(text))
 
 
-def recipe_text(env: str, overrides: Sequence[Source], folder: Path | None = None) -> str:
+def recipe_text(
+    env: str, overrides: Sequence[Source], folder: Path | None = None, *, may_speed_up: bool = True
+) -> str:
     """Probe the environment, and write a recipe for it, whose file will be in `folder`."""
     prepare_for_keras(choose_backend(_last(overrides, "backend")))
     if _names_data(env):
         return _offline_recipe_text(env, overrides, folder)
     kind = _last(overrides, "env.kind")
+    may_speed_up &= not (kind or _last(overrides, "callbacks") or _last(overrides, "eval.env"))
     try:
-        return _recipe_text(env, kind, overrides, folder)
+        return _recipe_text(env, kind, overrides, folder, may_speed_up)
     except InputError as error:
         if kind or not (kind := _other_kind(env, error, overrides)):
             raise
@@ -114,7 +127,13 @@ def _other_kind(env: str, error: BaseException, overrides: Sequence[Source]) -> 
     return error.__cause__.kind if isinstance(error.__cause__, OtherKind) else None
 
 
-def _recipe_text(env: str, kind: Any, overrides: Sequence[Source], folder: Path | None) -> str:
+def _recipe_text(
+    env: str,
+    kind: Any,
+    overrides: Sequence[Source],
+    folder: Path | None,
+    may_speed_up: bool = False,
+) -> str:
     named = {"kind": kind, "id": env} if kind else {"id": env}
     choice, _ = read_for_evaluation(from_overrides({"env": named}, env), overrides)
     resolved = choice.to_table()
@@ -127,6 +146,12 @@ def _recipe_text(env: str, kind: Any, overrides: Sequence[Source], folder: Path 
         probe(choice.with_core(workers=0), takes_advice=True) as (found, _),
     ):
         text = starter_recipe(table, found, memory)
+    if may_speed_up and found.faster_kind and not found.instances.fault:
+        count = table.get("count", VECTOR_COUNT)
+        if _speedup(env, choice, found.faster_kind, count, overrides) >= _LEAST_SPEEDUP:
+            why = f'steps faster than "{choice.kind.name}", which is for ordinary wrappers'
+            table = {"kind": found.faster_kind} | table
+            text = starter_recipe(table, found, memory, why)
     if _last(overrides, "train.offline") is True:
         path = _path_of(str(_last(overrides, "train.demonstrations")))
         steps = Dataset(path).step_count if data_folder(path) else 0
@@ -134,6 +159,20 @@ def _recipe_text(env: str, kind: Any, overrides: Sequence[Source], folder: Path 
     for note in starter_notes(choice, found, table, memory):
         warn(note)
     return text
+
+
+def _speedup(
+    env: str, usual: Choice[EnvTable], kind: str, count: int, overrides: Sequence[Source]
+) -> float:
+    """Return how many times as fast another kind steps, or 0 if it does not run the same task."""
+    with suppress(Exception), warnings.catch_warnings(action="ignore"), seeds.globals_set_aside(0):
+        named = from_overrides({"env": {"kind": kind, "id": env}}, env)
+        (slow, spaces), (fast, its_spaces) = (
+            seconds_per_step(choice.with_core(count=count, workers=0))
+            for choice in (usual, read_for_evaluation(named, overrides)[0])
+        )
+        return slow / fast * (its_spaces == spaces)
+    return 0.0
 
 
 def _relative_to(folder: Path, env: str) -> str:

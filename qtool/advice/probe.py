@@ -43,6 +43,7 @@ class Probe:
     solved_return: float | None
     is_a_game: bool = False
     """It has two players."""
+    faster_kind: str | None = None
     is_masked: bool = False
     rewards: list[float] = field(default_factory=list)
     """The reward for learning of every step, before any scaling."""
@@ -108,7 +109,7 @@ def probe(
         found = Probe(
             env.spaces, env.max_episode_steps, env.solved_return, suggested_options=advice
         )
-        found.is_a_game = bool(env.opponent_description)
+        found.is_a_game, found.faster_kind = bool(env.opponent_description), env.faster_kind
         if not env.is_real_time:  # playing would press keys in a live game
             _play(env, found, choice.core.history)
             _repeat(env, choice, found, stack)
@@ -116,6 +117,18 @@ def probe(
             yield found, env
             return
     yield found, None
+
+
+def seconds_per_step(choice: Choice[EnvTable]) -> tuple[float, Spaces]:
+    """Time a few steps of all the parallel environments. Return the best time, and the spaces."""
+    with closing(make_environment(choice)) as env:
+        env.reset(range(choice.core.count))
+        rollout, times = random_rollout(env, 0, choice.core.count), list[float]()
+        while len(times) < 3 or (len(times) < _STEPS_REPEATED and sum(times) < 1):
+            began = perf_counter()
+            rollout.step()
+            times.append(perf_counter() - began)
+        return min(times) / choice.core.count, env.spaces
 
 
 def _advice_of(env: Environment) -> dict[str, Any]:

@@ -31,6 +31,7 @@ _LARGEST_TABLE = 1000
 _SHORT_EPISODE, _LONG_EPISODE = 10, 10_000
 _N_STEP = 3
 _USUAL_MEMORY = 50
+VECTOR_COUNT = 64
 _KEPT_FOR_A_GAME = ("max_minutes", "report_every_steps", "checkpoint_every_steps")
 _GAME_LEARNING_RATE = [[0, 2e-3], [1_000_000, 7e-4], [3_000_000, 2e-4]]
 _MINUTES = 9  # starting and the last evaluation must fit in ten
@@ -46,14 +47,16 @@ _ATARI_ID = re.compile(r"(?:ale_py:)?(?:ALE/)?(\w+?)(?:NoFrameskip|Deterministic
 _ATARI_ROW = (160, 3)
 
 
-def starter_recipe(env: dict[str, Any], found: Probe, memory: Any = None) -> str:
+def starter_recipe(
+    env: dict[str, Any], found: Probe, memory: Any = None, why_the_kind: str = ""
+) -> str:
     """Return the recipe's text. `env` has the keys of [env] that the user gave.
 
     `memory` is the user's value for `network.memory`, if any.
     """
     task = _Task(found, env, memory)
     tables: dict[str, list[Line]] = {
-        "env": [(key, value, "") for key, value in env.items()]
+        "env": [(key, value, why_the_kind * (key == "kind")) for key, value in env.items()]
         + [line for line in _env(task, env) if line[0] not in env],
         "network": _network(task),
         "replay": _replay(task),
@@ -264,7 +267,7 @@ def _codes(leaf: Leaf, found: Probe) -> list[float] | None:
 
 
 def _env(task: _Task, given: dict[str, Any]) -> list[Line]:
-    found = task.found
+    found, is_vector = task.found, given.get("kind") == "vector"
     lines: list[Line] = [
         (key, value, "a guess; set it to false if that is wrong")
         for key, value in found.suggested_options.items()
@@ -288,11 +291,11 @@ def _env(task: _Task, given: dict[str, Any]) -> list[Line]:
     else:
         if "num_envs" not in given:
             count = 8 if task.is_slow else 64 if found.is_a_game else 16
-            lines.append(("count", count, "parallel environments"))
-        if task.is_slow and not is_in_this_process_only(given["id"]):
+            lines.append(("count", VECTOR_COUNT if is_vector else count, "parallel environments"))
+        if task.is_slow and not (is_vector or is_in_this_process_only(given["id"])):
             why = f"processes, as a step takes {1000 * found.seconds_per_step:.1f} ms"
             lines.append(("workers", min(os.cpu_count() or 1, 8), why))
-    if checkup.lacks_a_step_limit(found):
+    if checkup.lacks_a_step_limit(found) and not is_vector:  # which must truncate by itself
         why = "a guess, as random play met no time limit; evaluations count what it cuts off"
         lines.append(("max_episode_steps", _guessed_limit(found), why))
     if task.has_illegal_moves:

@@ -144,7 +144,7 @@ def convert(
 
 def _read(recipe: str, overrides: list[Source]) -> Recipe:
     with warnings.catch_warnings(action="ignore", category=QtoolWarning):  # they are about training
-        return read_or_choose(recipe, overrides)
+        return read_or_choose(recipe, overrides, may_speed_up=False)
 
 
 def _print_what_was_stored(

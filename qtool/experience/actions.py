@@ -65,7 +65,7 @@ class Actions:
     def greedy(self, q_values: Array, masks: Array | None) -> Array:
         """Choose the legal action of highest value from [..., A] Q-values. Ties go to the first."""
         if not self.is_factored:
-            return greedy_actions(q_values, masks)
+            return q_values.argmax(-1) if masks is None else greedy_actions(q_values, masks)
         return self._by_head(q_values, masks).argmax(-1)
 
     def random(self, rng: np.random.Generator, rows: int, masks: Array | None) -> Array:

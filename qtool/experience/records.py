@@ -5,6 +5,7 @@ of a record that you receive as read-only.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from statistics import fmean
 from typing import Any, TypeAlias
@@ -19,6 +20,8 @@ State: TypeAlias = dict[str, Any]
 
 IMITATION_WEIGHT, RETURN_SPREAD = "imitation_weight", "return_spread"
 """The extras of a batch that has demonstrations to imitate."""
+SHIFT = "qtool/shift"
+"""The extra that moves a sample's images: [K, B, 3], for rightwards, downwards and the stretch."""
 
 
 @dataclass(slots=True, kw_only=True)
@@ -74,7 +77,8 @@ class Steps:
     """[n] bool: terminated, so the next observation's value is 0. False at a time limit."""
     episode_over: Array
     """[n] bool: terminated or truncated."""
-    infos: list[dict[str, Any]]
+    infos: Sequence[dict[str, Any]]
+    """Each step's `info`: a list, or `VectorInfos`."""
     successes: Array | None = None
     """[n] bool: the step ends a successful episode. The loop fills it in; None if none does."""
     extras: dict[str, Array] | None = None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,9 @@ from qtool.experience.recurrence import MemoryInputs
 from qtool.experience.spaces import Spaces
 
 FAILURE, SUCCESS = 1, 2
+_INT64 = np.dtype(np.int64)
+_TAKE: Any = np.ndarray.take
+_ITEM: Any = np.ndarray.item
 
 
 class Ring:
@@ -41,6 +45,7 @@ class Ring:
         self.history = history
         self.size = count * (-(-capacity // count) + history)
         """The number of slots: the capacity, plus a frame stack's worth for each environment."""
+        self._count, self._size = np.array(count), np.array(self.size)  # quicker in arithmetic
         self.frames = {
             leaf.name: np.zeros((self.size, *leaf.shape), leaf.dtype) for leaf in spaces.leaves
         }
@@ -68,22 +73,24 @@ class Ring:
     def add(self, steps: Steps) -> None:
         if steps.extras or self._extras:
             self._allocate_or_check_extras(steps.extras or {})
-        if any(steps.first.tolist()):
+        if 1 in steps.first.tobytes():  # quicker than `any`
             self._begin_episodes(steps)
         # One row is handled as Python's numbers, at a fraction of the cost of arrays.
-        rows: Any = 0 if len(steps.copies) == 1 else ...
-        pick: Any = np.ndarray.item if rows == 0 else np.ndarray.__getitem__
-        copies, terminal = pick(steps.copies, rows), pick(steps.terminal, rows)
+        copies: Any = steps.copies
+        rows: Any = ...
+        terminal, rewards, pick = steps.terminal, steps.learning_rewards, _TAKE
+        if len(copies) == 1:
+            rows, pick = 0, _ITEM
+            copies, terminal, rewards = copies.item(), terminal.item(), rewards.item()
         cursors = pick(self.cursors, copies)
         slots = cursors % self.size
         self.actions[slots] = steps.actions[rows]
-        self.rewards[slots] = pick(steps.learning_rewards, rows)
-        self.terminal[slots] = terminal
-        self._outcomes[slots] = terminal
+        self.rewards[slots] = rewards
+        self.terminal[slots] = self._outcomes[slots] = terminal
         if steps.changes_player is not None:
             if self.signs is None:
                 self.signs = np.ones(self.size, np.int8)
-            self.signs[slots] = 1 - 2 * pick(steps.changes_player, rows)
+            self.signs[slots] = 1 - 2 * steps.changes_player[rows]
         if steps.successes is not None:
             self._outcomes[self.cursors[steps.copies[steps.successes]] % self.size] = SUCCESS
         if steps.extras:
@@ -142,7 +149,10 @@ class Ring:
     @property
     def _used(self) -> int:
         """The number of slots at the start of the arrays that may have held a step."""
-        return min(max(self.cursors.tolist()), self.size)
+        newest = self.cursors.item(0)
+        if self.count > 1 and newest < self.size:
+            newest = int(self.cursors.max())
+        return min(newest, self.size)
 
     @property
     def oldest(self) -> Array:
@@ -158,8 +168,11 @@ class Ring:
     def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Array:
         """Sample slots of stored steps uniformly, with replacement, as an array of this shape."""
         wanted, used = math.prod(shape), self._used
-        drawn = (rng.random(wanted + wanted // 8 + 8) * used).astype(np.int64)
-        slots = drawn[self.is_step.take(drawn)]
+        shares = rng.random(wanted + wanted // 8 + 8)
+        shares *= float(used)
+        slots = drawn = shares.astype(_INT64)
+        if 0 in (is_step := self.is_step.take(drawn)).tobytes():
+            slots = drawn[is_step]
         while len(slots) < wanted:
             more = rng.integers(used, size=len(drawn))
             slots = np.concatenate([slots, more[self.is_step[more]]])
@@ -185,14 +198,15 @@ class Ring:
         return seen
 
     def _frames_and_masks(self, slots: Array) -> Observations:
-        frame_slots = slots
+        frames, frame_slots = {}, slots
         if self.history > 1:
             back = np.minimum(np.arange(self.history)[::-1], self.depth[slots][..., None])
             frame_slots = self.shift(slots[..., None], -back)
         if self._take_from_device:
             frames = self._take_from_device(frame_slots)
         else:
-            frames = {name: array.take(frame_slots, 0) for name, array in self.frames.items()}
+            for name, array in self.frames.items():
+                frames[name] = array.take(frame_slots, 0)
         masks = None if self.masks is None else self.masks.take(slots, 0)
         return Observations(frames=frames, masks=masks)
 
@@ -214,7 +228,7 @@ class Ring:
             actions=self.actions.take(slots, 0),
             rewards=rewards,
             discounts=discounts,
-            successors=self.observations(self.shift(last, 1)),
+            successors=self.observations((last + self._count) % self._size),
             extras=self.extras(slots),
         )
 
@@ -264,6 +278,8 @@ class Ring:
         """Return the rewards, the discounts and the last slots summed, which stop at `ends`."""
         last = slots
         rewards = self.rewards.take(slots)
+        if n_step == 1 and self.signs is None:
+            return rewards, _gamma_and_zero(gamma).take(self.terminal.take(slots)), last
         discounts = np.empty(slots.shape, np.float32)
         discounts[...] = self.gammas(slots, gamma)
         for _ in range(n_step - 1):
@@ -334,6 +350,11 @@ def hidden_states_in(ring: Ring) -> Array:
 def gather_frames_with(ring: Ring, take: Callable[[Array], dict[str, Any]]) -> None:
     """Make the ring read the frames of some slots through `take`, from a copy on a GPU."""
     ring._take_from_device = take
+
+
+@lru_cache(maxsize=8)
+def _gamma_and_zero(gamma: float) -> Array:
+    return np.array([gamma, 0], np.float32)
 
 
 def _layout(arrays: dict[str, Array]) -> dict[str, str]:

@@ -16,6 +16,7 @@ from qtool.experience.records import Array
 LARGEST_FINITE_BOUND = 1e6
 SMALLEST_IMAGE_SIDE, _SMALLEST_BOARD_SIDE = 5, 4
 MASK_KEY = "action_mask"
+_INTEGERS, _INT32 = (int, np.integer), np.dtype(np.int32)
 _BESIDE_A_MASK = {"mask": "obs", MASK_KEY: "observation"}  # by Tianshou's and PettingZoo's keys
 
 
@@ -70,16 +71,11 @@ class Leaf:
         try:
             for key in self.path:
                 observation = observation[key]
-            if type(observation) is np.ndarray and self._floats == (
-                observation.shape,
-                observation.dtype,
-            ):
-                return observation.copy()
-            if (
-                isinstance(observation, int | np.integer)
-                and int(observation) in self._whole_numbers
-            ):
-                return np.array(observation, np.int32)  # a Discrete, at a tenth of the cost
+            if type(observation) is np.ndarray:
+                if (observation.shape, observation.dtype) == self._floats:
+                    return observation.copy()
+            elif isinstance(observation, _INTEGERS) and int(observation) in self._whole_numbers:
+                return np.array(observation, _INT32)  # a Discrete, at a tenth of the cost
             given = np.asarray(observation)
             array = given.astype(self.dtype)
         except (LookupError, TypeError, ValueError, OverflowError) as error:
@@ -237,10 +233,13 @@ class Spaces:
 
     def read(self, observation: Any) -> list[Array]:
         """Convert one raw observation to an array for each leaf."""
-        if type(observation) is dict and not self.leaves[0].path:  # the space is of one part only
+        leaves = self.leaves
+        if type(observation) is dict and not leaves[0].path:  # the space is of one part only
             keys = (own for mask, own in _BESIDE_A_MASK.items() if {mask, own} <= set(observation))
             observation = observation.get(next(keys, None), observation)
-        return [leaf.read(observation) for leaf in self.leaves]
+        if len(leaves) == 1:
+            return [leaves[0].read(observation)]
+        return [leaf.read(observation) for leaf in leaves]
 
     def read_mask(self, observation: Any, info: Mapping[str, Any]) -> Array | None:
         """Return the legal actions as [A] bool, if the observation or the `info` has a mask."""
@@ -249,12 +248,13 @@ class Spaces:
 
     def stack(self, observations: Sequence[Sequence[Array]]) -> dict[str, Array]:
         """Stack n results of `read` into frames with a leading axis [n]."""
-        if len(observations) == 1:  # a view, as copying would take as long as a step
-            return {leaf.name: a[None] for leaf, a in zip(self.leaves, *observations, strict=True)}
-        return {
-            leaf.name: np.array([leaves[index] for leaves in observations])
-            for index, leaf in enumerate(self.leaves)
-        }
+        frames = {}
+        for index, leaf in enumerate(self.leaves):
+            if len(observations) == 1:  # a view, as copying would take as long as a step
+                frames[leaf.name] = observations[0][index][None]
+            else:
+                frames[leaf.name] = np.array([leaves[index] for leaves in observations])
+        return frames
 
     def describe(self) -> str:
         """Describe the shapes in words. Spaces that one network can play get the same text."""

@@ -15,6 +15,7 @@ from qtool.learner.backends.driver import on_the_cpu
 from qtool.learner.footprint import check_the_batch, limiting_weights, observations_per_update
 from qtool.learner.learner import Learner
 from qtool.learner.model import build_models, may_convolve
+from qtool.learner.shift import Shift
 from qtool.learner.state import RecordsSlots
 from qtool.learner.update import UpdateRules
 from qtool.memory import memory_limit
@@ -23,7 +24,7 @@ from qtool.recipe.recipe import Choice, Recipe
 from qtool.recipe.tables import OptimizerTable
 
 MAX_FUSED_UPDATES = 256
-MAX_FUSED_BYTES = 32 * 2**20
+MAX_FUSED_BYTES, _MAX_FUSED_BYTES_ON_A_GPU = 32 * 2**20, 256 * 2**20
 _MIN_WEIGHTS_FOR_A_GPU = 2**18  # with fewer, starting each operation there outweighs its arithmetic
 _BATCHES_IN_A_CHECKPOINT = 1000  # how much a checkpoint's input statistics count in a new run
 
@@ -37,6 +38,7 @@ def make_learner(
     *,
     most_updates_due: int,
     rng: np.random.Generator,
+    shift: Shift | None,
     set_weights: Callable[[Any], None] | None,
 ) -> Learner:
     """Build the learner. `set_weights` gets the Q-model before anything is copied from it."""
@@ -47,19 +49,27 @@ def make_learner(
     if not (gpu := _choose_the_gpu(recipe, models.whole)):
         check_the_batch(models.whole, setup, memory)  # a GPU reports a lack of memory itself
     bytes_per_update = observations_per_update(setup) * setup.history * setup.spaces.frame_bytes
-    fitting = max(MAX_FUSED_BYTES // bytes_per_update, 1)
+    fitting = max((_MAX_FUSED_BYTES_ON_A_GPU if gpu else MAX_FUSED_BYTES) // bytes_per_update, 1)
     rules = UpdateRules(
         target_sync_updates=recipe.train.target_sync_updates or 0,
         target_tau=recipe.train.target_tau,
         average_tau=recipe.train.average_tau,
         clip_value=recipe.optimizer.core.clip_value,
         batches_normalised=_BATCHES_IN_A_CHECKPOINT if recipe.train.init_from else 0,
+        shift=shift,
     )
     fused_updates = min(most_updates_due, fitting, MAX_FUSED_UPDATES)
     with nullcontext() if gpu else on_the_cpu():
         optimizer = _optimizer_from(recipe.optimizer)
         return Learner(
-            models, agent, optimizer, rules, fused_updates=fused_updates, rng=rng, gpu=gpu
+            models,
+            agent,
+            optimizer,
+            rules,
+            fused_updates=fused_updates,
+            rng=rng,
+            gpu=gpu,
+            acts_meanwhile=recipe.env.kind.plugin.is_real_time,
         )
 
 

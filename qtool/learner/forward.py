@@ -4,7 +4,7 @@ For a few observations, a call into the backend costs many times as much as the 
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import keras
@@ -85,15 +85,17 @@ def q_function_of(model: keras.Model, memory: MemoryInputs | None = None) -> QFu
     return q_function(forward, memory)
 
 
-def padded_to_a_power_of_two(forward: Forward) -> Forward:
-    """Pad each batch, so that few shapes are compiled. Noise that the rows share is not padded."""
+def padded_to_a_power_of_two(
+    forward: Forward, fewest_rows: int = 1, shared: Collection[str] = ()
+) -> Forward:
+    """Pad each batch, so that few shapes are compiled. `shared` inputs have one row for all."""
 
     def padded(inputs: Mapping[str, Array]) -> Array:
         rows = len(next(iter(inputs.values())))
-        if rows.bit_count() == 1:
+        if (wanted := max(1 << (rows - 1).bit_length(), fewest_rows)) == rows:
             return forward(inputs)
-        taken = np.minimum(np.arange(1 << rows.bit_length()), rows - 1)
-        return forward({n: a[taken] if len(a) == rows else a for n, a in inputs.items()})[:rows]
+        taken = np.minimum(np.arange(wanted), rows - 1)
+        return forward({n: a if n in shared else a[taken] for n, a in inputs.items()})[:rows]
 
     return padded
 
@@ -139,7 +141,16 @@ def translate(model: keras.Model, value_of: ValueOf) -> Forward:
             values.append(operation(*map(value_at, arguments)))
         return values[result]
 
-    return forward
+    def one_after_another(frames: Mapping[str, Array]) -> Array:
+        value = frames[names[0]]
+        for operation in chain:
+            value = operation(value)
+        return value
+
+    used = [position for position in program if position in needed]
+    chain, sources = [program[p][0] for p in used], [program[p][1] for p in used]
+    is_a_chain = len(names) == 1 and sources == [[position] for position in [0, *used[:-1]]]
+    return one_after_another if is_a_chain else forward
 
 
 def _operation(node: Any, value_of: ValueOf, features: SparseFeatures | None) -> Operation:
@@ -247,7 +258,15 @@ def _dense(layer: Any, value_of: ValueOf) -> Operation:
     if not layer.use_bias:
         return lambda x: activation(product(x, kernel))
     bias = value_of(layer.bias)[None]  # so that a single row needs no broadcasting
-    return lambda x: activation(product(x, kernel) + bias)
+    zeros = np.zeros_like(bias)  # the maximum with a row is quicker than with a number
+    is_relu = layer.activation is keras.activations.relu
+
+    def dense(x: Array) -> Array:
+        sums = product(x, kernel)
+        sums += bias
+        return np.maximum(sums, zeros, out=sums) if is_relu else activation(sums)
+
+    return dense
 
 
 def _lookup(layer: Any, features: SparseFeatures, value_of: ValueOf) -> Operation:

@@ -19,6 +19,9 @@ from qtool.learner.update import Update, UpdateRules
 from qtool.plugin import Agent, Array, Batch, Ring, State, Tensor
 
 _MIN_WEIGHTS_TO_PRECOMPUTE = 2**15  # with fewer, compiling it costs more time than it saves
+_FEWEST_ROWS_ON_A_GPU = (
+    32  # there they take no longer than one, and each shape compiles for seconds
+)
 _MAX_PRECOMPUTED_ROWS = 2**14  # the activations of all of them must be in memory at once
 
 
@@ -35,7 +38,9 @@ class Learner:
         fused_updates: int,
         rng: np.random.Generator,
         gpu: str | None = None,
+        acts_meanwhile: bool = False,
     ) -> None:
+        """`acts_meanwhile`: another thread may call `q`, or read the metrics, during an update."""
         self.rng = rng
         """Draws the noise of `exploring_q`."""
         self.gpu = gpu
@@ -46,8 +51,9 @@ class Learner:
         """K: the most updates that one batch may hold."""
         if not self.gpu:
             driver_class().prepare_for_the_cpu(models.whole)
-        self.metric_totals: dict[str, float] = {}
-        """Each metric, summed over all updates so far."""
+        self._totals: dict[str, float] = {}
+        self._unread: tuple[Tensor, int] | None = None
+        """The result of a call that a GPU may still be computing, and its number of updates."""
         self._q_model, self._noise, self._centerings = models.q, models.noise, models.centerings
         self._scaler, self._bin_mixer = models.value_scaler, models.bin_mixer
         self.value_scale = self._read_the_value_scale()
@@ -55,9 +61,11 @@ class Learner:
         self._update = update = Update(models, agent, optimizer, rules, driver_class().normal)
         (seed,) = rng.bit_generator.seed_seq.generate_state(1).tolist()  # this draws nothing
         acting = with_lookups(models.acting)
-        self._driver = driver_class()(update, acting, uses_gpu=bool(gpu), seed=seed)
-        self._learn: Callable[[list[Tensor]], Array] | None = None
-        self._batch_size = 0
+        self._driver = driver_class()(
+            update, acting, uses_gpu=bool(gpu), in_place=not acts_meanwhile, seed=seed
+        )
+        self._learn: Callable[[list[Tensor]], Tensor] | None = None
+        self._batch_shape: tuple[int, ...] = ()
         self._in_snapshot = list(map(update.average.of, update.flat.storages(models.q.weights)))
         self._snapshot = self._snapshot_values()
         parts = unflatten(self._snapshot, [variable.shape for variable in self._in_snapshot], np)
@@ -68,7 +76,10 @@ class Learner:
             )
         except Untranslatable:
             self._in_snapshot, self._snapshot = [], np.zeros(0, np.float32)
-            self._forward = padded_to_a_power_of_two(self._driver.forward)
+            fewest_rows = _FEWEST_ROWS_ON_A_GPU if gpu else 1
+            shared = [noise.tensor.name for noise in self._noise if not noise.per_sample]
+            self._forward = padded_to_a_power_of_two(self._driver.forward, fewest_rows, shared)
+        self._may_leave_unread = bool(gpu) and not (self._snapshot.size or acts_meanwhile)
         memory = models.stages.memory if models.stages else None
         self.q = q_function(self._forward_with(_zeros), memory)
         """Returns the Q-values of n observations, [n, A], without noise."""
@@ -77,6 +88,7 @@ class Learner:
         self._may_precompute_targets = (
             # A snapshot also means built-in layers, which treat each row of a batch alone.
             self._snapshot.size >= _MIN_WEIGHTS_TO_PRECOMPUTE
+            and not rules.shift
             and not (models.noise or models.normalisers or update.has_lookups or memory or self.gpu)
             and 1 < self.fused_updates <= rules.target_sync_updates
         )
@@ -97,6 +109,7 @@ class Learner:
                 self._read_variables()
 
     def set_value_scale(self, scale: float) -> None:
+        self._catch_up()
         self._driver.write_variables()
         variance = self._scaler.moving_variance
         variance.assign(np.full(variance.shape, scale**-2, np.float32))
@@ -110,10 +123,10 @@ class Learner:
     def _read_the_value_scale(self) -> float:
         return float(self._scaler.moving_variance.numpy()[0]) ** -0.5 if self._scaler else 1.0
 
-    def keep_frames_on_device(self, ring: Ring) -> None:
+    def keep_frames_on_device(self, ring: Ring, *, gathers_late: bool) -> None:
         """Keep a copy of the replay buffer's frames on the GPU, where that makes updates faster."""
         if self._may_convolve:
-            self._driver.keep_frames_on_device(ring)
+            self._driver.keep_frames_on_device(ring, gathers_late=gathers_late)
 
     def prepare_to_act(self, copies: int) -> None:
         """Compile in advance whatever `q` would compile for up to this many observations."""
@@ -128,34 +141,73 @@ class Learner:
     def update(self, batch: Batch, learning_rate: float) -> Array:
         """Make up to K updates, one after another, and return the samples' errors: [K, B], or
         for sequences [K, B, T]."""
+        result = self._read(*self._call(batch, learning_rate))
         shape = batch.actions.shape[: 2 if batch.first is None else 3]
-        updates, batch_size = shape[0], math.prod(shape[1:])
-        if self._learn is None or batch_size != self._batch_size:  # pretraining's may differ
-            self._batch_size = batch_size
-            self._packer = Packer(batch, self.fused_updates)
-            fits = self.fused_updates * batch_size <= _MAX_PRECOMPUTED_ROWS
-            self._learn = self._driver.compile(
-                self._packer,
-                self._packer.pack(batch, learning_rate),
-                fused_updates=self.fused_updates,
-                returned=self._in_snapshot,
-                precomputes_targets=self._may_precompute_targets and fits,
-            )
-        result = self._learn(self._packer.pack(batch, learning_rate))
-        self._snapshot[:] = result[: self._snapshot.size]
         reports = result[self._snapshot.size :].reshape(self.fused_updates, -1)
-        totals = list(map(sum, reports.T[batch_size:, :updates].tolist()))
-        if not math.isfinite(totals[0]):
-            raise _diverged(f"The loss is {totals[0]}")
-        earlier = self.metric_totals  # replaced whole, as another thread may be reading it
-        self.metric_totals = {
-            name: earlier.get(name, 0.0) + total * (self.value_scale if name == "mean_q" else 1)
-            for name, total in zip(self._update.metric_names, totals, strict=True)
-        }
-        return reports[:updates, :batch_size].reshape(shape)
+        return reports[: shape[0], : self._batch_size].reshape(shape)
+
+    def update_without_errors(self, batch: Batch, learning_rate: float) -> None:
+        """Make the same updates. A GPU is waited for only once something needs their results."""
+        if self._may_leave_unread:
+            self._unread = self._call(batch, learning_rate)
+        else:
+            self._read(*self._call(batch, learning_rate))
+
+    def _call(self, batch: Batch, learning_rate: float) -> tuple[Tensor, int]:
+        if self._unread:  # first, as the last call may still be copying from the packer's buffers
+            self._catch_up()
+        shape = batch.actions.shape
+        if self._learn is None or shape[1:] != self._batch_shape:  # pretraining's may differ
+            self._learn = self._compile(batch, learning_rate)
+        return self._learn(self._packer.pack(batch, learning_rate)), shape[0]
+
+    def _compile(self, batch: Batch, learning_rate: float) -> Callable[[list[Tensor]], Tensor]:
+        self._batch_shape = batch.actions.shape[1:]
+        self._batch_size = math.prod(self._batch_shape[: 1 if batch.first is None else 2])
+        self._packer = Packer(batch, self.fused_updates)
+        fits = self.fused_updates * self._batch_size <= _MAX_PRECOMPUTED_ROWS
+        return self._driver.compile(
+            self._packer,
+            self._packer.pack(batch, learning_rate),
+            fused_updates=self.fused_updates,
+            returned=self._in_snapshot,
+            precomputes_targets=self._may_precompute_targets and fits,
+        )
+
+    def _read(self, tensor: Tensor, updates: int) -> Array:
+        """Take the snapshot and the metrics from a call's result, and return that as an array."""
+        result, names = self._driver.to_host(tensor), self._update.metric_names
+        size = len(self._snapshot)
+        self._snapshot[:] = result[:size]
+        if self.fused_updates == 1:
+            sums = result[-len(names) :].tolist()
+        else:
+            reports = result[size:].reshape(self.fused_updates, -1)
+            sums = list(map(sum, reports.T[self._batch_size :, :updates].tolist()))
+        if not math.isfinite(sums[0]):
+            raise _diverged(f"The loss is {sums[0]}")
+        if self.value_scale != 1 and "mean_q" in names:
+            sums[names.index("mean_q")] *= self.value_scale
+        totals = {}  # replaced whole, as another thread may be reading it
+        for index, name in enumerate(names):
+            totals[name] = self._totals.get(name, 0.0) + sums[index]
+        self._totals = totals
+        return result
+
+    def _catch_up(self) -> None:
+        if unread := self._unread:
+            self._unread = None
+            self._read(*unread)
+
+    @property
+    def metric_totals(self) -> dict[str, float]:
+        """Each metric, summed over all updates so far."""
+        self._catch_up()
+        return self._totals
 
     def q_model(self) -> keras.Model:
         """Return the model to save, with the weights that `q` uses."""
+        self._catch_up()
         self._driver.write_variables()
         weights = [self._acting(weight, lambda v: v.numpy()) for weight in self._q_model.weights]
         self._q_model.set_weights(weights)
@@ -170,7 +222,7 @@ class Learner:
     def set_state(self, state: State) -> None:
         """Restore a state of format 2 or format 1."""
         named.set_state(self._update, {k: v for k, v in state.items() if k != "metric_totals"})
-        self.metric_totals = dict(state["metric_totals"])
+        self._totals, self._unread = dict(state["metric_totals"]), None
         self._read_variables()
 
     def _acting(self, weight: Any, value_of: Callable[[Any], Array]) -> Array:

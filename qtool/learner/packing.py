@@ -4,7 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from itertools import accumulate, pairwise, starmap
 from typing import Any
 
@@ -19,6 +19,8 @@ Path = tuple[str, ...]
 """Where an array is in a batch, such as ("successors", "masks")."""
 
 _FIELDS = [field.name for field in fields(Batch) if field.name != "extras"]
+_PATHS, _values_of = [(name,) for name in _FIELDS], operator.attrgetter(*_FIELDS)
+_ALIGNMENT = 64
 _HEADER = ("header",)  # the number of updates, and the learning rate
 _MAX_MEMBER_SIZE = 2**14  # copying a larger weight in and out costs more than its own ops do
 
@@ -92,6 +94,24 @@ def can_be_packed(variable: Any, max_size: int) -> bool:
     return is_plain and variable.dtype == "float32" and math.prod(variable.shape) <= max_size
 
 
+@dataclass(frozen=True)
+class FramesOnDevice:
+    """Stands for `source[slots]`, which the compiled call gathers itself."""
+
+    source: Tensor
+    slots: Array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.slots.shape, *self.source.shape[1:])
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def __getitem__(self, rows: Any) -> "FramesOnDevice":
+        return FramesOnDevice(self.source, self.slots[rows])
+
+
 class Packer:
     """Buffers for the batches of K updates: one of float32, and of uint8 and int32 if needed.
 
@@ -113,37 +133,46 @@ class Packer:
                 continue
             dtype = {"f": "float32", "i": "int32"}.get(array.dtype.kind, array.dtype.name)
             buffer = "uint8" if dtype == "uint8" else "float32"
-            if path[0] == "extras" and array.dtype.kind in "iu" and dtype != "uint8":
+            is_exact = path[0] == "extras" or path[1:2] == ("slots",)
+            if is_exact and array.dtype.kind in "iu" and dtype != "uint8":
                 dtype = buffer = "int32"
             self._dtypes[path] = dtype
             self._shapes.setdefault(buffer, {})[path] = (fused_updates, *array.shape[1:])
-        self._buffers = [
-            np.zeros(sum(map(math.prod, shapes.values())), dtype)
+        self.buffers = [
+            _aligned_zeros(sum(map(math.prod, shapes.values())), dtype)
             for dtype, shapes in self._shapes.items()
         ]
-        self._views = self._split(self._buffers, np)
+        """The first arguments of every call. `pack` overwrites them."""
+        self._header: Any = self.buffers[0].data
+        self._views = self._split(self.buffers, np)
 
     def pack(self, batch: Batch, learning_rate: float) -> list[Tensor]:
         """Return the compiled call's arguments for a batch of at most K updates."""
-        arrays, updates = _arrays(batch), len(batch.actions)
-        on_device = [self._padded(arrays.pop(path)) for path in self._on_device]
-        if arrays.keys() != self._views.keys():
-            raise RunError("The replay's batches must all fill the same fields as its first.")
-        self._buffers[0][0], self._buffers[0][1] = updates, learning_rate
+        arrays, updates, views = _arrays(batch), len(batch.actions), self._views
+        self._header[0], self._header[1] = updates, learning_rate
         rows = ... if updates == self._fused_updates else slice(updates)
-        for path, view in self._views.items():
-            view[rows] = arrays[path]
+        try:
+            for path, view in views.items():
+                view[rows] = arrays[path]
+            arguments = self.buffers
+            if len(arrays) > len(views):
+                arguments = arguments + [self._padded(path, arrays) for path in self._on_device]
+        except KeyError:
+            arrays = {}
+        if len(arrays) != len(views) + len(self._on_device):
+            raise RunError("The replay's batches must all fill the same fields as its first.")
         for name in batch.extras or ():
-            view = self._views.get(path := ("extras", name))
-            if view is not None and view.dtype.kind != "f" and (view[rows] != arrays[path]).any():
+            own = views.get(path := ("extras", name))
+            if own is not None and own.dtype.kind != "f" and (own[rows] != arrays[path]).any():
                 raise RunError(
-                    f"A batch's extra `{name}` has values that {view.dtype} cannot hold, which is "
+                    f"A batch's extra `{name}` has values that {own.dtype} cannot hold, which is "
                     "how the agent gets it. Give smaller integers, or floats from the start."
                 )
-        return [*self._buffers, *on_device]
+        return arguments
 
-    def _padded(self, array: Tensor) -> Tensor:
-        missing = self._fused_updates - len(array)
+    def _padded(self, path: Path, arrays: dict[Path, Tensor]) -> Tensor:
+        array = arrays[path]
+        missing = 0 if path[1:2] == ("source",) else self._fused_updates - len(array)
         return ops.pad(array, [(0, missing), *[(0, 0)] * (array.ndim - 1)]) if missing else array
 
     def _split(self, buffers: list[Tensor], library: Any) -> dict[Path, Tensor]:
@@ -155,13 +184,15 @@ class Packer:
     def unpack(self, arguments: list[Tensor]) -> tuple[Tensor, Tensor, dict[Path, Tensor]]:
         """In the compiled call, return K, the learning rate and the [K, B, ...] tensors."""
         updates, learning_rate = ops.cast(arguments[0][0], "int32"), arguments[0][1]
-        on_device = dict(zip(self._on_device, arguments[len(self._buffers) :], strict=True))
+        on_device = dict(zip(self._on_device, arguments[len(self.buffers) :], strict=True))
         return updates, learning_rate, on_device | self._split(arguments, ops)
 
     def batch(self, unpacked: dict[Path, Tensor], index: Any) -> Batch:
         """In the compiled call, return one update's [B, ...] tensors."""
         values: dict[str, Any] = {}
         for path, tensor in unpacked.items():
+            if path[1:2] == ("source",):
+                continue
             value = tensor[index]
             if dtype := self._dtypes.get(path):
                 value = ops.cast(value, dtype)
@@ -174,24 +205,41 @@ class Packer:
                     values[name].masks = value
                 case (name, "memory", leaf):
                     values[name].memory = (values[name].memory or {}) | {leaf: value}
-                case (name, "frames", leaf):
+                case (name, kind, leaf):
+                    if kind == "slots":
+                        value = ops.take(unpacked[name, "source", leaf], value, axis=0)
                     values.setdefault(name, Observations(frames={})).frames[leaf] = value
         return Batch(**values)
 
 
-def _arrays(batch: Batch) -> dict[Path, Array]:
-    arrays: dict[Path, Array] = {}
-    for name in _FIELDS:
-        value = getattr(batch, name)
-        if isinstance(value, Observations):
-            for leaf, frames in value.frames.items():
+def _aligned_zeros(size: int, dtype: str) -> Array:
+    """Allocate where XLA can read it in place."""
+    length = size * np.dtype(dtype).itemsize
+    memory = np.zeros(length + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + length].view(dtype)
+
+
+def _arrays(batch: Batch) -> dict[Path, Tensor]:
+    arrays: dict[Path, Tensor] = {}
+    frames: Tensor
+    for path, value in zip(_PATHS, _values_of(batch)):  # noqa: B905, as a keyword takes time
+        if value is None:
+            continue
+        if not isinstance(value, Observations):
+            arrays[path] = value
+            continue
+        (name,) = path
+        for leaf, frames in value.frames.items():
+            if type(frames) is FramesOnDevice:
+                arrays[name, "source", leaf] = frames.source
+                arrays[name, "slots", leaf] = frames.slots
+            else:
                 arrays[name, "frames", leaf] = frames
-            if value.masks is not None:
-                arrays[name, "masks"] = value.masks
-            if value.memory:
-                arrays |= {(name, "memory", leaf): a for leaf, a in value.memory.items()}
-        elif value is not None:
-            arrays[name,] = value
+        if value.masks is not None:
+            arrays[name, "masks"] = value.masks
+        if value.memory:
+            arrays |= {(name, "memory", leaf): a for leaf, a in value.memory.items()}
     for name, array in batch.extras.items() if batch.extras else ():
         is_numeric = hasattr(array, "dtype") and array.dtype.kind in "biuf"
         if not is_numeric or array.shape[:2] != batch.actions.shape[:2]:

@@ -13,6 +13,7 @@ from qtool.learner.imitation import loss_with_imitation
 from qtool.learner.lookup import with_lookups
 from qtool.learner.model import Models, with_noise
 from qtool.learner.packing import FlatParams
+from qtool.learner.shift import Shift
 from qtool.learner.unroll import Scan, Unroll
 from qtool.plugin import Agent, Batch, NetworkCall, Observations, Tensor
 from qtool.plugin.base import NoiseInput
@@ -34,6 +35,7 @@ class UpdateRules:
     clip_value: float | None = None
     batches_normalised: int = 0
     """The input normalisers' initial statistics count as much as this many batches."""
+    shift: Shift | None = None
 
 
 class WeightCopy:
@@ -105,6 +107,7 @@ class Update:
 
         `precomputed` is the target network's output for the batch's successors, if that is known.
         """
+        batch = self._rules.shift.apply(batch) if self._rules.shift else batch
         successors = batch.successors
 
         def target(observations: Observations, training: bool = False) -> Outputs:

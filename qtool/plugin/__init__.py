@@ -2,6 +2,7 @@
 
 from qtool.errors import InputError, QtoolWarning, RunError, suggest, warn
 from qtool.experience.actions import Actions, greedy_actions, random_actions
+from qtool.experience.episodes import VectorInfos
 from qtool.experience.records import (
     Array,
     Batch,
@@ -73,6 +74,7 @@ __all__ = [
     "StepCount",
     "Steps",
     "Tensor",
+    "VectorInfos",
     "View",
     "as_written",
     "greedy_actions",

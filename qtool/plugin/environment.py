@@ -61,6 +61,9 @@ class Environment(Plugin, ABC):
     opponent_description: str | None = None
     """In a game of two players, who plays the other side, in words. An evaluation then gives its
     seeds in pairs, 2k and 2k + 1, which should mean the same opening from the two seats."""
+    faster_kind: str | None = None
+    """Another kind that may run the same task faster from the same options. `qtool init` takes it
+    if its spaces are the same, and if it is faster."""
 
     @classmethod
     def task_name(cls, table: Mapping[str, Any]) -> str:

@@ -38,10 +38,12 @@ class EpsilonGreedy(Exploration):
     def act(self, view: View, q: QFunction, progress: Progress) -> Array:
         rng, masks, rows = self.setup.rng, view.observations.masks, len(view.copies)
         actions = self.setup.spaces.actions
-        is_single = rows == 1 and not actions.is_factored  # faster without arrays
-        shape = None if is_single else (rows, *actions.choice_shape)
-        exploring: Any = rng.random(shape) < self.epsilon(progress)
-        explorers = exploring if is_single else np.count_nonzero(exploring)
+        exploring: Any
+        if rows == 1 and not actions.is_factored:  # faster without arrays
+            explorers = exploring = rng.random() < self.epsilon(progress)
+        else:
+            exploring = rng.random((rows, *actions.choice_shape)) < self.epsilon(progress)
+            explorers = exploring.tobytes().count(1)
         if not explorers:
             return actions.greedy(q(view.observations), masks)
         random = actions.random(rng, rows, masks)

@@ -41,6 +41,7 @@ class ValidationContext:
     run_steps: int = DEFAULT_RUN_STEPS
     has_step_limit: bool = True
     run_episodes: int | None = None
+    env_count: int = 1
     folder_of: Callable[[str], Path] = lambda text: Path.cwd()
     """Returns the folder of the recipe file that wrote a given string in this table."""
     stored_keys: Collection[str] = ()

@@ -69,9 +69,11 @@ class Replay(Part, ABC):
 
     def count_sampled(self, slots: Array) -> None:
         """Add a batch's slots to the metrics `sampled_steps`, `sampled_successes` and so on."""
-        outcomes = self.ring._outcomes.take(slots).tobytes()
-        for outcome in (0, FAILURE, SUCCESS):
-            self._sampled[outcome] += outcomes.count(outcome)
+        outcomes, sampled = self.ring._outcomes.take(slots).tobytes(), self._sampled
+        failures, successes = outcomes.count(FAILURE), outcomes.count(SUCCESS)
+        sampled[0] += len(outcomes) - failures - successes
+        sampled[FAILURE] += failures
+        sampled[SUCCESS] += successes
 
     def metrics(self, progress: Progress) -> dict[str, float]:
         return {

@@ -102,13 +102,14 @@ class Schedule(Options):
 
     def at(self, progress: Progress) -> float:
         """Return the value at this point of the run."""
-        if self.points:
-            return _interpolate(self.points, progress.steps)
-        elapsed, length = self._position(progress)
-        if elapsed < 0 or self.shape == "constant":
-            return self.start
-        if elapsed >= length:
-            return self.end
+        own = self.__dict__  # it is read at every step, and pydantic's attributes are slow
+        if own["points"]:
+            return _interpolate(own["points"], progress.steps)
+        if own["shape"] == "constant":
+            return own["start"]
+        elapsed, length = _position(own, progress)
+        if not 0 <= elapsed < length:
+            return own["start" if elapsed < 0 else "end"]
         share = elapsed / length
         if self.shape == "exponential":
             return self.start * (self.end / self.start) ** share
@@ -118,18 +119,11 @@ class Schedule(Options):
 
     def share_done(self, progress: Progress) -> float:
         """Return how much of the way to its last value it has gone, from 0 to 1."""
-        elapsed, length = self._position(progress)
+        elapsed, length = _position(self.__dict__, progress)
         if self.points:
             elapsed, length = progress.steps, self.points[-1][0]
         is_over = elapsed >= length or len(set(self.extremes)) == 1 or self.shape == "constant"
         return 1.0 if is_over else max(elapsed, 0) / max(length, 1e-9)
-
-    def _position(self, progress: Progress) -> tuple[float, float]:
-        if self.decay_minutes:
-            return progress.seconds / 60, self.decay_minutes
-        if self.decay_episodes:
-            return progress.episodes, self.decay_episodes
-        return progress.steps - self.delay_steps, self.decay_steps
 
     def _to_table(self) -> dict[str, Any]:
         table = super()._to_table()
@@ -150,6 +144,15 @@ class FractionSchedule(Schedule):
     """The value once the decay is over."""
     points: list[tuple[StepCount, Fraction]] | None = None
     """Interpolate linearly through [[step, value], ...]. It replaces the schedule's other keys."""
+
+
+def _position(schedule: dict[str, Any], progress: Progress) -> tuple[float, float]:
+    """Return how far the decay has gone, and its length, in the schedule's own unit."""
+    if schedule["decay_minutes"]:
+        return progress.seconds / 60, schedule["decay_minutes"]
+    if schedule["decay_episodes"]:
+        return progress.episodes, schedule["decay_episodes"]
+    return progress.steps - schedule["delay_steps"], schedule["decay_steps"]
 
 
 def _without_a_step_limit(table: dict[str, Any], percent: float, run: ValidationContext) -> Any:

@@ -103,7 +103,7 @@ def read_with_consent(
 class _Reader:
     def __init__(self, config: MergedConfig, limits: Limits | None = None) -> None:
         self._config = config
-        self._limits = limits or Limits()
+        self._limits, self._count = limits or Limits(), 1
 
     def recipe(self, name: str) -> Recipe:
         config = self._config
@@ -114,7 +114,7 @@ class _Reader:
         top = self.validate((), TopLevel, set(TopLevel.model_fields))
         self._limits = self.validate(("train",), Limits, set(Limits.model_fields))
         choices = {table: self.choice((table,)) for table in SLOTS}
-        eval_env = choices["env"]
+        eval_env, self._count = choices["env"], choices["env"].core.count
         if self.validate(("eval",), EvalTable).env:
             config.resolve_aliases(("eval", "env"), config.with_eval_env().kind(("env",)))
             eval_env = _Reader(config.with_eval_env(), self._limits).choice(("env",))
@@ -162,6 +162,7 @@ class _Reader:
             run_steps=self._limits.steps or DEFAULT_RUN_STEPS,
             has_step_limit=bool(self._limits.steps),
             run_episodes=self._limits.episodes,
+            env_count=self._count,
             folder_of=lambda text: config.folder_of(table, text),
         )
         try:

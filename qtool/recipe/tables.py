@@ -16,6 +16,7 @@ from qtool.plugin.options import DEFAULT_RUN_STEPS
 MAX_SEED = 2**63 - 1
 ENV_ALIASES = {"num_envs": "count", "frame_stack": "history"}
 """Other spellings of keys of [env], each with its canonical key."""
+_STEPS_PER_SAVE = 2000  # of each environment, so that thousands are not saved every few steps
 _Code = Annotated[float, Field(ge=-1e30, le=1e30)]
 
 
@@ -34,9 +35,9 @@ class TopLevel(Options):
 
 
 class EnvTable(Options):
-    count: Count = Field(default=1, le=4096)
-    """The number of parallel environments, also spelled `num_envs`. The length of a run is
-    rounded up to a multiple of it."""
+    count: Count = Field(default=1, le=65_536)
+    """The number of parallel environments, also spelled `num_envs`. They step together, so a
+    run can be longer than `train.steps` by less than this."""
     workers: int = Field(default=0, ge=0, le=256)
     """The number of worker processes that run the environments, which helps if a step takes
     milliseconds. 0: run them in the main process."""
@@ -265,7 +266,8 @@ class TrainTable(Limits):
     tensorboard: bool = False
     """Also write TensorBoard event files, with the metrics and histograms of the weights."""
     checkpoint_every_steps: StepCount | None = 50_000
-    """The number of steps between two saves of last.keras and the state for `resume`. 0: off."""
+    """The number of steps between two saves of last.keras and the state for `resume`. 0: off.
+    Left out: at least 2,000 for each parallel environment."""
     checkpoint_every_episodes: Count | None = None
     """The number of episodes between two saves. It replaces the default of
     `checkpoint_every_steps`."""
@@ -282,6 +284,9 @@ class TrainTable(Limits):
             for event in ("report", "checkpoint")
             if table.get(f"{event}_every_episodes")
         }
+        spaced = _STEPS_PER_SAVE * (info.context.env_count if info.context else 1)
+        if spaced > cls.model_fields["checkpoint_every_steps"].default:
+            defaults.setdefault("checkpoint_every_steps", spaced)
         if info.context and info.context.run_steps < 10 * cls.model_fields["warmup_steps"].default:
             defaults["warmup_steps"] = info.context.run_steps // 10
         if table.get("demonstrations") and table.get("offline") is not True:

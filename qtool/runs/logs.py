@@ -1,12 +1,13 @@
 """Writing logs: CSV files, and event files for TensorBoard. A failure never stops a run."""
 
 import csv
+import io
 import os
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, repeat
 from numbers import Real
 from pathlib import Path
 from typing import Any, TextIO
@@ -55,6 +56,13 @@ class CsvLog:
         self.columns += [name for name in row if name not in self.columns]
         self._waiting.append([row.get(name) for name in self.columns])
         self.rows += 1
+
+    def write_columns(self, columns: Mapping[str, Sequence[Any]]) -> None:
+        """Write as many rows as each of these columns has values."""
+        self.columns += [name for name in columns if name not in self.columns]
+        before, empty = len(self._waiting), repeat(None)
+        self._waiting += zip(*[columns.get(name, empty) for name in self.columns], strict=False)
+        self.rows += len(self._waiting) - before
 
     def flush(self) -> None:
         if self._waiting or self._overflow:
@@ -126,10 +134,13 @@ class _CsvFile:
     def extend(self, rows: Sequence[Row], columns: Sequence[str]) -> None:
         """Append the rows. The file is written anew if it or the columns have changed."""
         path, width = self.path, len(columns)
-        padded = ([*row, *[None] * (width - len(row))] for row in rows)
+        padded = rows
+        if rows and len(rows[0]) < width:  # columns are only ever added
+            padded = [[*row, *[None] * (width - len(row))] for row in rows]
         with writing(path), suppress(FileNotFoundError), _open(path, "r+") as file:
             if self.rows and self._as_left == (width, file.seek(0, os.SEEK_END)):
-                csv.writer(file, lineterminator="\n").writerows(padded)
+                csv.writer(text := io.StringIO(), lineterminator="\n").writerows(padded)
+                file.write(text.getvalue())  # at once, as each write to this file runs Python
                 file.flush()
                 self.rows, self._as_left = self.rows + len(rows), (width, file.tell())
                 return

@@ -49,8 +49,11 @@ def assemble(
     exploration = create_plugin(recipe, "exploration", setup)
     start_keras(choose_backend(recipe.backend))
     from qtool.learner.assembly import make_learner
+    from qtool.learner.shift import Shift
 
     stopwatch = Stopwatch()
+    most, stretch = recipe.train.random_shift, recipe.train.random_stretch
+    shift = RandomShift(spaces.leaves, most, seeds.generator(recipe.seed, "shift"), stretch)
     # Not keras.utils.set_random_seed, which imports TensorFlow even on JAX.
     (weights_seed,) = seeds.integers(recipe.seed, "weights", 1)
     with seeds.globals_set_aside(weights_seed), without_importing_tensorflow():
@@ -62,11 +65,12 @@ def assemble(
             agent,
             most_updates_due=most_updates_due(setup),
             rng=seeds.generator(recipe.seed, "noise"),
+            shift=Shift(shift.height_axes, *shift.directions) if shift.height_axes else None,
             set_weights=set_weights,
         )
-    shift, stretch = recipe.train.random_shift, recipe.train.random_stretch
-    if recipe.replay.core.on_device and not (any(shift) or stretch > 1 or demonstrations):
-        learner.keep_frames_on_device(replay.ring)
+    if recipe.replay.core.on_device and not demonstrations:
+        # Another replay plugin may compute with the frames that it samples.
+        learner.keep_frames_on_device(replay.ring, gathers_late=recipe.replay.kind.is_built_in)
     stopwatch.lap("building")
     trainer = Trainer(
         plan=setup,
@@ -75,7 +79,7 @@ def assemble(
         agent=agent,
         learner=learner,
         learning_rate=recipe.optimizer.core.learning_rate,
-        shift=RandomShift(spaces.leaves, shift, seeds.generator(recipe.seed, "shift"), stretch),
+        shift=shift,
         progress=progress,
         normalizes_values=recipe.network.core.normalize_values,
         active_bins=recipe.network.core.active_bins,

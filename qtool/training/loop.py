@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from qtool.acting.rollout import Rollout, count_steps
-from qtool.plugin import Environment, Episode, Exploration, Progress, Setup, State, Steps
+from qtool.experience.episodes import NO_EPISODES, Episodes
+from qtool.plugin import Environment, Exploration, Progress, Setup, State, Steps
 from qtool.seeds import get_generators, set_generators
 from qtool.training.runner import Runner
 from qtool.training.timing import Stopwatch
@@ -39,23 +40,26 @@ class Loop:
     """Offline, a round of updates is cut short at this step."""
     _stage: Literal["between steps", "acting", "learning"] = "between steps"
 
-    def run(self) -> Iterator[list[Episode]]:
+    def run(self) -> Iterator[Episodes]:
         """Step all environments and learn, without end. Yield the episodes that each step ends."""
-        rollout, runner = self.rollout, self.runner
+        rollout, runner, progress = self.rollout, self.runner, self.progress
+        stopwatch, take_actions = self.stopwatch, self.rollout.take_actions
+        has_a_bonus = type(self.exploration).observe is not Exploration.observe
+        changes_rewards = has_a_bonus or self.reward_transforms
         yield from self.learn_offline()
         while True:
-            self._stage, self.progress.seconds = "acting", self.stopwatch.elapsed
-            actions = rollout.choose_actions()
-            steps, episodes = runner.step_environment(rollout.take_actions, actions)
+            self._stage, progress.seconds = "acting", stopwatch.elapsed
+            steps, episodes = runner.step_environment(take_actions, rollout.choose_actions())
             self._stage = "learning"
-            steps = count_steps(self.progress, steps, episodes)
-            self.stopwatch.lap("environment")
+            steps = count_steps(progress, steps, episodes)
+            stopwatch.lap("environment")
             if len(steps.copies):  # in real time, no step may have finished yet
-                runner.store_and_learn(self._with_learning_rewards(steps))
+                steps = self._with_learning_rewards(steps) if changes_rewards else steps
+                runner.store_and_learn(steps)
             self._stage = "between steps"
             yield episodes
 
-    def learn_offline(self) -> Iterator[list[Episode]]:
+    def learn_offline(self) -> Iterator[Episodes]:
         """Learn from the demonstrations alone, and yield after each round of updates.
 
         It ends when pretraining does. With `train.offline` it never ends, and counts each update as
@@ -69,7 +73,7 @@ class Loop:
             trainer.learn(int(min(left, at_once)), self.stopwatch.lap)
             progress.steps = progress.updates if self.is_offline else 0
             self._stage = "between steps"
-            yield []
+            yield NO_EPISODES
 
     @property
     def is_offline(self) -> bool:

@@ -36,6 +36,8 @@ class Runner:
         self.error: BaseException | None = None
         """What a job on the other thread has raised. No later job runs."""
         self._trainer, self._lap = trainer, stopwatch.lap
+        self._next_round_step = 0
+        """No update can become due before this step."""
         self._thread = ThreadPoolExecutor(1, "trainer")  # started by its first job
 
     def step_environment(self, step: Callable[[Array], Result], actions: Array) -> Result:
@@ -56,10 +58,16 @@ class Runner:
         if self.mode == "background":
             self.submit(self._catch_up, steps, self._scheduled(), perf_counter())
             return
-        self._trainer.store(steps)
+        trainer = self._trainer
+        trainer.store(steps)
+        if self.mode == "inline" and trainer.progress.steps >= self._next_round_step:
+            plan = trainer.plan
+            ahead = (plan.warmup_steps - trainer.progress.steps - 1) % plan.every_steps
+            self._next_round_step = trainer.progress.steps + ahead + 1
+            if (due := self._updates_due(self._scheduled())) > 0:
+                trainer.learn(due, self._lap)
+                return
         self._lap("replay")
-        if self.mode == "inline" and (due := self._updates_due(self._scheduled())) > 0:
-            self._trainer.learn(due, self._lap)
 
     def submit(self, job: Callable[..., None], *arguments: Any) -> None:
         """Run a job that uses the trainer: now, or in the background after the earlier ones."""

@@ -13,6 +13,7 @@ from rich.console import Console
 from qtool import seeds
 from qtool.acting.evaluation import Evaluator
 from qtool.errors import InputError, warn
+from qtool.experience.episodes import NO_EPISODES, Episodes
 from qtool.plugin import Callback, Episode, State
 from qtool.recipe.recipe import Recipe
 from qtool.runs import checkpoint
@@ -81,6 +82,11 @@ class Session:
         }
         for callback in self._callbacks.values():
             callback.run = self
+        self._listeners = [
+            name
+            for name, callback in self.user_callbacks.items()
+            if getattr(callback.on_episode, "__func__", None) is not Callback.on_episode
+        ]
         self.ending: dict[str, Any] = {}
         """The `stop_reason` and the `seconds` of training, once it has ended."""
         self._due: dict[str, _Due] = {}
@@ -129,22 +135,31 @@ class Session:
             with self.loop.running():
                 self._follow(self.loop.run())
 
-    def _follow(self, steps: Iterator[list[Episode]]) -> None:
+    def _follow(self, steps: Iterator[Episodes]) -> None:
         """Advance the loop, and call the callbacks, until it or training ends."""
-        due = self._earliest_due()
+        progress, stopwatch, signal = self.progress, self.loop.stopwatch, self._signal
+        step, _, second = due = self._earliest_due()
         for episodes in steps:
-            for episode in episodes:
-                self.emit("on_episode", episode)
+            if episodes is not NO_EPISODES:
+                self._announce(episodes)
+            elif progress.steps < step and stopwatch.elapsed < second and not signal.reason:
+                continue
             if self._has_reached(due):
                 self._call_due(self._callbacks)
                 self.saver.announce_saves()
-                due = self._earliest_due()
-            elif not (episodes or self._signal.reason):
-                continue
-            self.loop.stopwatch.lap("reporting")
+                step, _, second = due = self._earliest_due()
+            stopwatch.lap("reporting")
             self._leave_if_interrupted()
             if self.ending:
                 return
+
+    def _announce(self, episodes: Episodes) -> None:
+        """Only users' callbacks get the episodes one by one, as there may be thousands."""
+        for episode in episodes if self._listeners else ():
+            for name in self._listeners:
+                self._call(name, "on_episode", episode)
+        self.reporter.add_episodes(episodes)
+        self.evaluation.note_an_ending()
 
     def _finish(self) -> Run:
         self.saver.save()  # before the last report, which a longer run would not have made

@@ -9,7 +9,8 @@ from qtool.plugin import Plan, State
 
 def updates_by(plan: Plan, step: int) -> int:
     """Count the updates due by a step: after the warm-up, `updates` for every `every_steps`."""
-    return max(step - plan.warmup_steps, 0) // plan.every_steps * plan.updates
+    since = step - plan.warmup_steps
+    return since // plan.every_steps * plan.updates if since > 0 else 0
 
 
 def most_updates_due(plan: Plan) -> int:
@@ -33,18 +34,15 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)
-        self._started = self._last = perf_counter()
+        self.elapsed = 0.0
+        """The seconds up to the last lap."""
+        self._started = perf_counter()
 
     def lap(self, phase: str) -> None:
         """Add the time since the last lap to this phase."""
-        now = perf_counter()
-        self.seconds[phase] += now - self._last
-        self._last = now
-
-    @property
-    def elapsed(self) -> float:
-        """The seconds up to the last lap."""
-        return self._last - self._started
+        now = perf_counter() - self._started
+        self.seconds[phase] += now - self.elapsed
+        self.elapsed = now
 
     def get_state(self) -> State:
         return dict(self.seconds)
@@ -54,3 +52,4 @@ class Stopwatch:
         for phase, seconds in state.items():
             self.seconds[phase] += seconds
             self._started -= seconds
+            self.elapsed += seconds

@@ -33,7 +33,7 @@ from qtool.training.transforms import RandomShift, divided
 if TYPE_CHECKING:
     from qtool.learner.learner import Learner
 
-_STEPS_CHECKED, _FEWEST_STEPS_PER_ENVIRONMENT = 8192, 256
+_STEPS_CHECKED, _FEWEST_STEPS_PER_ENVIRONMENT, _FEWEST_ENVIRONMENTS = 8192, 256, 64
 _BYTES_CHECKED = 2**22
 _UPDATES_PER_SCALE, _SCALE_SLACK = 2000, 2
 _CHANGES_PER_BIN = 16
@@ -80,23 +80,29 @@ class Trainer:
             self._grow_the_bins(self.active_bins.at(progress))
         if progress.steps >= self._next_check_step:
             self._check_recent_steps()
-        rate = self.learning_rate.at(progress)
-        sizes = chunks(updates, learner.fused_updates)
-        shown, now = self.demonstrations, (learner.q, progress, learner.value_scale)
+        rate, most = self.learning_rate.at(progress), learner.fused_updates
+        sizes, shown = [updates] if updates <= most else chunks(updates, most), self.demonstrations
         if shown and progress.updates < self.offline_updates:
             for size in sizes:
-                self._update(shown.batch(size, *now), rate, lap)
+                self._update(shown.batch(size, learner.q, progress, learner.value_scale), rate, lap)
             return
-        for ids, batch in self.replay.batches(sizes, learner.q, progress):
-            errors = self._update(shown.add_to(batch, *now) if shown else batch, rate, lap)
-            self.replay.feedback(ids, errors[:, : batch.actions.shape[1]] if shown else errors)
+        takes_feedback = type(self.replay).feedback is not Replay.feedback
+        for ids, own in self.replay.batches(sizes, learner.q, progress):
+            batch = shown.add_to(own, learner.q, progress, learner.value_scale) if shown else own
+            errors = self._update(batch, rate, lap, takes_feedback)
+            if errors is not None:
+                self.replay.feedback(ids, errors[:, : own.actions.shape[1]] if shown else errors)
 
-    def _update(self, batch: Batch, rate: float, lap: Callable[[str], None]) -> Array:
-        batch = divided(self.shift.apply(batch), self.learner.value_scale)
+    def _update(
+        self, batch: Batch, rate: float, lap: Callable[[str], None], wants_errors: bool = False
+    ) -> Array | None:
+        learner = self.learner
+        if self.shift.height_axes or learner.value_scale != 1:
+            batch = divided(self.shift.apply(batch), learner.value_scale)
         lap("replay")
-        phase = "learning" if self.learner.is_compiled else "compiling"
-        errors = self.learner.update(batch, rate)
-        self.progress.updates += len(errors)
+        phase = "learning" if learner.is_compiled else "compiling"
+        errors = (learner.update if wants_errors else learner.update_without_errors)(batch, rate)
+        self.progress.updates += len(batch.actions)
         lap(phase)
         return errors
 
@@ -132,11 +138,13 @@ class Trainer:
         # Again each time that the run has doubled, since better play brings other returns.
         self._next_check_step, ring = max(2 * self.progress.steps, 1), self.ring
         slots = recent_slots(ring)
-        known, discounts = self._returns_from(slots)
-        returns = known / self.learner.value_scale, discounts
-        for message in () if self._has_doubted else self.agent.doubts(self.agent.options, *returns):
-            self._has_doubted = True
-            warn(message)
+        agent, scale = self.agent, self.learner.value_scale
+        may_doubt = agent.doubts.__qualname__ != Agent.doubts.__qualname__
+        if may_doubt and not self._has_doubted:
+            known, discounts = self._returns_from(slots)
+            for message in agent.doubts(agent.options, known / scale, discounts):
+                self._has_doubted = True
+                warn(message)
         if ring is not self.replay.ring:  # its bounds were checked when it was read
             return
         spaces = self.replay.setup.spaces
@@ -192,5 +200,8 @@ class Trainer:
 def recent_slots(ring: Ring) -> Array:
     """Return the slots of some thousands of the latest steps, each environment's in time order."""
     span = max(_STEPS_CHECKED // ring.count, _FEWEST_STEPS_PER_ENVIRONMENT) * ring.count
-    slots = ring.between(np.maximum(ring.cursors - span, ring.oldest), ring.cursors)
+    starts, ends = np.maximum(ring.cursors - span, ring.oldest), ring.cursors
+    lengths = np.cumsum((ends - starts) // ring.count)  # of thousands of environments, some will do
+    enough = max(int(lengths.searchsorted(_STEPS_CHECKED)), _FEWEST_ENVIRONMENTS)
+    slots = ring.between(starts[:enough], ends[:enough])
     return slots[ring.is_step[slots]]

@@ -91,8 +91,11 @@ def test_demonstrations_join_the_batches_of_any_replay_buffer(replay):
     recipe = quick_recipe(SHOWN | settings | {"train.demonstration_share": 0.2})
     with preflight(recipe) as checked:
         loop = assemble(recipe, checked.environment, checked.setup, None, checked.demonstrations)
-        batches, update = [], loop.learner.update
-        loop.learner.update = lambda batch, rate: (batches.append(batch), update(batch, rate))[1]
+        batches, update = [], loop.learner.update_without_errors
+        loop.learner.update_without_errors = lambda batch, rate: (
+            batches.append(batch),
+            update(batch, rate),
+        )[1]
         advance(loop, 200)
         value = loop.learner.q(checked.demonstrations.ring.observations(np.zeros(1, int))).max()
     last = batches[-1]

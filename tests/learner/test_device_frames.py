@@ -7,7 +7,7 @@ import pytest
 import qtool
 from qtool.learner.backends import driver_class
 from qtool_plugins.replay.transitions import Uniform
-from tests.helpers import QUICK, env, make_loop, outcome
+from tests.helpers import QUICK, REPOSITORY, advance, env, make_loop, outcome
 from tests.play import Played
 
 pytestmark = pytest.mark.skipif(keras.backend.backend() != "jax", reason="only JAX keeps frames")
@@ -42,11 +42,28 @@ def test_the_copy_follows_the_ring_however_seldom_it_is_asked(seed):
 
 
 @pytest.mark.parametrize(
-    "replay", ["uniform", pytest.param("lambda_cache", marks=pytest.mark.slow)]
+    "changes",
+    [
+        {"train.random_shift": 1},
+        pytest.param({"replay.kind": "lambda_cache"}, marks=pytest.mark.slow),
+        pytest.param(
+            {
+                "replay.kind": "prioritized",
+                "network.memory": "gru",
+                "replay.sequence_steps": 4,
+                "replay.beta": 0.5,
+            },
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            {"replay.kind": f"{REPOSITORY}/qtool/scaffold/templates/replay.py:MyReplay"},
+            marks=pytest.mark.slow,
+        ),
+    ],
 )
-def test_a_run_on_it_resumes_to_the_same_result_as_one_without(room, monkeypatch, replay):
+def test_a_run_on_it_resumes_to_the_same_result_as_one_without(room, monkeypatch, changes):
     monkeypatch.setattr(driver_class(), "gpu_name", lambda *_: "Stand-in")  # so K is above 1
-    overrides = IMAGES | {"replay.kind": replay}
+    overrides = IMAGES | changes
     assert qtool.train(QUICK, out="host", overrides=overrides, quiet=True).device == "Stand-in"
     room(10**6)
     qtool.train(QUICK, out="device", overrides=overrides | {"train.steps": 150}, quiet=True)
@@ -62,3 +79,13 @@ def test_it_is_used_if_it_fits(room, recwarn, size, changes, is_used):
     room(size)
     assert make_loop(IMAGES | changes).trainer.replay.ring.is_on_device == is_used
     assert any("no room" in str(warning.message) for warning in recwarn) == (size < 96 * 48)
+
+
+def test_any_number_of_rows_is_padded_to_one_shape(room, monkeypatch):
+    monkeypatch.setattr(driver_class(), "gpu_name", lambda *_: "Stand-in")
+    room(10**6)
+    advance(loop := make_loop(IMAGES | {"network.noisy": True, "agent.kind": "iqn"}), 9)
+    ring, q = loop.trainer.replay.ring, loop.learner.q
+    together = q(ring.observations(np.arange(5)))
+    np.testing.assert_allclose(q(ring.observations(np.arange(1))), together[:1], atol=1e-6)
+    assert len(loop.learner._driver._forwards) == 1

@@ -1,5 +1,7 @@
+import math
 import re
 from dataclasses import replace
+from itertools import pairwise
 
 import keras
 import numpy as np
@@ -12,7 +14,7 @@ from qtool.learner.model import build_models
 from qtool.plugin import Setup, Spaces
 from qtool.recipe.tables import NetworkTable
 from qtool_plugins.agents import Dqn
-from qtool_plugins.networks import Cnn, ImpalaCnn, NatureCnn
+from qtool_plugins.networks import Cnn, ImpalaCnn, NatureCnn, _max_pool_to
 from tests.helpers import QUICK, advance, env, make_loop
 
 SPOT = {"env.id": env("Spot"), "env.kwargs": {"shape": [8, 6]}, "optimizer.learning_rate": 3e-3}
@@ -143,3 +145,34 @@ def test_a_warm_start_keeps_the_mean_frame_that_the_weights_were_learned_with():
 def test_without_a_picture_they_are_refused(cli, setting):
     result = cli("train", QUICK, "--set", setting)
     assert (result.exit_code, "there is none in observation (4,)" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(("side", "size"), [(11, 6), (7, 3), (2, 3), (5, 1)])
+def test_adaptive_pooling_takes_the_maximum_of_each_window(side, size):
+    images = np.float32(np.random.default_rng(0).normal(size=(2, side, side, 3)))
+    given = keras.Input(images.shape[1:])
+    model = keras.Model(given, _max_pool_to(size, _max_pool_to(size, given, 1), 2))
+    edges = np.linspace(0, side, size + 1).round(9)
+    windows = [slice(math.floor(a), math.ceil(b)) for a, b in pairwise(edges)]
+    expected = [[images[:, y, x].max(axis=(1, 2)) for x in windows] for y in windows]
+    found = keras.ops.convert_to_numpy(model(images))
+    np.testing.assert_array_equal(found, np.moveaxis(expected, 2, 0))
+
+
+@pytest.mark.filterwarnings("error:PyTorch cannot trace")
+@pytest.mark.parametrize("is_mixed", [False, True])
+@pytest.mark.slow
+def test_spectral_norm_holds_in_the_checkpoint_and_keeps_small_updates(is_mixed):
+    network = {"kind": "impala_cnn", "filters": [4], "hidden": [], "pool_to": 2}
+    network |= {"spectral_norm": True, "mixed_precision": is_mixed}
+    settings = SPOT | {"network": network, "train.steps": 400, "optimizer.learning_rate": 1e-4}
+    run = qtool.train(QUICK, overrides=settings | {"eval.every_steps": 0}, quiet=True)
+    model = keras.saving.load_model(run.run_dir / "last.keras")
+    wrappers = [x for x in model.layers if isinstance(x, keras.layers.SpectralNormalization)]
+    kernels = [wrapper.layer.kernel.numpy().reshape(-1, 4) for wrapper in wrappers]
+    assert [np.linalg.norm(kernel, 2) for kernel in kernels] == pytest.approx([1] * 4, abs=0.02)
+    # Had it been written back in bfloat16, each weight would be within a step of such a number.
+    rounded = keras.ops.convert_to_numpy(
+        keras.ops.cast(keras.ops.cast(np.array(kernels), "bfloat16"), "float32")
+    )
+    assert np.abs(rounded - kernels).max() > 3e-4

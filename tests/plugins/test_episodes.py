@@ -95,7 +95,7 @@ def test_the_classic_recipe_moves_each_sample_by_a_fifth_of_its_error():
     recipe = read_recipe("frozenlake-traces", [changes])
     loop = assemble(recipe, make_environment(recipe.env))
     table = loop.learner.q_model().get_weights()[0].astype(float)
-    update, sizes = loop.learner.update, []
+    update, sizes = loop.learner.update_without_errors, []
 
     def by_hand_too(batch, rate):
         before, used = table.copy(), np.flatnonzero(batch.weights[0])
@@ -109,7 +109,7 @@ def test_the_classic_recipe_moves_each_sample_by_a_fifth_of_its_error():
         sizes.append(len(used))
         return update(batch, rate)
 
-    loop.learner.update = by_hand_too
+    loop.learner.update_without_errors = by_hand_too
     advance(loop, 200)
     assert (len(sizes), sum(size > 1 for size in sizes)) == (200, 6)
     np.testing.assert_allclose(loop.learner.q_model().get_weights()[0], table, atol=1e-5)

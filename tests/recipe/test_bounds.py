@@ -87,7 +87,7 @@ def cases(model):
 
 
 def test_the_cases_have_the_bounds_as_written():
-    assert {("count", 4097, ()), ("count", 0, ()), ("history", 257, ())} <= set(cases(EnvTable))
+    assert {("count", 65_537, ()), ("count", 0, ()), ("history", 257, ())} <= set(cases(EnvTable))
     assert sum(len(list(cases(model))) for model in MODELS) > 300
 
 
@@ -132,8 +132,8 @@ def test_a_percentage_is_bounded_as_its_number_of_steps():
 @pytest.mark.parametrize(
     ("setting", "fault"),
     [
-        ("env.count=100000", "env.count = 100_000 must be at most 4,096"),
-        ("env.num_envs=1e16", "must be at most 4,096"),
+        ("env.count=100000", "env.count = 100_000 must be at most 65,536"),
+        ("env.num_envs=1e16", "must be at most 65,536"),
         ("env.history=1000", "env.history = 1000 must be at most 256"),
         ("train.batch_size=1000000000", "must be at most 65,536"),
         ('agent={ kind = "c51", atoms = 1 }', "agent.atoms = 1 must be at least 2"),
@@ -150,6 +150,6 @@ def test_a_command_names_the_bound(cli, command, setting, fault):
 def test_a_stored_value_need_only_be_within_the_bounds_that_held_in_every_release():
     context = ValidationContext(stored_keys={"history", "workers"})
     assert EnvTable.model_validate({"history": 300}, context=context).history == 300
-    for table in ({"history": 0}, {"workers": 300}, {"count": 5000}):
+    for table in ({"history": 0}, {"workers": 300}, {"count": 70_000}):
         with pytest.raises(ValidationError):
             EnvTable.model_validate(table, context=context)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import qtool
-from qtool.acting.rollout import info_numbers
+from qtool.experience.episodes import info_numbers
 from tests.envs import Scripted
 from tests.helpers import QUICK, outcome, rows
 

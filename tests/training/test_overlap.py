@@ -22,7 +22,7 @@ def test_a_step_and_the_updates_of_the_one_before_are_under_way_together():
     assert loop.progress.updates == 0
     both = threading.Barrier(2, timeout=20)
     before(loop.environment, "step", both.wait)
-    before(loop.learner, "update", both.wait)
+    before(loop.learner, "update_without_errors", both.wait)
     advance(loop, 62)
     assert loop.progress.updates == 5
 

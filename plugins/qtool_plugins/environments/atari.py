@@ -33,6 +33,7 @@ from qtool.plugin import (
 
 _HEIGHT, _WIDTH = 210, 160
 _MIN_ROWS = 16
+_MOST_EMULATORS = 4096  # each takes megabytes, and a tenth of a second to load
 
 _Side = Annotated[Count, Field(le=512)]
 _Row = Annotated[int, Field(ge=0, le=_HEIGHT)]
@@ -96,6 +97,10 @@ class Atari(Environment):
 
     Options = AtariOptions
     examples = ({"id": "Breakout", "size": 42, "life_loss": True, "max_episode_steps": 70},)
+
+    @classmethod
+    def most_copies(cls, options: AtariOptions) -> int:
+        return _MOST_EMULATORS
 
     @classmethod
     def preprocessing(cls, options: AtariOptions) -> list[str]:

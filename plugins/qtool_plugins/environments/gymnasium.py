@@ -3,13 +3,13 @@
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
-from itertools import starmap
 from typing import Any
 
 import numpy as np
 from pydantic import Field, field_validator, model_validator
 
 from qtool.plugin import (
+    Actions,
     Array,
     Count,
     Environment,
@@ -154,6 +154,8 @@ class Gymnasium(Environment):
         self.max_episode_steps, self.grid_shape = making.time_limit(env), making.grid_shape(env)
         self.frames_per_second = env.metadata.get("render_fps") or self.frames_per_second
         self.solved_return = making.solved_return(env)
+        if making.has_a_vector_form(env) and not options.wrappers:
+            self.faster_kind = "vector"
         self._envs = [
             ResumableEnv(env, self.spaces, MaskReader(env, self.spaces, options.action_mask))
             for env in envs
@@ -179,53 +181,65 @@ class Gymnasium(Environment):
             if env.is_over:
                 env.begin_episode(self._attributes)
         first = np.array([not env.actions for env in self._observed])
+        self._all_false = np.zeros(len(copies), bool)
         self._view = View(copies=copies, observations=self._observations(), first=first)
         return self._view
 
     def step(self, actions: Array) -> Steps:
-        outcomes = starmap(ResumableEnv.step, zip(self._observed, actions.tolist(), strict=True))
-        rewards, terminal, over, infos = zip(*outcomes, strict=True)
+        observed, view = self._observed, self._view
+        if len(actions) != len(observed):
+            raise ValueError(f"{len(actions)} actions were chosen for {len(observed)} environments")
+        rewards, terminal, over, infos = [], [], [], []
+        for index, action in enumerate(actions.tolist()):
+            reward, is_terminal, is_over, info = observed[index].step(action)
+            rewards.append(reward)
+            infos.append(info)
+            if is_over:
+                over.append(index)
+                terminal += [index] * is_terminal
         # Equal fields share one array, which is safe because records are read-only.
-        true_rewards, episode_over = np.array(rewards), np.array(over)
-        following = self._observations()
-        self._next_view = None
-        if not any(over):
-            self._next_view = View(
-                copies=self._view.copies, observations=following, first=episode_over
-            )
+        true_rewards, following = np.array(rewards), self._observations()
+        episode_over = terminated = self._all_false
+        if over:
+            episode_over, terminated, self._next_view = terminated.copy(), terminated.copy(), None
+            episode_over.put(over, True)
+            terminated.put(terminal, True)
+        else:
+            self._next_view = View(copies=view.copies, observations=following, first=episode_over)
         return Steps(
-            copies=self._view.copies,
-            first=self._view.first,
-            observations=self._view.observations,
+            copies=view.copies,
+            first=view.first,
+            observations=view.observations,
             actions=actions,
             rewards=true_rewards,
             learning_rewards=true_rewards,
             next_observations=following,
-            terminal=episode_over if terminal == over else np.array(terminal),
+            terminal=terminated,
             episode_over=episode_over,
-            infos=list(infos),
+            infos=infos,
         )
 
     def _observations(self) -> Observations:
-        masks = [env.mask for env in self._observed if env.mask is not None]
+        leaves, masks = [], []
+        for env in self._observed:
+            leaves.append(env.leaves)
+            if env.mask is not None:
+                masks.append(env.mask)
         if self._masked is None:
             self._masked = bool(masks)
-        if len(masks) != self._masked * len(self._observed):
+        if len(masks) != self._masked * len(leaves):
             raise RunError(
                 "The environment gives an `action_mask` at some times and not at others. "
                 "Put one in the `info` of `reset` and of every step that is not terminal."
             )
-        frames = self.spaces.stack([env.leaves for env in self._observed])
+        frames = self.spaces.stack(leaves)
         return Observations(frames=frames, masks=np.array(masks) if masks else None)
 
     def suggested_options(self) -> dict[str, Any]:
-        masks, actions = self._envs[0].masks, self.spaces.actions
-        advice: dict[str, Any] = {"action_mask": masks.unused} if masks.unused else {}
-        is_open = self.options.factored is None and not actions.is_factored
-        has_many = len(actions.sizes) > 1 and actions.count > _FEW_COMBINATIONS
-        if is_open and has_many and not (masks.unused or masks.is_over_combinations):
-            advice["factored"] = True
-        return advice
+        masks = self._envs[0].masks
+        if masks.unused:
+            return {"action_mask": masks.unused}
+        return factored_if_it_pays(self.options, self.spaces.actions, masks.is_over_combinations)
 
     def set_attributes(self, attributes: Mapping[str, Any]) -> None:
         """Make every later episode begin with these values, and any episode without a step yet."""
@@ -271,9 +285,18 @@ class Gymnasium(Environment):
             env.env.close()
 
 
+def factored_if_it_pays(
+    options: GymnasiumOptions, actions: Actions, has_a_mask_over_combinations: bool
+) -> dict[str, Any]:
+    is_open = options.factored is None and not actions.is_factored
+    has_many = len(actions.sizes) > 1 and actions.count > _FEW_COMBINATIONS
+    return {"factored": True} if is_open and has_many and not has_a_mask_over_combinations else {}
+
+
 def _is_harmless(wrapper: str) -> bool:
     """Whether the wrapper is one of Gymnasium's own, other than those that record to files."""
     from gymnasium import wrappers
 
     place, _, name = wrapper.rpartition(":")
-    return place == "gymnasium.wrappers" and name in wrappers.__all__ and "Record" not in name
+    own = {"gymnasium.wrappers": wrappers, "gymnasium.wrappers.vector": wrappers.vector}.get(place)
+    return own is not None and name in own.__all__ and "Record" not in name

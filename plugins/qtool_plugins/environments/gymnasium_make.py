@@ -4,7 +4,8 @@ import inspect
 import math
 import os
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from functools import wraps
@@ -36,6 +37,7 @@ _WITH_STATISTICS = {
 }
 _KEEP_THE_RETURNS = {"_OldApiAdapter", "TimeLimit", "OrderEnforcing", "PassiveEnvChecker"}
 _KEEP_THE_RETURNS |= {"RecordEpisodeStatistics", "FrameStackObservation", "TimeAwareObservation"}
+_A_VECTOR_ENVIRONMENT = 'It is a vector environment. Set env.kind = "vector".'
 _NO_LIMIT = -1  # what gymnasium.make takes for no time limit
 _MINATAR_PIXELS_PER_CELL = 32
 
@@ -45,32 +47,48 @@ def make(options: GymnasiumOptions, render_mode: str | None) -> Any:
     limit = options.max_episode_steps
     if limit is None and "max_episode_steps" in options.model_fields_set:
         limit = _NO_LIMIT
-    if render_mode == "rgb_array":  # pygame would look for a screen, and complain without one
-        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
-        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    prepare_to_draw(render_mode)
     place, _, name = options.id.rpartition(":")
-    try:
+    if place == "envpool":
+        raise OtherKind(_A_VECTOR_ENVIRONMENT, "vector")
+    with naming_missing_packages(options.id):
         if place and name.isidentifier():
             env = _from_code(import_reference(options.id), options.kwargs, limit, render_mode)
         else:
-            if place:
-                import_reference(f"{place}:__name__")  # importing it registers its environments
-            env = _from_registry(
-                _in_its_own_file(find_spec(name), place), options.kwargs, limit, render_mode
-            )
+            env = _from_registry(spec_of(options.id), options.kwargs, limit, render_mode)
             if name.startswith("MinAtar/"):
                 env = _MinAtarAdapter(env)
         for wrapper in options.wrappers:
-            env = _wrap(env, wrapper)
+            env = wrap(env, wrapper, gymnasium.Env)
+    return env
+
+
+def prepare_to_draw(render_mode: str | None) -> None:
+    if render_mode == "rgb_array":  # pygame would look for a screen, and complain without one
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+
+
+def spec_of(env_id: str) -> EnvSpec:
+    """Look up "Name-v0" or "module:Name-v0"."""
+    place, _, name = env_id.rpartition(":")
+    if place:
+        import_reference(f"{place}:__name__")  # importing it registers its environments
+    return _in_its_own_file(find_spec(name), place)
+
+
+@contextmanager
+def naming_missing_packages(env_id: str) -> Iterator[None]:
+    try:
+        yield
     except (gymnasium.error.DependencyNotInstalled, ModuleNotFoundError) as error:
         named = {module: package for module, package in _PACKAGES.items() if module in str(error)}
-        require_packages(f"`{options.id}`", named)
+        require_packages(f"`{env_id}`", named)
         frame = traceback.extract_tb(error.__traceback__)[-1]
         raise InputError(
-            f"`{options.id}` needs something that is missing: {error} ({frame.filename}, line "
+            f"`{env_id}` needs something that is missing: {error} ({frame.filename}, line "
             f"{frame.lineno}). Install it, or put it beside the file."
         ) from error
-    return env
 
 
 class MaskInInfo(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -104,6 +122,12 @@ class MaskInInfo(gymnasium.Wrapper[Any, Any, Any, Any]):
 def time_limit(env: Any) -> int | None:
     limits = [wrapper._max_episode_steps for wrapper in _time_limits(env)]
     return min((limit for limit in limits if limit != math.inf), default=None)
+
+
+def has_a_vector_form(env: Any) -> bool:
+    base = getattr(env.unwrapped, "foreign", env.unwrapped)
+    is_one_itself = isinstance(base, gymnasium.vector.VectorEnv)
+    return is_one_itself or bool(getattr(env.unwrapped.spec, "vector_entry_point", None))
 
 
 def grid_shape(env: Any) -> tuple[int, int] | None:
@@ -165,7 +189,10 @@ def _create(factory: Any, kwargs: dict[str, Any], render_mode: str | None) -> An
             "It must name a subclass of `gymnasium.Env` or a function, so that qtool can make "
             f"several environments, but is a {type(factory).__name__}."
         )
-    _check_kwargs(factory, kwargs, "env.kwargs")
+    number = inspect.signature(factory).parameters.get("num_envs")
+    if number and number.default is number.empty and "num_envs" not in kwargs:
+        raise OtherKind(_A_VECTOR_ENVIRONMENT, "vector")
+    check_kwargs(factory, kwargs, "env.kwargs")
     if render_mode and takes(factory, "render_mode"):
         kwargs = kwargs | {"render_mode": render_mode}
     env = factory(**deepcopy(kwargs))
@@ -174,6 +201,9 @@ def _create(factory: Any, kwargs: dict[str, Any], render_mode: str | None) -> An
         if hasattr(env, "close"):
             env.close()
         raise OtherKind(A_PETTINGZOO_GAME, "pettingzoo")
+    if isinstance(env, gymnasium.vector.VectorEnv) and env.num_envs != 1:
+        env.close()
+        raise OtherKind(_A_VECTOR_ENVIRONMENT, "vector")
     if not all(callable(getattr(env, method, None)) for method in ("reset", "step")):
         raise InputError(
             "It must name a subclass of `gymnasium.Env`, or a function that returns an "
@@ -192,12 +222,14 @@ def _in_its_own_file(spec: EnvSpec, file: str) -> EnvSpec:
 def _from_registry(
     spec: EnvSpec, kwargs: dict[str, Any], limit: int | None, mode: str | None
 ) -> Any:
-    creator: Any = spec.entry_point
+    creator: Any
+    if not (creator := spec.entry_point) and spec.vector_entry_point:
+        raise OtherKind(_A_VECTOR_ENVIRONMENT, "vector")
     creator = load_env_creator(creator) if isinstance(creator, str) else creator
     if not getattr(creator, "__module__", "").startswith(("gymnasium.", "ale_py.")):
         spec = replace(spec, entry_point=lambda **given: _create(creator, given, mode))
         return gymnasium.make(spec, max_episode_steps=limit, disable_env_checker=True, **kwargs)
-    _check_kwargs(creator, spec.kwargs | kwargs, "env.kwargs")
+    check_kwargs(creator, spec.kwargs | kwargs, "env.kwargs")
     if mode and creator.__module__.startswith("gymnasium."):
         require_packages(f"Drawing `{spec.id}`", {"pygame": "pygame-ce"})
     given = deepcopy(kwargs) | ({"render_mode": mode} if mode else {})
@@ -208,8 +240,9 @@ def _from_registry(
         raise InputError(f"`{spec.id}` refuses env.kwargs = {kwargs}: {error!r}") from error
 
 
-def _wrap(env: Any, options: WrapperOptions) -> Any:
-    if instead := _WITH_STATISTICS.get(options.id):
+def wrap(env: Any, options: WrapperOptions, kind: type) -> Any:
+    """Apply a wrapper, whose result must be of this class."""
+    if instead := _WITH_STATISTICS.get(options.id.replace(".vector:", ":")):
         warn(
             f"The statistics of {options.id} are not saved, so evaluation, a resumed run and the "
             f"checkpoint would each get other numbers. Use {instead} instead."
@@ -218,9 +251,9 @@ def _wrap(env: Any, options: WrapperOptions) -> Any:
         wrapper = import_reference(options.id)
         if not callable(wrapper):
             raise InputError("It must be a class or a function.")
-        _check_kwargs(wrapper, options.kwargs, "its kwargs", given_first=1)
+        check_kwargs(wrapper, options.kwargs, "its kwargs", given_first=1)
         wrapped = wrapper(env, **deepcopy(options.kwargs))
-        if not isinstance(wrapped, gymnasium.Env):
+        if not isinstance(wrapped, kind):
             raise InputError(f"It must return an environment, not {type(wrapped).__name__}.")
     except InputError as error:
         raise InputError(f"the wrapper `{options.id}`: {error}") from error
@@ -233,7 +266,7 @@ def _wrap(env: Any, options: WrapperOptions) -> Any:
     return wrapped
 
 
-def _check_kwargs(
+def check_kwargs(
     creator: Callable[..., Any], kwargs: dict[str, Any], place: str, given_first: int = 0
 ) -> None:
     parameters = list(inspect.signature(creator).parameters.values())[given_first:]

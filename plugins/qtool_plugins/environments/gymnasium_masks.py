@@ -47,6 +47,8 @@ class MaskReader:
         """The name of what looks like a mask, and is not known to be one."""
         self.is_over_combinations = False
         """The mask has an entry for each combination of several dimensions."""
+        self.needs_reading = bool(setting)
+        """If false, only an `info` with an "action_mask" can have a mask."""
 
     def read(self, observation: Any, info: Any, *, is_last: bool = False) -> Array | None:
         """Return the legal actions as [A] bool, or None if there is no mask."""
@@ -54,6 +56,7 @@ class MaskReader:
             return None
         if is_first := not self._has_looked:
             self._source, self._has_looked = self._choose(observation, info), True
+            self.needs_reading = bool(self._source) or self._spaces.mask_in_observation
         if (source := self._source) is None:  # one that comes later, or does not fit, is reported
             return self._spaces.read_mask(observation, info)
         mask = self._read(source, observation, info)

@@ -40,7 +40,9 @@ class ResumableEnv:
         """The latest episode's actions, with all the choices of a factored one in turn."""
         self.leaves: list[Array] = []
         self.mask: Array | None = None
-        self._spaces = spaces
+        self._spaces, own = spaces, spaces.actions
+        self._is_plain = not (own.shape or own.bins or own.parts or own.starts[0])
+        """An action is a number, which the environment takes as it is."""
         self._next_seed: int | None = None
         self._origin: State = {}
         self._attributes: dict[str, Any] = {}
@@ -82,12 +84,17 @@ class ResumableEnv:
 
     def step(self, action: Any) -> tuple[float, bool, bool, dict[str, Any]]:
         """Return the reward, `terminated`, `terminated or truncated`, and the `info`."""
-        result = self.env.step(self._spaces.actions.decode(action))
+        if self._is_plain:
+            result = self.env.step(action)
+            self.actions.append(action)
+        else:
+            result = self.env.step(self._spaces.actions.decode(action))
+            self.actions.extend(action if isinstance(action, list) else (action,))
         observation, reward, terminated, truncated, info = result
-        self.actions.extend(action if isinstance(action, list) else (action,))
         try:
-            reward = float(reward.item() if isinstance(reward, np.ndarray) else reward)
-            self.is_over = bool(terminated or truncated)
+            if type(reward) is not float:
+                reward = float(reward.item() if isinstance(reward, np.ndarray) else reward)
+            self.is_over = is_over = bool(terminated or truncated)
         except (TypeError, ValueError) as error:
             raise RunError(
                 "The environment's `step` must give one number as the reward and two booleans "
@@ -101,11 +108,12 @@ class ResumableEnv:
             return reward, True, True, info
         try:
             self.leaves = self._spaces.read(observation)
-            self.mask = self.masks.read(observation, info, is_last=self.is_over)
+            if self.masks.needs_reading or self.mask is not None or "action_mask" in info:
+                self.mask = self.masks.read(observation, info, is_last=is_over)
         except RunError as error:
             place = f"At step {len(self.actions) // np.size(action):,} of an episode"
-            raise RunError(f"{place}: {error}{_TRUNCATED * self.is_over}") from error
-        return reward, False, self.is_over, info
+            raise RunError(f"{place}: {error}{_TRUNCATED * is_over}") from error
+        return reward, False, is_over, info
 
     def _keep_if_readable(self, observation: Any) -> None:
         """Nothing is learned from a terminal observation, so a faulty one is replaced."""

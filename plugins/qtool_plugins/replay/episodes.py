@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from itertools import accumulate
+from itertools import accumulate, repeat
 
 import numpy as np
 from pydantic import Field
@@ -87,13 +87,14 @@ class Episodes(Replay):
 
     def _record_episodes(self, positions: Array, previous_ends: Array) -> None:
         """Record that episodes begin at `positions`, and where the ones before them ended."""
-        size = len(self._spans)
-        for position, previous_end in zip(positions.tolist(), previous_ends.tolist(), strict=True):
-            copy, number = position % self.ring.count, max(self._current.max() + 1, 0)
-            if self._current[copy] >= number - size:
-                self._spans[self._current[copy] % size, 1] = previous_end
-            self._spans[number % size] = position, _OPEN
-            self._current[copy] = number
+        size, copies = len(self._spans), positions % self.ring.count
+        numbers = max(self._current.max() + 1, 0) + np.arange(len(copies))
+        previous = self._current[copies]
+        is_recent = previous >= numbers - size
+        self._spans[previous[is_recent] % size, 1] = previous_ends[is_recent]
+        rows = numbers[-size:] % size
+        self._spans[rows, 0], self._spans[rows, 1] = positions[-size:], _OPEN
+        self._current[copies] = numbers
 
     def batches(
         self, sizes: list[int], q: QFunction, progress: Progress
@@ -102,7 +103,7 @@ class Episodes(Replay):
         rows = fresh_rows + self.setup.batch_size
         for size, shares in zip(sizes, self._fresh_shares(sizes), strict=True):
             positions = np.full((size, rows), -1)
-            fresh = [self._fresh.popleft() for _ in range(shares.sum())]
+            fresh = list(map(deque.popleft, repeat(self._fresh, shares.sum())))
             positions[:, :fresh_rows][np.arange(fresh_rows) < shares[:, None]] = fresh
             if due := min(self._windows_due(progress), size):
                 positions[:due, fresh_rows:] = self._draw_windows(due)

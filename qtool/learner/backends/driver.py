@@ -31,7 +31,11 @@ class Driver(ABC):
     _joined: list[Tensor]
     _max_joined_size = 2**17  # copying a larger variable costs more than another argument does
 
-    def __init__(self, update: Update, q_model: keras.Model, *, uses_gpu: bool, seed: int) -> None:
+    def __init__(
+        self, update: Update, q_model: keras.Model, *, uses_gpu: bool, in_place: bool, seed: int
+    ) -> None:
+        self._in_place = in_place
+        """An update may overwrite the large values, as no other thread reads them meanwhile."""
         self._seed = seed
         """For a backend whose random numbers are not among the variables."""
         self._uses_gpu, self._placed = uses_gpu, nullcontext if uses_gpu else on_the_cpu
@@ -67,12 +71,18 @@ class Driver(ABC):
         """Return a base class that optimizers need on this backend, if there is one."""
         return None
 
-    def keep_frames_on_device(self, ring: Ring) -> None:  # noqa: B027
-        """Copy the replay buffer's frames to the GPU, if the backend can gather batches there."""
+    def keep_frames_on_device(self, ring: Ring, *, gathers_late: bool) -> None:  # noqa: B027
+        """Copy the replay buffer's frames to the GPU, if the backend can gather batches there.
+
+        With `gathers_late`, the ring gives `FramesOnDevice` instead of arrays.
+        """
 
     @abstractmethod
-    def _compile(self, function: Function, examples: Values, *, is_wide: bool = False) -> Function:
-        """Compile for arguments like the examples. `is_wide`: it has large matrix products."""
+    def _compile(self, function: Function, examples: Values, *, overwrites: int = 0) -> Function:
+        """Compile for arguments like the examples.
+
+        The first `overwrites` results may take the memory of as many first arguments.
+        """
 
     @abstractmethod
     def _gradients(self, function: Callable[[Values], Any], at: Values) -> tuple[Values, Any]:
@@ -91,10 +101,11 @@ class Driver(ABC):
         fused_updates: int,
         returned: Sequence[Any],
         precomputes_targets: bool,
-    ) -> Callable[[list[Tensor]], Array]:
+    ) -> Callable[[list[Tensor]], Tensor]:
         """Compile a function that makes up to K updates from packed batches like the example.
 
         It returns one flat vector: the new values of the `returned` variables, then K reports.
+        On a GPU it does not wait for that to be computed.
         """
 
     def _step(
@@ -127,7 +138,7 @@ class Driver(ABC):
             function = partial(self._forward, list(frames))
             with default_keras_settings(), self._placed():
                 self._forwards[kind] = self._compile(function, arguments)
-        return self._to_host(self._forwards[kind](*arguments)[0])
+        return self.to_host(self._forwards[kind](*arguments)[0])
 
     def _forward(self, names: list[str], *arguments: Tensor) -> list[Tensor]:
         model, flat, average = self._q_model, self._update.flat, self._update.average
@@ -139,7 +150,7 @@ class Driver(ABC):
 
     def write_variables(self) -> None:
         """Assign the current values to the Keras variables."""
-        copies = [np.array(self._to_host(tensor)) for tensor in self._joined]
+        copies = [np.array(self.to_host(tensor)) for tensor in self._joined]
         values, flat = self._split(copies, np), self._update.flat
         values += flat.split(flat.members, lambda storage: values[self._index[id(storage)]], np)
         with self._placed():
@@ -155,7 +166,7 @@ class Driver(ABC):
     def _to_device(self, array: Array) -> Tensor:
         return ops.convert_to_tensor(array)
 
-    def _to_host(self, tensor: Tensor) -> Array:
+    def to_host(self, tensor: Tensor) -> Array:
         return np.asarray(tensor)
 
     def _join(self, values: Values, library: Any) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """Compiling, differentiating and looping on TensorFlow."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from qtool.learner.backends.driver import Function, Values, on_the_cpu
 from qtool.learner.backends.xla_driver import Step, XlaDriver
-from qtool.plugin.base import Tensor
+from qtool.plugin import Array, Tensor
 from qtool.private_apis import fastest_call, stateless_optimizer_mixin
 
 # For small networks XLA should run ops one after another: waking its threads costs more than an op.
@@ -38,13 +38,38 @@ class TensorFlowDriver(XlaDriver):
             return None
         return tf.config.experimental.get_device_details(gpus[0]).get("device_name", "GPU")
 
-    def _compile(self, function: Function, examples: Values, *, is_wide: bool = False) -> Function:
+    def read_variables(self) -> None:
+        """XLA computes in place only on variables, so the large values are kept in those."""
+        held = getattr(self, "_joined", [])[: len(self._large)]
+        super().read_variables()
+        for index in range(len(self._large) * self._in_place):
+            if held:  # the compiled functions have captured them
+                held[index].assign(self._joined[index])
+            with self._placed():
+                self._joined[index] = held[index] if held else tf.Variable(self._joined[index])
+
+    def _compile(self, function: Function, examples: Values, *, overwrites: int = 0) -> Function:
         _set_xla_flags()
-        signature = [tf.TensorSpec(example.shape, example.dtype) for example in examples]
-        jitted: Any = tf.function(function, jit_compile=True, autograph=False)
+        held = [example for example in examples if isinstance(example, tf.Variable)]
+
+        def with_the_variables(*others: Tensor) -> Sequence[Tensor]:
+            results = function(*(variable.read_value() for variable in held), *others)
+            for variable, result in zip(held[:overwrites], results, strict=False):
+                variable.assign(result)
+            return results[overwrites:]
+
+        signature = [tf.TensorSpec(other.shape, other.dtype) for other in examples[len(held) :]]
+        jitted: Any = tf.function(with_the_variables, jit_compile=True, autograph=False)
         call = fastest_call(jitted.get_concrete_function(*signature))
-        # The device is chosen anew at each call.
-        return on_the_cpu()(call) if self.gpu_name() and not self._uses_gpu else call
+        if self.gpu_name() and not self._uses_gpu:  # the device is chosen anew at each call
+            call = on_the_cpu()(call)
+        if not held:
+            return call
+        return lambda *arguments: [*held[:overwrites], *call(*arguments[len(held) :])]
+
+    def _sharing_memory(self, array: Array) -> Tensor:
+        with on_the_cpu():
+            return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
 
     def _gradients(self, function: Callable[[Values], Any], at: Values) -> tuple[Values, Any]:
         with tf.GradientTape() as tape:

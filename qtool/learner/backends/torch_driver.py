@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,9 +34,12 @@ class TorchDriver(Driver):
         # Keras would read the seed's value in Python, which cannot be traced.
         return torch.randn(size, device=seeds.state.value.device)
 
-    def read_variables(self) -> None:
+    @cached_property
+    def _device(self) -> Any:
         with self._placed():
-            self._device = ops.zeros(()).device
+            return ops.zeros(()).device
+
+    def read_variables(self) -> None:
         super().read_variables()
         counter = next(v for v in self._update.optimizer.variables if v.name == "iteration")
         self._updates = int(counter.numpy())
@@ -49,7 +53,7 @@ class TorchDriver(Driver):
         fused_updates: int,
         returned: Sequence[Any],
         precomputes_targets: bool,
-    ) -> Callable[[list[Tensor]], Array]:
+    ) -> Callable[[list[Tensor]], Tensor]:
         paths: list[Path] = []
 
         def unpack(*packed: Tensor) -> Values:
@@ -68,7 +72,7 @@ class TorchDriver(Driver):
         learn, is_random = self._trace(step, [rate, *(c[0] for c in columns), *self._joined])
         wanted = [self._index[id(variable)] for variable in returned]
 
-        def call(packed: list[Tensor]) -> Array:
+        def call(packed: list[Tensor]) -> Tensor:
             (rate, *columns), values, reports = unpacked(*packed), self._joined, []
             rows = zip(*(column.unbind() for column in columns), strict=True)
             with without_denormals(), self._generator_set_aside() if is_random else nullcontext():
@@ -79,11 +83,11 @@ class TorchDriver(Driver):
                     reports.append(report)
             self._joined, self._updates = values, self._updates + len(reports)
             reports += reports[-1:] * (fused_updates - len(reports))
-            return self._to_host(torch.cat([*(values[i].ravel() for i in wanted), *reports]))
+            return torch.cat([*(values[i].ravel() for i in wanted), *reports])
 
         return call
 
-    def _compile(self, function: Function, examples: Values, *, is_wide: bool = False) -> Function:
+    def _compile(self, function: Function, examples: Values, *, overwrites: int = 0) -> Function:
         def on_the_device(arguments: Sequence[Tensor]) -> Values:
             return [a if isinstance(a, torch.Tensor) else self._to_device(a) for a in arguments]
 
@@ -132,7 +136,7 @@ class TorchDriver(Driver):
             self._device, copy=True
         )
 
-    def _to_host(self, tensor: Tensor) -> Array:
+    def to_host(self, tensor: Tensor) -> Array:
         return tensor.cpu().numpy()
 
     def _generator_set_aside(self) -> Any:

@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 from keras import ops
 
 from qtool.backend import default_keras_settings
@@ -25,6 +24,10 @@ class XlaDriver(Driver):
     def _loop(self, step: Step, values: Values, times: Tensor, most: int) -> tuple[Values, Tensor]:
         """Repeat a step in a compiled loop. Return the last values and the reports, [most, ...]."""
 
+    @abstractmethod
+    def _sharing_memory(self, array: Array) -> Tensor:
+        """Return a CPU tensor that always holds what the array does, or else the array."""
+
     @default_keras_settings()
     def compile(
         self,
@@ -34,7 +37,7 @@ class XlaDriver(Driver):
         fused_updates: int,
         returned: Sequence[Any],
         precomputes_targets: bool,
-    ) -> Callable[[list[Tensor]], Array]:
+    ) -> Callable[[list[Tensor]], Tensor]:
         def learn(*arguments: Tensor) -> list[Tensor]:
             values, packed = self._split(arguments), list(arguments[len(self._joined) :])
             updates, learning_rate, unpacked = packer.unpack(packed)
@@ -58,10 +61,16 @@ class XlaDriver(Driver):
             return [*self._join(values, ops), flatten([*wanted, reports])]
 
         with self._placed():
-            compiled = self._compile(learn, [*self._joined, *example], is_wide=precomputes_targets)
+            overwrites = len(self._large) * self._in_place
+            compiled = self._compile(learn, [*self._joined, *example], overwrites=overwrites)
+        if not self._uses_gpu and len(example) == len(packer.buffers):
+            # Converting the buffers at every call would take as long as a small update.
+            shared = list(map(self._sharing_memory, packer.buffers))
+        else:
+            shared = []
 
-        def call(packed: list[Tensor]) -> Array:
-            *self._joined, result = compiled(*self._joined, *packed)
-            return np.asarray(result)
+        def call(packed: list[Tensor]) -> Tensor:
+            *self._joined, result = compiled(*self._joined, *(shared or packed))
+            return result
 
         return call

@@ -134,7 +134,8 @@ class EvalCallback(Callback):
         coming = 2 * self._last_seconds
         return stopwatch.seconds["evaluation"] + coming <= share * (stopwatch.elapsed + coming)
 
-    def on_episode(self, episode: Episode) -> None:
+    def note_an_ending(self) -> None:
+        """Make the evaluation that was waiting for a training episode to end."""
         if self._is_waiting:
             self._evaluate()
             self._is_waiting = False

@@ -1,17 +1,19 @@
 """The callbacks that compute a run's metrics, and write them to its logs."""
 
-import math
+from collections import deque
 from collections.abc import Mapping
 from copy import copy
+from itertools import accumulate, chain, islice, repeat
 from numbers import Real
+from operator import sub
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from qtool.acting.rollout import SuccessCriterion, info_numbers
 from qtool.errors import RunError, warn
-from qtool.plugin import Callback, Episode, Evaluation, State
+from qtool.experience.episodes import Columns, Episodes, SuccessCriterion, info_numbers
+from qtool.plugin import Array, Callback, Evaluation, State
 from qtool.recipe.recipe import Recipe
 from qtool.runs import glossary
 from qtool.runs.folder import RunFolder
@@ -39,13 +41,17 @@ class Reporter(Callback):
         """When the run was solved and when it stopped learning, once that has happened."""
         self._means, self._reported_step = RecentMeans(), 0
 
-    def on_episode(self, episode: Episode) -> None:
-        self.recent.add(episode, self.run.logger.info_columns(episode.info))
-        if self.recent.has_reached(self._train.solved_at):
-            self.note_solved(self.recent.count)
-        if self.run.progress.updates and self.recent.has_reached(self._train.stop_learning_at):
-            self.milestones.setdefault("learning_stopped_at_step", self.run.progress.steps)
-            self.run.loop.runner.is_learning = False
+    def add_episodes(self, episodes: Episodes) -> None:
+        """Add a step's finished episodes to the moving averages and to the logs."""
+        run, recent, train = self.run, self.recent, self._train
+        successes, info = recent.success.judge(episodes), run.logger.info_columns(episodes.numbers)
+        run.logger.log_episodes(episodes, recent.count + 1, successes, info)
+        recent.add(episodes, successes, info)
+        if "solved_at_step" not in self.milestones and (at := recent.reached_at(train.solved_at)):
+            self.note_solved(at)
+        if run.progress.updates and recent.reached_at(train.stop_learning_at):
+            self.milestones.setdefault("learning_stopped_at_step", run.progress.steps)
+            run.loop.runner.is_learning = False
 
     def note_solved(self, episode: int) -> None:
         self.milestones.setdefault("solved_at_step", self.run.progress.steps)
@@ -137,17 +143,23 @@ class RunLogger(Callback):
             first_step = self.run.progress.steps + 1
             self._tensorboard = TensorBoardWriter(self.run.folder.events, first_step=first_step)
 
-    def on_episode(self, episode: Episode) -> None:
-        recent = self.run.reporter.recent
-        row = {
-            "step": self.run.progress.steps,
-            "episode": recent.count,
-            "return": episode.total_reward,
-            "length": episode.length,
-            "success": int(recent.success.is_met_by(episode)),
-            "copy": episode.copy,
+    def log_episodes(
+        self, episodes: Episodes, first_number: int, successes: list[bool], info: Columns
+    ) -> None:
+        count = len(successes)
+        columns = {
+            "step": [self.run.progress.steps] * count,
+            "episode": range(first_number, first_number + count),
+            "return": episodes.returns,
+            "length": episodes.lengths,
+            "success": list(map(int, successes)),
+            "copy": episodes.copies,
+            **info,
         }
-        self._write("episodes", "episode", row | self.info_columns(episode.info))
+        self._logs["episodes"].write_columns(columns)
+        if self._tensorboard:
+            for row in zip(*columns.values(), strict=True):
+                self._tensorboard.write_row("episode", dict(zip(columns, row, strict=True)))
 
     def on_report(self, metrics: dict[str, float]) -> None:
         self._write("progress", "progress", metrics | {"success_rate": metrics.get("success_rate")})
@@ -174,11 +186,11 @@ class RunLogger(Callback):
             row = {"step": self.run.progress.steps, "time": time, "value": f"{value:.6g}"}
             self._logs["values"].write(row)
 
-    def info_columns(self, info: Mapping[Any, Any]) -> dict[str, float]:
-        """Return the numbers of an `info` by their columns, which are called `info.KEY`."""
-        if not info:
+    def info_columns(self, numbers: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the numbers from `info` by their columns, which are called `info.KEY`."""
+        if not numbers:
             return {}
-        numbers, columns = info_numbers(info), self._info_columns
+        columns = self._info_columns
         for key in (key for key in numbers if key not in columns):
             if len(columns) < MAX_INFO_COLUMNS:
                 columns[key] = "info." + "".join(c if c.isprintable() else "?" for c in key[:200])
@@ -225,68 +237,95 @@ class RunLogger(Callback):
 
 
 class RecentEpisodes:
-    """A window of the latest training episodes. Episode n is at index n % the window's size."""
+    """A window of the latest training episodes."""
 
     def __init__(self, size: int, success_return: float | None = None) -> None:
         self.success = SuccessCriterion(success_return)
         self.count = 0
         """Of all episodes so far."""
         self._size = size
-        self._window = np.zeros((3, size))
-        """Returns, lengths and successes."""
-        self._info: dict[str, Any] = {}
-        """By column, the numbers of the last `info`, with NaN where an episode had none."""
+        self._window = [deque[float](maxlen=size) for _ in range(3)]
+        """Returns, lengths and successes, oldest first."""
+        self._info: dict[str, deque[float | None]] = {}
+        """By column, the numbers of the last `info`, with None where an episode had none."""
+        self._sums: list[float] = []
+        """Of the returns in each full window that the latest `add` has passed through."""
         self._best_mean: float | None = None
         """Of full windows only, as a mean of the first few episodes would often be the highest."""
 
-    def add(self, episode: Episode, info: dict[str, float]) -> None:
-        index = self.count % self._size
-        self.success.see(episode)
-        is_a_success = self.success.is_met_by(episode)
-        self._window[:, index] = episode.total_reward, episode.length, is_a_success
+    def add(self, episodes: Episodes, successes: list[bool], info: Columns) -> None:
+        (returns, lengths, outcomes), size, added = self._window, self._size, len(successes)
+        self._sums = []
+        if added > 1:
+            dropped = chain(repeat(0.0, size - len(returns)), returns, episodes.returns)
+            sums = accumulate(map(sub, episodes.returns, dropped), initial=sum(returns))
+            self._sums += islice(sums, max(size - self.count, 1), added)
         for column in info:
             if column not in self._info:
-                self._info[column] = np.full(self._size, math.nan)
+                self._info[column] = deque(repeat(None, len(returns)), size)
         for column, values in self._info.items():
-            values[index] = info.get(column, math.nan)
-        self.count += 1
-        if self.count >= self._size:
-            mean = float(self._window[0].sum()) / self._size
+            values += info.get(column) or repeat(None, added)
+        returns += episodes.returns
+        lengths += episodes.lengths
+        outcomes += successes
+        self.count += added
+        if self.count >= size:
+            self._sums.append(sum(returns))
+            mean = max(self._sums) / size
             self._best_mean = mean if self._best_mean is None else max(mean, self._best_mean)
 
-    def has_reached(self, goal: float | None) -> bool:
-        """Return whether the window is full, and its mean return is at least the goal."""
-        is_full = self.count >= self._size
-        return goal is not None and is_full and self._window[0].sum() / self._size >= goal
+    def reached_at(self, goal: float | None) -> int | None:
+        """Return the first of the episodes just added at which a full window met the goal."""
+        if goal is None or not self._sums or max(self._sums) / self._size < goal:
+            return None
+        reaching = np.divide(self._sums, self._size) >= goal
+        return self.count - len(self._sums) + 1 + int(reaching.argmax())
 
     def metrics(self) -> dict[str, float]:
         if not self.count:
             return {}
-        returns, lengths, successes = self._window[:, : self.count]
+        returns, lengths, successes = self._window
         return {
-            "mean_return": float(returns.mean()),
-            "std_return": float(returns.std()),
+            "mean_return": fmean(returns),
+            "std_return": float(np.std(returns)),
             **({} if self._best_mean is None else {"best_mean_return": self._best_mean}),
-            "mean_length": float(lengths.mean()),
-            **({"success_rate": float(successes.mean())} if self.success.is_defined else {}),
+            "mean_length": fmean(lengths),
+            **({"success_rate": fmean(successes)} if self.success.is_defined else {}),
         }
 
     def info_means(self) -> dict[str, float]:
-        known = {column: values[~np.isnan(values)] for column, values in self._info.items()}
+        stored = {column: np.array(values, float) for column, values in self._info.items()}
+        known = {column: values[~np.isnan(values)] for column, values in stored.items()}
         return {column: float(values.mean()) for column, values in known.items() if values.size}
 
     def get_state(self) -> State:
-        counts = {"episodes": self.count, "best_mean": self._best_mean}
-        counts["has_a_win"] = self.success.has_a_win
-        seen = [self.success.is_in_info, self.success.has_other_returns]
-        return {"window": self._window, "info": self._info, "success": seen, **counts}
+        """In the stored arrays, episode n is at index n % the window's size."""
+
+        def stored(values: deque[Any], unused: float) -> Array:
+            array = np.full(self._size, unused)
+            array[self._places()] = np.array(values, float)
+            return array
+
+        return {
+            "window": np.array([stored(values, 0.0) for values in self._window]),
+            "info": {column: stored(values, np.nan) for column, values in self._info.items()},
+            "success": [self.success.is_in_info, self.success.has_other_returns],
+            "episodes": self.count,
+            "best_mean": self._best_mean,
+            "has_a_win": self.success.has_a_win,
+        }
 
     def set_state(self, state: State) -> None:
-        self._window[...], self._info = state["window"], dict(state["info"])
         self.count, self._best_mean = state["episodes"], state["best_mean"]
-        seen = state.get("success", [False, not np.isin(self._window[0], (-1, 0, 1)).all()])
+        places, returns = self._places(), state["window"][0]
+        self._window = [deque(values[places].tolist(), self._size) for values in state["window"]]
+        self._info = {c: deque(v[places].tolist(), self._size) for c, v in state["info"].items()}
+        seen = state.get("success", [False, not np.isin(returns, (-1, 0, 1)).all()])
         self.success.is_in_info, self.success.has_other_returns = seen
-        self.success.has_a_win = state.get("has_a_win", 1 in self._window[0])
+        self.success.has_a_win = state.get("has_a_win", 1 in returns)
+
+    def _places(self) -> Array:
+        return np.arange(max(self.count - self._size, 0), self.count) % self._size
 
 
 class RecentMeans:

@@ -2,7 +2,8 @@
 
 All use the same network, batch size and number of updates, except that SBX has no linear network
 and uses two layers of 16 units on `online`. A run is timed from building the network (on Atari,
-from the end of the warm-up) to the last update, which includes compilation but not imports. The
+from the end of the warm-up) to the last update, which includes compilation but not imports.
+JAX's cache of compiled programs is off, unless you pass --cached. The
 runs are interleaved, so that changes in the machine's speed affect them equally.
 
 The workload `vector` has no peer. It is compared with the rate of its environment alone.
@@ -10,6 +11,7 @@ The workload `vector` has no peer. It is compared with the rate of its environme
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 from collections import defaultdict
@@ -104,8 +106,10 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--backends", nargs="+", choices=BACKENDS)
     parser.add_argument("--before", type=Path, help="A Python with an earlier qtool, to compare.")
+    parser.add_argument("--cached", action="store_true", help="Let JAX reuse compiled programs.")
     peers.add_flag(parser)
     arguments = parser.parse_args()
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = str(arguments.cached)
     backends = arguments.backends or list(filter(is_installed, BACKENDS))
     peer_python = cache(lambda: arguments.peer_python or peers.install())
     print(f"Steps per second on {machine()}: median (range) of {arguments.repeats}")

@@ -3,11 +3,13 @@
 import atexit
 import gc
 import os
+import platform
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 from qtool.errors import InputError, MissingPackage, suggest
@@ -18,15 +20,19 @@ Backend = Literal["tensorflow", "jax", "torch"]
 BACKENDS: tuple[Backend, ...] = get_args(Backend)
 
 _OPTIONAL_TO_KERAS = ("cv2", "jax", "matplotlib", "scipy.signal", "sklearn")
-_may_hide_imports = False
+_is_alone = False
+_MAX_CACHE_BYTES = 2**27
 _KERAS_SETTINGS = {"image_data_format": "channels_last", "floatx": "float32", "epsilon": 1e-7}
 _keras_settings_lock = threading.RLock()  # a real-time run compiles on another thread
 
 
 def allow_lean_imports() -> None:
-    """Let Keras start without its optional imports. Only for processes that run qtool alone."""
-    global _may_hide_imports
-    _may_hide_imports = True
+    """Let Keras start without its optional imports, and JAX keep its compiled programs on disk.
+
+    Only for processes that run qtool alone.
+    """
+    global _is_alone
+    _is_alone = True
 
 
 def is_installed(backend: str) -> bool:
@@ -92,7 +98,9 @@ def start_keras(backend: Backend) -> None:
 
         # Each update's result is needed at once, so handing it to another thread only adds delay.
         jax.config.update("jax_cpu_enable_async_dispatch", False)
-    with _lean_imports() if _may_hide_imports and "keras" not in sys.modules else nullcontext():
+        if _is_alone and jax.config.jax_compilation_cache_dir is None:
+            _keep_compilations(jax.config)
+    with _lean_imports() if _is_alone and "keras" not in sys.modules else nullcontext():
         import keras
     if backend == "tensorflow" and release_of(keras.__version__) < [3, 16]:
         correct_an_old_keras_addition()
@@ -101,6 +109,19 @@ def start_keras(backend: Backend) -> None:
 
         with without_denormals():  # PyTorch's threads start here, and keep the setting
             torch.ones(2**18)
+
+
+def _keep_compilations(config: Any) -> None:
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    # A folder for each machine, as several may share a home, and the code suits only one CPU.
+    folder = Path(caches, "qtool", "jax", platform.node())
+    with suppress(OSError):
+        if folder.is_absolute():  # else it could lead into a stranger's folder
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        if folder.is_absolute() and os.access(folder, os.W_OK):
+            config.update("jax_compilation_cache_dir", str(folder))
+            config.update("jax_compilation_cache_max_size", _MAX_CACHE_BYTES)
+            config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @contextmanager

@@ -258,7 +258,7 @@ def _dense(layer: Any, value_of: ValueOf) -> Operation:
     if not layer.use_bias:
         return lambda x: activation(product(x, kernel))
     bias = value_of(layer.bias)[None]  # so that a single row needs no broadcasting
-    zeros = np.zeros_like(bias)  # the maximum with a row is quicker than with a number
+    zeros = np.zeros_like(bias)  # the maximum with an array is quicker than with a number
     is_relu = layer.activation is keras.activations.relu
 
     def dense(x: Array) -> Array:

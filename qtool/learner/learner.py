@@ -49,8 +49,6 @@ class Learner:
         # On a CPU, XLA takes about ten times as long for a convolution inside a loop.
         self.fused_updates = 1 if self._may_convolve and not self.gpu else fused_updates
         """K: the most updates that one batch may hold."""
-        if not self.gpu:
-            driver_class().prepare_for_the_cpu(models.whole)
         self._totals: dict[str, float] = {}
         self._unread: tuple[Tensor, int] | None = None
         """The result of a call that a GPU may still be computing, and its number of updates."""

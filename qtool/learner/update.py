@@ -20,6 +20,7 @@ from qtool.plugin.base import NoiseInput
 
 Outputs = dict[str, Tensor]
 
+_ROWS_IN_CACHE = 2048
 # These treat each element alone, so packing weights together does not change their step.
 _ELEMENTWISE_OPTIMIZERS = {"Adam", "Adamax", "AdamW", "Nadam", "Lion", "RMSprop", "SGD"}
 _ELEMENTWISE_OPTIMIZERS |= {"Adadelta", "Adagrad", "Ftrl"}
@@ -189,16 +190,22 @@ class Update:
 class PrecomputedTargets:
     """The target network's outputs for the [K, B] successors of all the updates in one call.
 
-    One large matrix product uses the CPU's threads better than K small ones do.
+    A few large matrix products use the CPU's threads better than K small ones do.
     """
 
     def __init__(self, update: Update, successors: Observations) -> None:
         self._update, self._syncs = update, update.target_syncs()
         leading = next(iter(successors.frames.values())).shape[:2]
         rows = {name: ops.reshape(a, (-1, *a.shape[2:])) for name, a in successors.frames.items()}
+        parts = [
+            update.target_outputs(
+                Observations(frames={n: a[start : start + _ROWS_IN_CACHE] for n, a in rows.items()})
+            )
+            for start in range(0, leading[0] * leading[1], _ROWS_IN_CACHE)
+        ]
         self._outputs = {
-            name: ops.reshape(output, (*leading, *output.shape[1:]))
-            for name, output in update.target_outputs(Observations(frames=rows)).items()
+            name: ops.reshape(ops.concatenate([p[name] for p in parts]), (*leading, *own.shape[1:]))
+            for name, own in parts[0].items()
         }
 
     def at(self, index: Tensor, successors: Observations) -> Outputs:

@@ -83,7 +83,7 @@ class BatchReader:
         frames = {}
         for leaf in self._spaces.leaves:
             given = _part(leaf, observations, count)
-            with np.errstate(invalid="ignore"):
+            with np.errstate(all="ignore"):  # what does not fit is found below
                 frames[leaf.name] = array = given.astype(leaf.dtype, order="C")
             if (faulty := _faulty_rows(leaf, given, array)) is None:
                 continue

@@ -57,10 +57,6 @@ class Driver(ABC):
     def gpu_name() -> str | None:
         """Return the name of the GPU that the backend finds, if any."""
 
-    @staticmethod  # noqa: B027
-    def prepare_for_the_cpu(model: keras.Model) -> None:
-        """Change how a model's layers compute, where that is faster on a CPU."""
-
     @staticmethod
     def normal(size: int, seeds: Any) -> Tensor:
         """Draw from the standard normal distribution, within an update."""

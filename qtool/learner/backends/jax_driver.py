@@ -1,16 +1,13 @@
 """Compiling, differentiating and looping on JAX, and keeping frames on its GPU."""
 
-import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from jax import numpy as jnp
-from jax.experimental.compilation_cache import compilation_cache
 
 from qtool.errors import warn
 from qtool.experience.ring import gather_frames_with
@@ -24,7 +21,6 @@ from qtool.plugin import Array, Ring, Tensor
 _SEQUENTIAL = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"}
 # Use YNNPACK only for sums, as Eigen's convolutions take half as long.
 _EIGEN = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_REDUCE"}
-_MAX_CACHE_BYTES = 2**28
 _MEMORY_SHARE_FOR_FRAMES = 0.6  # the rest is for the network and its batches
 _MAX_FRAMES_PER_TRANSFER = 4096
 
@@ -57,7 +53,6 @@ class JaxDriver(XlaDriver):
         options: dict[str, Any] = _EIGEN if may_convolve(self._q_model) else _SEQUENTIAL
         if self._joined[0].device.platform == "gpu":
             options = {}
-            _keep_compilations()
         lowered = jax.jit(function, donate_argnums=range(overwrites)).lower(*examples)
         try:
             return lowered.compile(options)
@@ -87,17 +82,6 @@ class JaxDriver(XlaDriver):
 
     def _to_device(self, array: Array) -> Tensor:
         return jax.device_put(array)  # `convert_to_tensor` would compile once for every shape
-
-
-def _keep_compilations() -> None:
-    """Turn on JAX's persistent cache, unless the user has, as a GPU takes long to compile for."""
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    if jax.config.jax_compilation_cache_dir is None and Path(caches).is_absolute():
-        with suppress(OSError):
-            (folder := Path(caches, "qtool", "jax")).mkdir(0o700, parents=True, exist_ok=True)
-            jax.config.update("jax_compilation_cache_max_size", _MAX_CACHE_BYTES)
-            compilation_cache.set_cache_dir(str(folder))
-            compilation_cache.reset_cache()  # JAX decides only once whether it has a cache
 
 
 def room_for_frames(device: Any) -> int:

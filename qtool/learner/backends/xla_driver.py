@@ -7,7 +7,6 @@ from typing import Any
 from keras import ops
 
 from qtool.backend import default_keras_settings
-from qtool.learner.backends import xla_cpu
 from qtool.learner.backends.driver import Driver, Values, scope_with
 from qtool.learner.packing import Packer, flatten
 from qtool.learner.update import PrecomputedTargets
@@ -18,8 +17,6 @@ Step = Callable[[Tensor, Values], tuple[Values, Tensor]]
 
 
 class XlaDriver(Driver):
-    prepare_for_the_cpu = staticmethod(xla_cpu.unstride)
-
     @abstractmethod
     def _loop(self, step: Step, values: Values, times: Tensor, most: int) -> tuple[Values, Tensor]:
         """Repeat a step in a compiled loop. Return the last values and the reports, [most, ...]."""

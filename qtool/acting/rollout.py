@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -102,13 +101,13 @@ def random_rollout(environment: Environment, seed: int, count: int = 1) -> Rollo
 
 def count_steps(progress: Progress, steps: Steps, episodes: Episodes) -> Steps:
     """Advance the counters, and return the steps with their `successes` filled in."""
-    failures = steps.terminal
+    failures, steps.successes = steps.terminal, None
     if episodes is not NO_EPISODES:
         progress.episodes += len(episodes)
         if winners := sum(episodes.successes):
             successes = steps.episode_over.astype(bool)
             successes[successes] = episodes.successes
-            steps, failures = replace(steps, successes=successes), failures > successes
+            steps.successes, failures = successes, failures > successes
             progress.successes += winners
     progress.steps += len(steps.copies)
     progress.failures += failures.tobytes().count(1)

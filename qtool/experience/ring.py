@@ -13,6 +13,7 @@ from qtool.experience.recurrence import MemoryInputs
 from qtool.experience.spaces import Spaces
 
 FAILURE, SUCCESS = 1, 2
+_MANY_ROWS = 256
 _INT64 = np.dtype(np.int64)
 _TAKE: Any = np.ndarray.take
 _ITEM: Any = np.ndarray.item
@@ -114,23 +115,33 @@ class Ring:
             )
 
     def _begin_episodes(self, steps: Steps) -> None:
-        copies = steps.copies[steps.first]
+        (rows,) = steps.first.nonzero()
+        copies = steps.copies.take(rows)
         cut_short = copies[self._newest_is_needed[copies]]
         if cut_short.size:
             self._advance(cut_short, self.cursors[cut_short])
         slots = self.cursors[copies] % self.size
-        self._write(slots, steps.observations, steps.first)
+        self._write(slots, steps.observations, rows)
         self.depth[slots] = 0
 
     def _advance(self, copies: Array, cursors: Array) -> Array:
         """Move the cursors on by one slot, and drop the oldest step, whose frames began there."""
-        self.is_step[(cursors + self.history * self.count) % self.size] = False
         self.cursors[copies] = cursors = cursors + self.count
-        return cursors % self.size
+        dropped = following = cursors % self.size
+        if self.history > 1:
+            dropped = self.shift(following, self.history - 1)
+        self.is_step[dropped] = False
+        return following
 
     def _write(self, slots: Array | slice, observations: Observations, rows: Any) -> None:
         for name, frames in self.frames.items():
-            frames[slots] = observations.frames[name][rows]
+            new = observations.frames[name][rows]
+            if rows is ... and frames.ndim == 2 and len(new) > _MANY_ROWS:
+                # NumPy copies short rows several times as fast if each is one element.
+                row = f"V{frames.strides[0]}"
+                frames, new = frames.view(row), np.ascontiguousarray(new, frames.dtype).view(row)
+                frames, new = frames.ravel(), new.ravel()
+            frames[slots] = new
         if self.masks is not None and observations.masks is not None:
             self.masks[slots] = observations.masks[rows]
         if observations.memory:

@@ -21,6 +21,7 @@ Operation = Callable[..., Array]
 ValueOf = Callable[[Any], Array]
 
 _ZERO = np.zeros((), np.float32)  # a plain 0 would be converted at every call
+_MOST_ZEROS = 2**18
 
 
 def _erf(x: Array) -> Array:
@@ -258,13 +259,16 @@ def _dense(layer: Any, value_of: ValueOf) -> Operation:
     if not layer.use_bias:
         return lambda x: activation(product(x, kernel))
     bias = value_of(layer.bias)[None]  # so that a single row needs no broadcasting
-    zeros = np.zeros_like(bias)  # the maximum with an array is quicker than with a number
-    is_relu = layer.activation is keras.activations.relu
+    if layer.activation is not keras.activations.relu or len(layer.input.shape) > 2:
+        return lambda x: activation(product(x, kernel) + bias)
+    # The maximum with an array of the same shape is many times as quick as with a number.
+    zeros = np.zeros((max(_MOST_ZEROS // layer.units, 1), layer.units), np.float32)
+    row = zeros[:1]
 
     def dense(x: Array) -> Array:
-        sums = product(x, kernel)
+        sums = x.dot(kernel)
         sums += bias
-        return np.maximum(sums, zeros, out=sums) if is_relu else activation(sums)
+        return np.maximum(sums, zeros[: len(x)] if 1 < len(x) <= len(zeros) else row, out=sums)
 
     return dense
 

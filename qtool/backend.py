@@ -6,6 +6,7 @@ import os
 import platform
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from importlib.util import find_spec
@@ -21,7 +22,7 @@ BACKENDS: tuple[Backend, ...] = get_args(Backend)
 
 _OPTIONAL_TO_KERAS = ("cv2", "jax", "matplotlib", "scipy.signal", "sklearn")
 _is_alone = False
-_MAX_CACHE_BYTES = 2**27
+_CACHE_SECONDS = 7 * 24 * 3600
 _KERAS_SETTINGS = {"image_data_format": "channels_last", "floatx": "float32", "epsilon": 1e-7}
 _keras_settings_lock = threading.RLock()  # a real-time run compiles on another thread
 
@@ -116,12 +117,16 @@ def _keep_compilations(config: Any) -> None:
     # A folder for each machine, as several may share a home, and the code suits only one CPU.
     folder = Path(caches, "qtool", "jax", platform.node())
     with suppress(OSError):
-        if folder.is_absolute():  # else it could lead into a stranger's folder
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-        if folder.is_absolute() and os.access(folder, os.W_OK):
+        if not folder.is_absolute():  # it could then lead into a stranger's folder
+            return
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        # Not JAX's own limit on the size, which fails for good once a write is interrupted.
+        for file in folder.glob("*-cache"):
+            if time.time() - file.stat().st_mtime > _CACHE_SECONDS:
+                file.unlink()
+        if os.access(folder, os.W_OK):
             config.update("jax_compilation_cache_dir", str(folder))
-            config.update("jax_compilation_cache_max_size", _MAX_CACHE_BYTES)
-            config.update("jax_persistent_cache_min_compile_time_secs", 0)
+            config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
 
 
 @contextmanager

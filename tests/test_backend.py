@@ -1,9 +1,14 @@
+import os
+import time
 from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
 
 import keras
 import numpy as np
 import pytest
 
+from qtool.backend import _keep_compilations
 from qtool.learner.forward import q_function_of
 from tests.helpers import OWN_PARTS, advance, env, make_loop, python
 
@@ -98,3 +103,20 @@ def test_an_addition_broadcasts_as_in_numpy(shapes):
     first, second = (np.random.default_rng(0).random(shape, "float32") for shape in shapes)
     total = keras.ops.convert_to_numpy(keras.ops.add(first, second))
     np.testing.assert_array_equal(total, first + second, strict=True)
+
+
+def test_jaxs_cache_is_the_users_own_and_forgets_old_programs(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    config = SimpleNamespace(update=(settings := {}).__setitem__)
+    _keep_compilations(config)
+    folder = Path(settings["jax_compilation_cache_dir"])
+    assert folder.is_relative_to(tmp_path)
+    for name, days in (("old-cache", 8), ("new-cache", 6)):
+        (folder / name).touch()
+        os.utime(folder / name, (time.time() - days * 86_400,) * 2)
+    _keep_compilations(config)
+    assert [file.name for file in folder.iterdir()] == ["new-cache"]
+    monkeypatch.setenv("XDG_CACHE_HOME", "here")
+    settings.clear()
+    _keep_compilations(config)
+    assert (settings, Path("here").exists()) == ({}, False)

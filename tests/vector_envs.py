@@ -42,7 +42,11 @@ class Ladders(VectorEnv):
         rewards = self.rungs * ~resetting
         self._restart(resetting)
         self.ended[:] = terminated | truncated
-        info = {"age": self.ages.copy(), "is_success": terminated, "_is_success": terminated}
+        info = {
+            "age": self.ages.copy() if self.mode == "same_step" else self.ages,
+            "is_success": terminated,
+            "_is_success": terminated,
+        }
         if self.fault == "junk at the end":
             self.rungs[terminated] = 99
         if self.mode == "same_step":
@@ -121,3 +125,27 @@ class MaskByMethod(gymnasium.Env):
 
     def action_masks(self):
         return np.append(np.arange(3) != self.banned, [True, True])
+
+
+class OneByDefault(Ladders):
+    observation_space, action_space = spaces.MultiDiscrete([4]), spaces.MultiDiscrete([2])
+
+    def __init__(self, num_envs=1, seed=3):
+        super().__init__(num_envs)
+        self.layout = seed
+
+
+class Arrives(gymnasium.Env):
+    """Its dict of masks is not in the order of its actions, and `is_success` is NumPy's."""
+
+    observation_space = spaces.Discrete(2)
+    action_space = spaces.Dict({"move": spaces.Discrete(3), "attack": spaces.Discrete(2)})
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {"action_mask": {"move": np.array([0, 1, 1]), "attack": np.array([1, 0])}}
+
+    def step(self, action):
+        assert action["move"] > 0 == action["attack"]
+        info = self.reset()[1] | {"is_success": np.int64(action["move"]) == 2}
+        return 1, -1.0, True, False, info

@@ -15,7 +15,7 @@ from typing import Any
 from qtool import seeds
 from qtool.acting.environments import make_environment
 from qtool.advice.offline import offline_recipe
-from qtool.advice.probe import probe, seconds_per_step
+from qtool.advice.probe import Probe, looks_the_same, probe, seconds_per_step
 from qtool.advice.starter import VECTOR_COUNT, starter_notes, starter_recipe
 from qtool.backend import choose_backend, prepare_for_keras
 from qtool.datasets.files import Dataset, data_folder
@@ -28,7 +28,7 @@ from qtool.recipe.recipe import Choice, Recipe
 from qtool.recipe.sources import Source, from_overrides, value_at
 from qtool.recipe.tables import ENV_ALIASES, EnvTable, downloaded_dataset
 
-_LEAST_SPEEDUP = 1.5
+_LEAST_SPEEDUP, _FEWEST_TO_SPEED_UP = 1.5, 32  # with fewer, chance would decide the timing
 
 
 def read_or_choose(
@@ -118,6 +118,8 @@ def _last(sources: Sequence[Source], key: str) -> Any:
 
 def _other_kind(env: str, error: BaseException, overrides: Sequence[Source]) -> str | None:
     """Return the kind that the environment is of, if the default kind has said so."""
+    if isinstance(error, OtherKind):
+        return error.kind
     if error.__cause__ is None:  # it was not opened, perhaps for a key that only that kind has
         table = {"env.id": env, "env.kwargs": _last(overrides, "env.kwargs") or {}}
         try:
@@ -146,12 +148,11 @@ def _recipe_text(
         probe(choice.with_core(workers=0), takes_advice=True) as (found, _),
     ):
         text = starter_recipe(table, found, memory)
-    if may_speed_up and found.faster_kind and not found.instances.fault:
-        count = table.get("count", VECTOR_COUNT)
-        if _speedup(env, choice, found.faster_kind, count, overrides) >= _LEAST_SPEEDUP:
-            why = f'steps faster than "{choice.kind.name}", which is for ordinary wrappers'
-            table = {"kind": found.faster_kind} | table
-            text = starter_recipe(table, found, memory, why)
+    count = table.get("count", VECTOR_COUNT)
+    if may_speed_up and _is_faster(env, choice.with_core(count=count), found, overrides):
+        why = f'steps faster than "{choice.kind.name}", which is for ordinary wrappers'
+        table = {"kind": found.faster_kind} | table
+        text = starter_recipe(table, found, memory, why)
     if _last(overrides, "train.offline") is True:
         path = _path_of(str(_last(overrides, "train.demonstrations")))
         steps = Dataset(path).step_count if data_folder(path) else 0
@@ -161,18 +162,19 @@ def _recipe_text(
     return text
 
 
-def _speedup(
-    env: str, usual: Choice[EnvTable], kind: str, count: int, overrides: Sequence[Source]
-) -> float:
-    """Return how many times as fast another kind steps, or 0 if it does not run the same task."""
+def _is_faster(
+    env: str, usual: Choice[EnvTable], found: Probe, overrides: Sequence[Source]
+) -> bool:
+    """Whether the environment's `faster_kind` seems to be the same task, and is faster."""
+    if not found.faster_kind or found.instances.fault or usual.core.count < _FEWEST_TO_SPEED_UP:
+        return False
     with suppress(Exception), warnings.catch_warnings(action="ignore"), seeds.globals_set_aside(0):
-        named = from_overrides({"env": {"kind": kind, "id": env}}, env)
-        (slow, spaces), (fast, its_spaces) = (
-            seconds_per_step(choice.with_core(count=count, workers=0))
-            for choice in (usual, read_for_evaluation(named, overrides)[0])
-        )
-        return slow / fast * (its_spaces == spaces)
-    return 0.0
+        named = from_overrides({"env": {"kind": found.faster_kind, "id": env}}, env)
+        if looks_the_same(other := read_for_evaluation(named, overrides)[0], found):
+            slow = seconds_per_step(usual.with_core(count=_FEWEST_TO_SPEED_UP, workers=0))
+            fast = seconds_per_step(other.with_core(count=usual.core.count, workers=0))
+            return slow >= _LEAST_SPEEDUP * fast
+    return False
 
 
 def _relative_to(folder: Path, env: str) -> str:

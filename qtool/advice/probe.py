@@ -119,8 +119,8 @@ def probe(
     yield found, None
 
 
-def seconds_per_step(choice: Choice[EnvTable]) -> tuple[float, Spaces]:
-    """Time a few steps of all the parallel environments. Return the best time, and the spaces."""
+def seconds_per_step(choice: Choice[EnvTable]) -> float:
+    """Time a few steps of all the parallel environments, and return the best time for one."""
     with closing(make_environment(choice)) as env:
         env.reset(range(choice.core.count))
         rollout, times = random_rollout(env, 0, choice.core.count), list[float]()
@@ -128,7 +128,16 @@ def seconds_per_step(choice: Choice[EnvTable]) -> tuple[float, Spaces]:
             began = perf_counter()
             rollout.step()
             times.append(perf_counter() - began)
-        return min(times) / choice.core.count, env.spaces
+        return min(times) / choice.core.count
+
+
+def looks_the_same(choice: Choice[EnvTable], found: Probe) -> bool:
+    """Whether an environment has the spaces, the time limit and the masks that were found."""
+    with closing(make_environment(choice.with_core(count=1, workers=0))) as env:
+        env.reset([0])
+        is_masked = env.observe(_ONE_ENVIRONMENT).observations.masks is not None
+        own = env.spaces, env.max_episode_steps, is_masked
+    return own == (found.spaces, found.max_episode_steps, found.is_masked)
 
 
 def _advice_of(env: Environment) -> dict[str, Any]:

@@ -44,35 +44,43 @@ class VectorInfos(Sequence[dict[str, Any]]):
             if has_it is None or has_it[copy]:
                 if isinstance(values, Mapping):
                     own[key] = self._of_one(values, copy)
+                elif self._is_batched(values):  # perhaps as another library's array
+                    own[key] = (values if isinstance(values, list) else np.asarray(values))[copy]
                 else:
-                    own[key] = values[copy] if self._is_batched(values) else values
+                    own[key] = values
         return own
 
     def _is_batched(self, values: Any) -> bool:
         shape = (len(values),) if isinstance(values, list) else getattr(values, "shape", ())
         return tuple(shape[:1]) == (self._count,)
 
-    def _of_endings(self, rows: Array) -> "VectorInfos":
-        final = self._info.get(_FINAL)
-        info = final if isinstance(final, Mapping) else self._info
-        return VectorInfos(info, self._copies[rows], self._count)
+    def _of_endings(self, rows: Array) -> Sequence[dict[str, Any]]:
+        final = self._info.get(_FINAL, self._info)
+        if not isinstance(final, Mapping):  # a dict for each environment
+            return [self[row] for row in rows.tolist()]
+        return VectorInfos(final, self._copies[rows], self._count)
 
     def _numbers(self) -> Columns:
         columns = {}
         for key, values, has_it in _entries(self._info):
-            if isinstance(values, list) and not np.isscalar(next(iter(values), None)):
-                continue
-            if self._is_batched(values) and np.ndim(values) == 1:
+            if isinstance(values, list) and self._is_batched(values):
+                values = np.fromiter(values, object, self._count)
+            if self._is_batched(values) and len(values.shape) == 1:
                 values = np.asarray(values)[self._copies]
             elif np.isscalar(values):
                 values = np.full(len(self), values)
             else:
                 continue
-            if values.dtype.kind in "biuf":
-                is_known = np.abs(values, dtype=float) < _LARGEST_INFO_NUMBER
-                is_known &= True if has_it is None else np.asarray(has_it)[self._copies]
-                if is_known.any():
-                    columns[str(key)] = np.where(is_known, values + 0, np.array(None)).tolist()
+            if values.dtype == object:  # as Gymnasium's loops store NumPy's booleans
+                values = np.array([info_numbers({"": own}).get("") for own in values], object)
+                is_known = np.not_equal(values, np.array(None))
+            elif values.dtype.kind in "biuf":
+                values, is_known = values + 0, np.abs(values, dtype=float) < _LARGEST_INFO_NUMBER
+            else:
+                continue
+            is_known &= True if has_it is None else np.asarray(has_it)[self._copies]
+            if is_known.any():
+                columns[str(key)] = np.where(is_known, values, np.array(None)).tolist()
         return columns
 
 

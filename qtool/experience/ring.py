@@ -289,7 +289,7 @@ class Ring:
         """Return the rewards, the discounts and the last slots summed, which stop at `ends`."""
         last = slots
         rewards = self.rewards.take(slots)
-        if n_step == 1 and self.signs is None:
+        if n_step == 1 and self.signs is None and isinstance(gamma, float):
             return rewards, _gamma_and_zero(gamma).take(self.terminal.take(slots)), last
         discounts = np.empty(slots.shape, np.float32)
         discounts[...] = self.gammas(slots, gamma)

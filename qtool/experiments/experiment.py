@@ -38,7 +38,10 @@ def read_variants(
     if len({values[0].partition("=")[0] for values in choices}) < len(choices):
         raise InputError("--vary has a key twice. Give all its values in one: --vary KEY=A,B,C.")
     stems = [name_for(r) if needs_a_recipe(r) else locate(r).stem for r in recipes]
-    choose = cache(lambda env: chosen_for(env, overrides))
+    keeps_the_env = not any(
+        text.lstrip().startswith(("env", "eval.env", "callbacks")) for text in vary
+    )
+    choose = cache(lambda env: chosen_for(env, overrides, may_speed_up=keeps_the_env))
     variants: list[Recipe] = []
     for recipe, stem in zip(recipes, stems, strict=True):
         for assignments in product(*choices):

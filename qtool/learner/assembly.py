@@ -39,6 +39,7 @@ def make_learner(
     most_updates_due: int,
     rng: np.random.Generator,
     shift: Shift | None,
+    is_real_time: bool,
     set_weights: Callable[[Any], None] | None,
 ) -> Learner:
     """Build the learner. `set_weights` gets the Q-model before anything is copied from it."""
@@ -69,7 +70,7 @@ def make_learner(
             fused_updates=fused_updates,
             rng=rng,
             gpu=gpu,
-            acts_meanwhile=recipe.env.kind.plugin.is_real_time,
+            acts_meanwhile=is_real_time,
         )
 
 

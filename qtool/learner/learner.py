@@ -1,7 +1,9 @@
 """The learner: K gradient updates in one compiled call, and Q-values to act on."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from threading import RLock
 from typing import Any
 
 import keras
@@ -49,6 +51,8 @@ class Learner:
         # On a CPU, XLA takes about ten times as long for a convolution inside a loop.
         self.fused_updates = 1 if self._may_convolve and not self.gpu else fused_updates
         """K: the most updates that one batch may hold."""
+        self._lock: Any = nullcontext() if acts_meanwhile else RLock()
+        """Keeps a callback's thread from reading weights that an update is overwriting."""
         self._totals: dict[str, float] = {}
         self._unread: tuple[Tensor, int] | None = None
         """The result of a call that a GPU may still be computing, and its number of updates."""
@@ -76,7 +80,7 @@ class Learner:
             self._in_snapshot, self._snapshot = [], np.zeros(0, np.float32)
             fewest_rows = _FEWEST_ROWS_ON_A_GPU if gpu else 1
             shared = [noise.tensor.name for noise in self._noise if not noise.per_sample]
-            self._forward = padded_to_a_power_of_two(self._driver.forward, fewest_rows, shared)
+            self._forward = padded_to_a_power_of_two(self._compiled_forward, fewest_rows, shared)
         self._may_leave_unread = bool(gpu) and not (self._snapshot.size or acts_meanwhile)
         memory = models.stages.memory if models.stages else None
         self.q = q_function(self._forward_with(_zeros), memory)
@@ -90,6 +94,12 @@ class Learner:
             and not (models.noise or models.normalisers or update.has_lookups or memory or self.gpu)
             and 1 < self.fused_updates <= rules.target_sync_updates
         )
+
+    def _compiled_forward(self, inputs: Mapping[str, Array]) -> Array:
+        with self._lock:
+            q_values = self._driver.forward(inputs)
+            self._catch_up()  # nothing may act on weights that have diverged
+        return q_values
 
     def _forward_with(self, draw: Callable[[int], Array]) -> Forward:
         if not self._noise:
@@ -157,7 +167,8 @@ class Learner:
         shape = batch.actions.shape
         if self._learn is None or shape[1:] != self._batch_shape:  # pretraining's may differ
             self._learn = self._compile(batch, learning_rate)
-        return self._learn(self._packer.pack(batch, learning_rate)), shape[0]
+        with self._lock:
+            return self._learn(self._packer.pack(batch, learning_rate)), shape[0]
 
     def _compile(self, batch: Batch, learning_rate: float) -> Callable[[list[Tensor]], Tensor]:
         self._batch_shape = batch.actions.shape[1:]

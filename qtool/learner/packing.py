@@ -133,7 +133,7 @@ class Packer:
                 continue
             dtype = {"f": "float32", "i": "int32"}.get(array.dtype.kind, array.dtype.name)
             buffer = "uint8" if dtype == "uint8" else "float32"
-            is_exact = path[0] == "extras" or path[1:2] == ("slots",)
+            is_exact = path[0] == "extras" or path[1:-1] == ("slots",)
             if is_exact and array.dtype.kind in "iu" and dtype != "uint8":
                 dtype = buffer = "int32"
             self._dtypes[path] = dtype
@@ -172,7 +172,7 @@ class Packer:
 
     def _padded(self, path: Path, arrays: dict[Path, Tensor]) -> Tensor:
         array = arrays[path]
-        missing = 0 if path[1:2] == ("source",) else self._fused_updates - len(array)
+        missing = 0 if path[1:-1] == ("source",) else self._fused_updates - len(array)
         return ops.pad(array, [(0, missing), *[(0, 0)] * (array.ndim - 1)]) if missing else array
 
     def _split(self, buffers: list[Tensor], library: Any) -> dict[Path, Tensor]:
@@ -191,7 +191,7 @@ class Packer:
         """In the compiled call, return one update's [B, ...] tensors."""
         values: dict[str, Any] = {}
         for path, tensor in unpacked.items():
-            if path[1:2] == ("source",):
+            if path[1:-1] == ("source",):
                 continue
             value = tensor[index]
             if dtype := self._dtypes.get(path):

@@ -151,3 +151,11 @@ class Layered(Part):
 
 def noise_inputs(*parts: Layered) -> list[NoiseInput]:
     return [noise for part in parts for noise in part._noise_inputs]
+
+
+def overrides(plugin: Any, base: type, method: str) -> bool:
+    """Return whether a plugin has its own form of a method that does nothing in its base class."""
+    own, usual = (
+        getattr(m, "__func__", m) for m in (getattr(plugin, method), getattr(base, method))
+    )
+    return own is not usual

@@ -66,6 +66,7 @@ def assemble(
             most_updates_due=most_updates_due(setup),
             rng=seeds.generator(recipe.seed, "noise"),
             shift=Shift(shift.height_axes, *shift.directions) if shift.height_axes else None,
+            is_real_time=environment.is_real_time,
             set_weights=set_weights,
         )
     if recipe.replay.core.on_device and not demonstrations:

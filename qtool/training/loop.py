@@ -11,6 +11,7 @@ import numpy as np
 from qtool.acting.rollout import Rollout, count_steps
 from qtool.experience.episodes import NO_EPISODES, Episodes
 from qtool.plugin import Environment, Exploration, Progress, Setup, State, Steps
+from qtool.plugin.base import overrides
 from qtool.seeds import get_generators, set_generators
 from qtool.training.runner import Runner
 from qtool.training.timing import Stopwatch
@@ -44,7 +45,7 @@ class Loop:
         """Step all environments and learn, without end. Yield the episodes that each step ends."""
         rollout, runner, progress = self.rollout, self.runner, self.progress
         stopwatch, take_actions = self.stopwatch, self.rollout.take_actions
-        has_a_bonus = type(self.exploration).observe is not Exploration.observe
+        has_a_bonus = overrides(self.exploration, Exploration, "observe")
         changes_rewards = has_a_bonus or self.reward_transforms
         yield from self.learn_offline()
         while True:

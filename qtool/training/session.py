@@ -15,6 +15,7 @@ from qtool.acting.evaluation import Evaluator
 from qtool.errors import InputError, warn
 from qtool.experience.episodes import NO_EPISODES, Episodes
 from qtool.plugin import Callback, Episode, State
+from qtool.plugin.base import overrides
 from qtool.recipe.recipe import Recipe
 from qtool.runs import checkpoint
 from qtool.runs.folder import RunFolder
@@ -83,9 +84,7 @@ class Session:
         for callback in self._callbacks.values():
             callback.run = self
         self._listeners = [
-            name
-            for name, callback in self.user_callbacks.items()
-            if getattr(callback.on_episode, "__func__", None) is not Callback.on_episode
+            n for n, c in user_callbacks.items() if overrides(c, Callback, "on_episode")
         ]
         self.ending: dict[str, Any] = {}
         """The `stop_reason` and the `seconds` of training, once it has ended."""

@@ -24,7 +24,7 @@ from qtool.plugin import (
     State,
     Steps,
 )
-from qtool.plugin.base import Part
+from qtool.plugin.base import Part, overrides
 from qtool.seeds import get_generators, set_generators
 from qtool.training.demonstrations import Demonstrations
 from qtool.training.timing import chunks
@@ -33,7 +33,7 @@ from qtool.training.transforms import RandomShift, divided
 if TYPE_CHECKING:
     from qtool.learner.learner import Learner
 
-_STEPS_CHECKED, _FEWEST_STEPS_PER_ENVIRONMENT, _FEWEST_ENVIRONMENTS = 8192, 256, 64
+_STEPS_CHECKED, _FEWEST_STEPS_PER_ENVIRONMENT, _MOST_ENVIRONMENTS_CHECKED = 8192, 256, 256
 _BYTES_CHECKED = 2**22
 _UPDATES_PER_SCALE, _SCALE_SLACK = 2000, 2
 _CHANGES_PER_BIN = 16
@@ -62,6 +62,9 @@ class Trainer:
     _has_doubted: bool = False
     _has_seen_an_outlier: bool = False
 
+    def __post_init__(self) -> None:
+        self._takes_feedback = overrides(self.replay, Replay, "feedback")
+
     def store(self, steps: Steps) -> None:
         self.replay.add(steps)
         if self.normalizes_values and self.progress.updates:
@@ -86,10 +89,9 @@ class Trainer:
             for size in sizes:
                 self._update(shown.batch(size, learner.q, progress, learner.value_scale), rate, lap)
             return
-        takes_feedback = type(self.replay).feedback is not Replay.feedback
         for ids, own in self.replay.batches(sizes, learner.q, progress):
             batch = shown.add_to(own, learner.q, progress, learner.value_scale) if shown else own
-            errors = self._update(batch, rate, lap, takes_feedback)
+            errors = self._update(batch, rate, lap, self._takes_feedback)
             if errors is not None:
                 self.replay.feedback(ids, errors[:, : own.actions.shape[1]] if shown else errors)
 
@@ -139,8 +141,7 @@ class Trainer:
         self._next_check_step, ring = max(2 * self.progress.steps, 1), self.ring
         slots = recent_slots(ring)
         agent, scale = self.agent, self.learner.value_scale
-        may_doubt = agent.doubts.__qualname__ != Agent.doubts.__qualname__
-        if may_doubt and not self._has_doubted:
+        if overrides(agent, Agent, "doubts") and not self._has_doubted:
             known, discounts = self._returns_from(slots)
             for message in agent.doubts(agent.options, known / scale, discounts):
                 self._has_doubted = True
@@ -201,7 +202,8 @@ def recent_slots(ring: Ring) -> Array:
     """Return the slots of some thousands of the latest steps, each environment's in time order."""
     span = max(_STEPS_CHECKED // ring.count, _FEWEST_STEPS_PER_ENVIRONMENT) * ring.count
     starts, ends = np.maximum(ring.cursors - span, ring.oldest), ring.cursors
-    lengths = np.cumsum((ends - starts) // ring.count)  # of thousands of environments, some will do
-    enough = max(int(lengths.searchsorted(_STEPS_CHECKED)), _FEWEST_ENVIRONMENTS)
-    slots = ring.between(starts[:enough], ends[:enough])
+    stride = 1
+    if ring.count > _MOST_ENVIRONMENTS_CHECKED:
+        stride = max(int((ends - starts).sum()) // ring.count // (2 * _STEPS_CHECKED), 1)
+    slots = ring.between(starts[::stride], ends[::stride])
     return slots[ring.is_step[slots]]

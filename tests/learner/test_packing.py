@@ -54,10 +54,10 @@ def test_every_field_comes_out_as_it_went_in():
 def test_the_agent_gets_extras_and_large_integers_stay_exact():
     class Reader(Dqn):
         def loss(self, batch, online, target):
-            errors = keras.ops.cast(batch.extras["id"] - 2**30, "float32") + batch.extras["bonus"]
+            errors = keras.ops.cast(batch.extras["id"] - 2**30, "float32") + batch.extras["source"]
             return Loss(losses=online(batch.observations)["q"][:, 0], errors=errors)
 
-    batch = replace(BATCH, extras={"id": 2**30 + COUNTS, "bonus": COUNTS / 32})
+    batch = replace(BATCH, extras={"id": 2**30 + COUNTS, "source": COUNTS / 32})
     errors = make_learner(agent=Reader(None, SETUP)).update(batch, 0.1)
     np.testing.assert_array_equal(errors, COUNTS + COUNTS / 32)
 

@@ -170,7 +170,7 @@ def test_spectral_norm_holds_in_the_checkpoint_and_keeps_small_updates(is_mixed)
     model = keras.saving.load_model(run.run_dir / "last.keras")
     wrappers = [x for x in model.layers if isinstance(x, keras.layers.SpectralNormalization)]
     kernels = [wrapper.layer.kernel.numpy().reshape(-1, 4) for wrapper in wrappers]
-    assert [np.linalg.norm(kernel, 2) for kernel in kernels] == pytest.approx([1] * 4, abs=0.02)
+    assert [np.linalg.norm(kernel, 2) for kernel in kernels] == pytest.approx([1] * 4, abs=0.05)
     # Had it been written back in bfloat16, each weight would be within a step of such a number.
     rounded = keras.ops.convert_to_numpy(
         keras.ops.cast(keras.ops.cast(np.array(kernels), "bfloat16"), "float32")

@@ -69,6 +69,7 @@ def test_its_transitions_are_those_of_single_environments(id_, mode):
     [
         *(("Parts", mode, False) for mode in MODES),
         ("MaskByMethod", "next_step", False),
+        ("Arrives", "next_step", True),
         ("MaskByMethod", "disabled", True),
     ],
 )
@@ -202,6 +203,8 @@ def test_otherwise_it_begins_new_episodes_and_says_so(monkeypatch, reason):
         (ladders(mode="same_step", declared="next_step"), RunError, 'autoreset = "same_step"'),
         (ladders(mode="disabled", declared="next_step"), RunError, 'set "disabled"'),
         (ladders(mode="same_step", fault="no final"), RunError, r'in info\["final_obs"\]'),
+        (ladders(mode="disabled", fault="resets all"), RunError, "outside the mask"),
+        (ladders() | {"id": "CartPole-v1", "autoreset": "disabled"}, InputError, "Remove env.auto"),
         (ladders(fault="beyond"), RunError, "is 7, but its space runs from 0 to 3"),
         (ladders(fault="short"), RunError, r"shape \(2,\). For 3 environments"),
         (ladders(num_envs=3), InputError, "comes from env.count"),
@@ -225,16 +228,37 @@ def test_a_fault_is_named_with_its_fix(table, error, words):
         play(table)
 
 
-@pytest.mark.parametrize(
-    ("table", "words"),
-    [
-        (ladders(mode="disabled", fault="resets all"), "outside the mask"),
-        (ladders(mode="same_step", declared="next_step", fault="no final"), "gave a reward"),
-    ],
-)
-def test_a_likely_fault_is_warned_of(table, words):
-    with pytest.warns(QtoolWarning, match=words):
-        play(table)
+def test_a_reward_in_a_reset_is_warned_of():
+    with pytest.warns(QtoolWarning, match="gave a reward"):
+        play(ladders(mode="same_step", declared="next_step", fault="no final"))
+
+
+def test_a_mask_that_a_wrapper_hides_is_warned_of():
+    flat = {"id": own("looped"), "wrappers": ["gymnasium.wrappers.vector:FlattenObservation"]}
+    with pytest.warns(QtoolWarning, match="hides the observation's `action_mask`"):
+        play(ladders(make="Parts") | flat)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_numpys_booleans_count_as_successes(mode):
+    with opened(ladders(20, make="Arrives", mode=mode) | {"id": own("looped")}) as env:
+        steps, episodes = random_rollout(env, 0, 20).step()
+    assert 0 < sum(episodes.successes) < 20
+    assert episodes.successes == (steps.actions == 2).tolist()
+
+
+def test_an_argument_named_seed_is_the_users():
+    with opened(ladders(seed=7) | {"id": own("OneByDefault")}) as env:
+        env.reset([1, 2, 3])
+        env.observe(np.arange(3))
+        assert env._env.layout == 7
+
+
+@SLOW
+def test_ataris_vector_form_gives_whole_scores():
+    with opened({"kind": "vector", "id": "ALE/SpaceInvaders-v5", "count": 2}) as env:
+        rollout = random_rollout(env, 0, 2)
+        assert max(rollout.step()[0].rewards.max() for _ in range(300)) >= 5
 
 
 def test_each_environments_info_is_built_on_request():
@@ -253,7 +277,8 @@ def test_each_environments_info_is_built_on_request():
     ("id_", "given", "kind"),
     [
         ("CartPole-v1", {}, "vector"),
-        (own("Ladders"), {}, "vector"),
+        (own("OneByDefault"), {}, "vector"),
+        pytest.param(own("Ladders"), {}, "vector", marks=SLOW),
         ("CartPole-v1", {"env.count": 1}, None),
         pytest.param("envpool:Acrobot-v1", {}, "vector", marks=SLOW),
         pytest.param(

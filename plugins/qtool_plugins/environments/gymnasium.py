@@ -141,20 +141,14 @@ class Gymnasium(Environment):
             )
         with ExitStack() as on_failure:  # an instance that stayed open could block the next attempt
             env = on_failure.enter_context(closing(making.make(options, setup.render_mode)))
-            self.spaces = Spaces.from_gymnasium(
-                env.observation_space,
-                env.action_space,
-                bins=options.bins,
-                action_range=options.action_range,
-                factored=options.factored,
-            )
+            self.spaces = spaces_of(env.observation_space, env.action_space, options)
             others = (making.make(options, None) for _ in range(setup.count - 1))
             envs = [env, *(on_failure.enter_context(closing(other)) for other in others)]
             on_failure.pop_all()
         self.max_episode_steps, self.grid_shape = making.time_limit(env), making.grid_shape(env)
         self.frames_per_second = env.metadata.get("render_fps") or self.frames_per_second
         self.solved_return = making.solved_return(env)
-        if making.has_a_vector_form(env) and not options.wrappers:
+        if making.vector_form(env.unwrapped.spec) and not options.wrappers:
             self.faster_kind = "vector"
         self._envs = [
             ResumableEnv(env, self.spaces, MaskReader(env, self.spaces, options.action_mask))
@@ -236,6 +230,9 @@ class Gymnasium(Environment):
         return Observations(frames=frames, masks=np.array(masks) if masks else None)
 
     def suggested_options(self) -> dict[str, Any]:
+        from qtool_plugins.environments.gymnasium_make import refuse_a_vector_environment
+
+        refuse_a_vector_environment(self._envs[0].env)
         masks = self._envs[0].masks
         if masks.unused:
             return {"action_mask": masks.unused}
@@ -283,6 +280,16 @@ class Gymnasium(Environment):
     def close(self) -> None:
         for env in self._envs:
             env.env.close()
+
+
+def spaces_of(observations: Any, actions: Any, options: GymnasiumOptions) -> Spaces:
+    return Spaces.from_gymnasium(
+        observations,
+        actions,
+        bins=options.bins,
+        action_range=options.action_range,
+        factored=options.factored,
+    )
 
 
 def factored_if_it_pays(

@@ -124,10 +124,17 @@ def time_limit(env: Any) -> int | None:
     return min((limit for limit in limits if limit != math.inf), default=None)
 
 
-def has_a_vector_form(env: Any) -> bool:
-    base = getattr(env.unwrapped, "foreign", env.unwrapped)
-    is_one_itself = isinstance(base, gymnasium.vector.VectorEnv)
-    return is_one_itself or bool(getattr(env.unwrapped.spec, "vector_entry_point", None))
+def vector_form(spec: Any) -> Any:
+    """Return the entry point of a registered environment's native vector form, if it has one."""
+    native = getattr(spec, "vector_entry_point", None)
+    # In Gymnasium 1.4 these leave all other environments as they were whenever one is reset.
+    return None if str(native).startswith("gymnasium.envs.phys2d.") else native
+
+
+def refuse_a_vector_environment(env: Any) -> None:
+    """A vector environment of one can be stepped as a single one, but a new recipe should not."""
+    if isinstance(getattr(env.unwrapped, "foreign", None), gymnasium.vector.VectorEnv):
+        raise OtherKind(_A_VECTOR_ENVIRONMENT, "vector")
 
 
 def grid_shape(env: Any) -> tuple[int, int] | None:
@@ -201,7 +208,7 @@ def _create(factory: Any, kwargs: dict[str, Any], render_mode: str | None) -> An
         if hasattr(env, "close"):
             env.close()
         raise OtherKind(A_PETTINGZOO_GAME, "pettingzoo")
-    if isinstance(env, gymnasium.vector.VectorEnv) and env.num_envs != 1:
+    if isinstance(env, gymnasium.vector.VectorEnv) and (env.num_envs != 1 or space is None):
         env.close()
         raise OtherKind(_A_VECTOR_ENVIRONMENT, "vector")
     if not all(callable(getattr(env, method, None)) for method in ("reset", "step")):

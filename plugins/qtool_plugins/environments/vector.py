@@ -17,7 +17,6 @@ from qtool.plugin import (
     Observations,
     Reference,
     RunError,
-    Spaces,
     State,
     Steps,
     VectorInfos,
@@ -29,8 +28,14 @@ from qtool_plugins.environments.gymnasium import (
     GymnasiumOptions,
     WrapperOptions,
     factored_if_it_pays,
+    spaces_of,
 )
-from qtool_plugins.environments.vector_arrays import BatchReader, decode_actions, merged
+from qtool_plugins.environments.vector_arrays import (
+    BatchReader,
+    copy_of_arrays,
+    decode_actions,
+    merged,
+)
 
 ENVPOOL = "envpool:"
 MOST_REPLAYED_BYTES, MOST_REPLAYED_SECONDS = 2**26, 60.0
@@ -68,7 +73,10 @@ class Vector(Environment):
 
     @classmethod
     def preprocessing(cls, options: VectorOptions) -> list[str]:
-        return Gymnasium.preprocessing(options)
+        has_its_own = options.id.startswith((ENVPOOL, "ALE/"))  # as for Atari's frames
+        return [
+            "any preprocessing inside the vector environment"
+        ] * has_its_own + Gymnasium.preprocessing(options)
 
     @classmethod
     def risks(cls, options: VectorOptions) -> list[str]:
@@ -83,25 +91,19 @@ class Vector(Environment):
 
         super().__init__(options, setup)
         self._maker = maker = VectorMaker(options, setup.count, setup.render_mode)
-        self._env = env = maker.make(seed=0)
+        self._env = env = maker.make()
         try:
-            self.spaces = Spaces.from_gymnasium(
-                env.single_observation_space,
-                env.single_action_space,
-                bins=options.bins,
-                action_range=options.action_range,
-                factored=options.factored,
-            )
+            self.spaces = spaces_of(env.single_observation_space, env.single_action_space, options)
             self._autoreset = maker.autoreset_of(env)
         except InputError:
             self.close()
             raise
         self.max_episode_steps, self.solved_return = maker.limit_and_goal(env)
         self.frames_per_second = env.metadata.get("render_fps") or self.frames_per_second
-        self._reader = BatchReader(self.spaces, options.action_mask)
+        self._reader = BatchReader(self.spaces, maker.mask_setting)
         self._all, self._none = np.arange(setup.count), np.zeros(setup.count, bool)
         self._log_dtype = np.min_scalar_type(self.spaces.actions.count - 1)
-        self._warned: set[str] = set()
+        self._has_warned = False
         self.reset([0] * setup.count)
 
     def reset(self, seeds: Sequence[int]) -> None:
@@ -132,6 +134,8 @@ class Vector(Environment):
         view, pressed = self._view, self._idle_actions()
         pressed[view.copies] = actions
         following, rewards, terminal, is_over, info = self._advance(pressed, view.copies)
+        if self.setup.render_mode == "human" and not self._maker.draws_by_itself:
+            self.render()
         own_rewards = rewards.take(view.copies)
         return Steps(
             copies=view.copies,
@@ -169,6 +173,7 @@ class Vector(Environment):
                 self._check_for_final_observations(info)
             current = following = self._read(observations, info, "step", terminal)
             if self._autoreset == "disabled" and ended is not self._none:
+                info = copy_of_arrays(info)  # the reset may overwrite them
                 current = self._reset_only(ended, following)
         # An environment that took an idle action has lost its episode so far.
         self._first = ~self._none
@@ -222,10 +227,10 @@ class Vector(Environment):
         fresh = self._read(observations, info, "reset")
         pairs = zip(fresh.frames.values(), following.frames.values(), strict=True)
         if any((new[~ended] != old[~ended]).any() for new, old in pairs):
-            self._warn_once(
+            raise RunError(
                 'A `reset` with options["reset_mask"] changed the observations of environments '
-                "outside the mask. If it resets those too, their transitions are false: let it "
-                "reset only those in the mask."
+                "outside the mask. Let it reset only those in the mask, and return the others' "
+                "observations as they were."
             )
         return merged(following, ended, fresh)
 
@@ -239,7 +244,9 @@ class Vector(Environment):
                 f'{claim} ended one again. {fix} If it never resets by itself, set "disabled".'
             )
         if rewards.take(resetting).any() and self._env is getattr(self._env, "unwrapped", None):
-            self._warn_once(f"{claim} gave a reward, which is left out. {fix}")
+            if not self._has_warned:
+                warn(f"{claim} gave a reward, which is left out. {fix}")
+            self._has_warned = True
 
     def _check_for_final_observations(self, info: Mapping[str, Any]) -> None:
         if "final_obs" in info or "final_observation" in info:
@@ -247,11 +254,6 @@ class Vector(Environment):
                 f'The environment\'s autoreset mode is "{self._autoreset}", but its `info` has a '
                 'final observation. Set env.autoreset = "same_step".'
             )
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warn(message)
 
     def _record(self, actions: Array, seconds: float) -> None:
         self._steps, self._seconds = self._steps + 1, self._seconds + seconds
@@ -268,7 +270,9 @@ class Vector(Environment):
             images = self._env.render()
         except NotImplementedError:
             return None
-        return None if images is None else np.asarray(images[0])
+        is_one_image = getattr(images, "ndim", 0) == 3
+        image = images if images is None or is_one_image else images[0]
+        return None if image is None else np.asarray(image)
 
     def get_state(self) -> State:
         state: State = {"seeds": np.array(self._seeds), "steps": self._steps}

@@ -5,7 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from qtool.plugin import Actions, Array, InputError, Leaf, Observations, RunError, Spaces, suggest
+from qtool.plugin import (
+    Actions,
+    Array,
+    InputError,
+    Leaf,
+    Observations,
+    RunError,
+    Spaces,
+    suggest,
+    warn,
+)
 
 _MASK_NAMES = ("action_mask", "action_masks", "legal_action_mask")
 
@@ -68,7 +78,8 @@ class BatchReader:
                 following.masks[rows] = self._masks(masks, len(rows))
                 return following
             if masks is None and not self._is_a_method:
-                masks = self._get_masks(None, None, info.get("final_info", {}))
+                last = info.get("final_info")
+                masks = self._get_masks(None, None, last if isinstance(last, Mapping) else {})
             if masks is None:
                 raise RunError(
                     "An episode was truncated, so the action mask of its final observation is "
@@ -97,9 +108,17 @@ class BatchReader:
     def _find_masks(self, env: Any, observations: Any, info: Any) -> _GetMasks | None:
         if not self._setting:
             return None
-        for name in _MASK_NAMES if self._setting is True else [self._setting]:
+        is_tianshou = isinstance(observations, Mapping) and "obs" in observations
+        usual = [*_MASK_NAMES, *["mask"] * is_tianshou]
+        for name in usual if self._setting is True else [self._setting]:
             for get in self._sources(env, observations, info, name):
                 return get
+        inner = getattr(env.unwrapped.single_observation_space, "spaces", None)
+        if isinstance(inner, Mapping) and "action_mask" in inner:
+            warn(
+                "A wrapper hides the observation's `action_mask`, so it is not used. Remove the "
+                "wrapper, as qtool reads a Dict itself, or set env.action_mask = false."
+            )
         if isinstance(self._setting, str):
             keys = [*info, *(observations if isinstance(observations, Mapping) else ())]
             raise InputError(
@@ -114,22 +133,25 @@ class BatchReader:
         if name in info:
             yield lambda env, given, info: info.get(name)
         self._is_a_method = True
-        if callable(getattr(env, name, None)):
-            yield lambda env, given, info: getattr(env, name)()
-        base = getattr(env, "unwrapped", env)
-        if callable(getattr(base, name, None)):
-            yield lambda env, given, info: getattr(env.unwrapped, name)()
+        base = env.unwrapped
+        if hasattr(env, name):
+            yield lambda env, given, info: _value_of(getattr(env, name))
+        if hasattr(base, name):
+            yield lambda env, given, info: _value_of(getattr(env.unwrapped, name))
         loops = type(base).__module__.startswith("gymnasium.vector.")
         if loops and all(base.call("has_wrapper_attr", name)):
-            yield lambda env, given, info: np.array(env.unwrapped.call(name))
+            yield lambda env, given, info: np.array(list(map(np.hstack, env.unwrapped.call(name))))
         self._is_a_method = False
 
     def _masks(self, masks: Any, count: int) -> Array:
         """Convert masks over the actions, or over each dimension's choices, to [N, A] bool."""
         if masks is None:
             raise RunError(_SOMETIMES)
-        actions, flat = self._spaces.actions, _side_by_side(masks, count)
-        is_by_choice = flat.shape[1] == sum(actions.sizes) and isinstance(masks, tuple | Mapping)
+        actions = self._spaces.actions
+        flat = _side_by_side(masks, count, actions)
+        # Where both readings fit, parts and sb3-contrib's method are by dimension.
+        is_in_parts = isinstance(masks, tuple | Mapping) or (self._is_a_method and actions.shape)
+        is_by_choice = is_in_parts and flat.shape[1] == sum(actions.sizes)
         if flat.shape[1] == actions.count and not is_by_choice:
             self.is_over_all = actions.count != sum(actions.sizes)
             return flat
@@ -198,11 +220,27 @@ def _stacked(rows: list[Any]) -> Any:
     return np.array(rows)
 
 
-def _side_by_side(masks: Any, count: int) -> Array:
+def _value_of(attribute: Any) -> Any:
+    return attribute() if callable(attribute) else attribute
+
+
+def _side_by_side(masks: Any, count: int, space: Actions) -> Array:
+    """Join the masks of a space's parts, in the space's order. A part without one is all legal."""
+    if masks is None:
+        return np.ones((count, sum(space.sizes)), bool)
     if isinstance(masks, Mapping):
-        masks = tuple(own for key, own in masks.items() if not str(key).startswith("_"))
+        keys = space.keys or ()
+        if unknown := [key for key in masks if key not in keys and str(key)[1:] not in masks]:
+            raise RunError(
+                f"The action mask has the key `{unknown[0]}`, and the action space has none such. "
+                "Give the mask the keys of the space."
+            )
+        masks = tuple(map(masks.get, keys))
     if isinstance(masks, tuple):
-        return np.concatenate([_side_by_side(part, count) for part in masks], axis=1)
+        parts = space.parts if len(space.parts) == len(masks) else [space] * len(masks)
+        return np.hstack(
+            [_side_by_side(m, count, own) for m, own in zip(masks, parts, strict=True)]
+        )
     array = np.asarray(masks)
     if array.dtype == object and array.shape == (count,):  # as Gymnasium's own loops store lists
         width = next(np.hstack(own).size for own in array if own is not None)
@@ -213,6 +251,12 @@ def _side_by_side(masks: Any, count: int) -> Array:
             "environments."
         )
     return array.reshape(count, -1).astype(bool)
+
+
+def copy_of_arrays(info: Any) -> Any:
+    if isinstance(info, Mapping):
+        return {key: copy_of_arrays(value) for key, value in info.items()}
+    return info.copy() if isinstance(info, np.ndarray | list) else info
 
 
 def merged(observations: Observations, rows: Array, others: Observations) -> Observations:

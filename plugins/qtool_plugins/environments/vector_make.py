@@ -19,6 +19,8 @@ from qtool.plugin import (
     suggest,
 )
 from qtool_plugins.environments import gymnasium_make as plain
+from qtool_plugins.environments.gymnasium import spaces_of
+from qtool_plugins.environments.gymnasium_masks import MaskReader
 from qtool_plugins.environments.vector import ENVPOOL, VectorOptions
 
 _NO_LIMIT = 2**31 - 1
@@ -26,10 +28,11 @@ _MODES = {mode.name.lower(): mode for mode in AutoresetMode}
 
 
 class VectorMaker:
-    """Makes the environment. One that takes its seed only when it is made is made for each seed."""
+    """Makes the environment. EnvPool takes a seed only when it is made, so it is made for each."""
 
     def __init__(self, options: VectorOptions, count: int, render_mode: str | None) -> None:
         self._options, self._count, self._render_mode = options, count, render_mode
+        self.mask_setting, self.draws_by_itself = options.action_mask, False
         self._limit, self._spec = options.max_episode_steps, None
         if self._limit is None and "max_episode_steps" in options.model_fields_set:
             self._limit = _NO_LIMIT
@@ -47,32 +50,41 @@ class VectorMaker:
                 self._factory = self._registered_factory(self._spec)
         if not callable(self._factory):
             raise InputError(_WHAT_IT_MUST_BE)
-        self._is_seeded_when_made = "seed" in inspect.signature(self._factory).parameters
+        self._seed = inspect.signature(self._factory).parameters.get("seed")
 
     def _registered_factory(self, spec: EnvSpec) -> Callable[..., Any]:
         """Prefer the native form. Without one, or to watch it, loop over single environments."""
-        native: Any = spec.vector_entry_point
+        native: Any = plain.vector_form(spec)
         native = load_env_creator(native) if isinstance(native, str) else native
         modes = getattr(native, "metadata", {}).get("render_modes")
         cannot_draw = modes and self._render_mode and self._render_mode not in modes
-        if native and not (cannot_draw and spec.entry_point):
-            if self._limit is None and plain.takes(native, "max_episode_steps"):
-                self._limit = self._options.kwargs.get("max_episode_steps", spec.max_episode_steps)
-            return partial(native, **spec.kwargs)
+        if not native or (cannot_draw and spec.entry_point):
+            self.mask_setting = bool(self.mask_setting)  # it is put in `info`
+            self.draws_by_itself = True
+            return self._one_by_one
+        if self._limit is None and plain.takes(native, "max_episode_steps"):
+            self._limit = self._options.kwargs.get("max_episode_steps", spec.max_episode_steps)
+        is_atari = getattr(native, "__module__", "").startswith("ale_py.")
+        # Its scores must be the game's. env.reward_clip clips for learning alone.
+        return partial(native, **spec.kwargs | ({"reward_clipping": False} if is_atari else {}))
 
-        def one_by_one(num_envs: int, **kwargs: Any) -> Any:
-            single = self._options.model_copy(update={"wrappers": []})
-            modes = [self._render_mode, *[None] * (num_envs - 1)]
-            mode = _MODES[self._options.autoreset or "next_step"]
-            env = SyncVectorEnv(
-                [partial(plain.make, single, own) for own in modes], False, "same", mode
-            )
-            self._limit = plain.time_limit(env.envs[0])
-            return env
+    def _one_by_one(self, num_envs: int, **_: Any) -> Any:
+        options = self._options.model_copy(update={"wrappers": []})
 
-        return one_by_one
+        def single(render_mode: str | None) -> Any:
+            env = plain.make(options, render_mode)
+            spaces = spaces_of(env.observation_space, env.action_space, options)
+            masks = MaskReader(env, spaces, options.action_mask)
+            return plain.MaskInInfo(env, masks, spaces.actions.count)
 
-    def make(self, seed: int) -> Any:
+        makers = [
+            partial(single, None if index else self._render_mode) for index in range(num_envs)
+        ]
+        return SyncVectorEnv(
+            makers, copy=False, autoreset_mode=_MODES[options.autoreset or "next_step"]
+        )
+
+    def make(self, seed: int | None = None) -> Any:
         options, factory = self._options, self._factory
         kwargs = deepcopy(options.kwargs) | {"num_envs": self._count}
         if not plain.takes(factory, "num_envs"):
@@ -91,8 +103,8 @@ class VectorMaker:
             kwargs["max_episode_steps"] = self._limit
         if self._render_mode and plain.takes(factory, "render_mode"):
             kwargs["render_mode"] = self._render_mode
-        if self._is_seeded_when_made:
-            kwargs["seed"] = seed
+        if seed is not None or (self._seed and self._seed.default is self._seed.empty):
+            kwargs.setdefault("seed", seed or 0)
         plain.check_kwargs(factory, kwargs, "env.kwargs")
         with plain.naming_missing_packages(options.id):
             env = factory(**kwargs)
@@ -104,10 +116,10 @@ class VectorMaker:
                     f"Asked for {self._count:,} environments, it made {env.num_envs:,}. Let it use "
                     "`num_envs`, since an evaluation needs another number than training."
                 )
-            if _is_envpool(env) and not self._is_seeded_when_made:
+            if _is_envpool(env) and ("seed" in options.kwargs or not self._seed):
                 raise InputError(
-                    "EnvPool is seeded only when it is made. Give the function an argument `seed`, "
-                    "and pass that on."
+                    "EnvPool is seeded only when it is made, and qtool gives that seed. A function "
+                    "needs an argument `seed` to pass on, and env.kwargs must not have one."
                 )
             for wrapper in options.wrappers:
                 env = plain.wrap(env, wrapper, VectorEnv)
@@ -118,7 +130,7 @@ class VectorMaker:
         given: Any = (
             seeds if isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv) else seeds[0]
         )
-        if self._is_seeded_when_made:
+        if _is_envpool(env):
             env.close()
             env = self.make(seeds[0])
         result = env.reset() if _is_envpool(env) else env.reset(seed=given)
@@ -127,18 +139,21 @@ class VectorMaker:
         return env, *result
 
     def autoreset_of(self, env: Any) -> str:
-        # Gymnasium's own loops write their mode into a dict that all their instances share.
-        declared = getattr(env.unwrapped, "autoreset_mode", env.metadata.get("autoreset_mode"))
-        found = next(
-            (name for name, mode in _MODES.items() if declared in (mode, mode.value)), None
-        )
+        base, declared = env.unwrapped, env.metadata.get("autoreset_mode")
+        if is_inherited := declared == base.metadata.get("autoreset_mode"):
+            # Gymnasium's own loops write their mode into a dict that all their instances share.
+            declared = getattr(base, "autoreset_mode", declared)
+        names = (name for name, mode in _MODES.items() if declared in (name, mode, mode.value))
+        found = next(names, None)
         if not (chosen := self._options.autoreset or found):
             raise InputError(
                 'Its `metadata` has no "autoreset_mode", and a wrong guess would give false '
                 'transitions. Set env.autoreset: "same_step" if `step` resets an environment as '
                 'soon as it ends, "next_step" if the following `step` does, or else "disabled".'
             )
-        if chosen != found and isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv):
+        is_a_loop = isinstance(base, SyncVectorEnv | AsyncVectorEnv) and is_inherited
+        is_trusted = (is_a_loop or self._spec or _is_envpool(env)) and not self._options.wrappers
+        if found and chosen != found and is_trusted:
             raise InputError(f'Its autoreset mode is "{found}". Remove env.autoreset.')
         return chosen
 

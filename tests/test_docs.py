@@ -38,10 +38,10 @@ SHORTENED = {
     "tune": f"{SHORT} --trials 1 --seeds 1 --episodes 2",
 }
 # These need real time, a person, a cluster, gigabytes or minutes. They are only parsed here.
-NOT_RUN = re.compile("dino|dodge|flappy|my-play|runs/four|--scheduler|atari-nature|atari-lambda")
+NOT_RUN = re.compile("dino|dodge|flappy|my-play|runs/four|--scheduler|pong-gpu|atari-[nlb]")
 SLOW_PAGES = ("docs/atari.md", "docs/experiments.md", "docs/results.md")
 SLOW_PAGES += ("docs/demonstrations.md", "docs/screen.md", "plugins/example/README.md")
-SLOW_PAGES += ("docs/actions.md", "docs/games.md", "docs/memory.md")
+SLOW_PAGES += ("docs/actions.md", "docs/games.md", "docs/memory.md", "docs/vector.md")
 PAGE_MARKS = dict.fromkeys(SLOW_PAGES, pytest.mark.slow)
 PAGE_MARKS["docs/export.md"] = pytest.mark.every_backend  # exporting needs TensorFlow
 

@@ -134,7 +134,7 @@ def _check_finite(values: Array, field: str) -> None:
     if values.dtype.kind != "f":
         return
     is_finite = np.isfinite(values)
-    if not is_finite.all():
+    if 0 in is_finite.tobytes():
         raise RunError(
             f"The environment gave {values[~is_finite][0]} in `{field}`. "
             "Make it give finite numbers only; look for a division by zero or an overflow."

@@ -79,15 +79,17 @@ class Ring:
         # One row is handled as Python's numbers, at a fraction of the cost of arrays.
         copies: Any = steps.copies
         rows: Any = ...
-        terminal, rewards, pick = steps.terminal, steps.learning_rewards, _TAKE
+        actions, rewards, terminal = steps.actions, steps.learning_rewards, steps.terminal
         if len(copies) == 1:
-            rows, pick = 0, _ITEM
-            copies, terminal, rewards = copies.item(), terminal.item(), rewards.item()
+            rows, pick, copies, actions = 0, _ITEM, copies.item(), actions[0]
+            rewards, terminal, outcomes = rewards.item(), terminal.item(), terminal.item()
+        else:  # assigning by index is several times as slow if it must also convert
+            pick, actions, rewards = _TAKE, actions.astype(np.int32), rewards.astype(np.float32)
+            outcomes = terminal.astype(np.uint8)
         cursors = pick(self.cursors, copies)
         slots = cursors % self.size
-        self.actions[slots] = steps.actions[rows]
-        self.rewards[slots] = rewards
-        self.terminal[slots] = self._outcomes[slots] = terminal
+        self.actions[slots], self.rewards[slots] = actions, rewards
+        self.terminal[slots], self._outcomes[slots] = terminal, outcomes
         if steps.changes_player is not None:
             if self.signs is None:
                 self.signs = np.ones(self.size, np.int8)

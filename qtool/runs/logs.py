@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice, repeat
+from itertools import filterfalse, islice, repeat
 from numbers import Real
 from pathlib import Path
 from typing import Any, TextIO
@@ -59,9 +59,9 @@ class CsvLog:
 
     def write_columns(self, columns: Mapping[str, Sequence[Any]]) -> None:
         """Write as many rows as each of these columns has values."""
-        self.columns += [name for name in columns if name not in self.columns]
-        before, empty = len(self._waiting), repeat(None)
-        self._waiting += zip(*[columns.get(name, empty) for name in self.columns], strict=False)
+        self.columns += filterfalse(self.columns.__contains__, columns)
+        before, empty = len(self._waiting), repeat(repeat(None))
+        self._waiting += zip(*map(columns.get, self.columns, empty), strict=False)
         self.rows += len(self._waiting) - before
 
     def flush(self) -> None:

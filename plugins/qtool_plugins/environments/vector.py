@@ -162,7 +162,7 @@ class Vector(Environment):
         began = perf_counter()
         result = self._env.step(decode_actions(self.spaces.actions, actions))
         observations, rewards, terminal, is_over, info = self._unpack(result)
-        ended = is_over if is_over.any() else self._none
+        ended = is_over if 1 in is_over.tobytes() else self._none
         if self._resetting is not self._none:
             self._check_the_resets(rewards, is_over)
         if self._autoreset == "same_step":
@@ -239,11 +239,11 @@ class Vector(Environment):
         (resetting,) = self._resetting.nonzero()
         claim = 'The environment\'s autoreset mode is "next_step", but the step after an episode'
         fix = 'If it resets in the step that ends one, set env.autoreset = "same_step".'
-        if is_over.take(resetting).any():
+        if np.count_nonzero(is_over.take(resetting)):
             raise RunError(
                 f'{claim} ended one again. {fix} If it never resets by itself, set "disabled".'
             )
-        if rewards.take(resetting).any() and self._env is getattr(self._env, "unwrapped", None):
+        if np.count_nonzero(rewards.take(resetting)) and self._env is self._env.unwrapped:
             if not self._has_warned:
                 warn(f"{claim} gave a reward, which is left out. {fix}")
             self._has_warned = True

@@ -1,6 +1,7 @@
 """Converts between a vector environment's batches and qtool's arrays, with no loop over rows."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -94,7 +95,8 @@ class BatchReader:
         frames = {}
         for leaf in self._spaces.leaves:
             given = _part(leaf, observations, count)
-            with np.errstate(all="ignore"):  # what does not fit is found below
+            is_cast = given.dtype != leaf.dtype  # what does not fit is found below
+            with np.errstate(all="ignore") if is_cast else nullcontext():
                 frames[leaf.name] = array = given.astype(leaf.dtype, order="C")
             if (faulty := _faulty_rows(leaf, given, array)) is None:
                 continue
@@ -205,7 +207,11 @@ def _faulty_rows(leaf: Leaf, given: Array, array: Array) -> Array | None:
         return None
     else:
         is_right = array == given
-    return None if is_right.all() else ~np.logical_and.reduce(is_right.reshape(len(array), -1), 1)
+    return (
+        None
+        if 0 not in is_right.tobytes()
+        else ~np.logical_and.reduce(is_right.reshape(len(array), -1), 1)
+    )
 
 
 def _nested(path: tuple[Any, ...], value: Any) -> Any:

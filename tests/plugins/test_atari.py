@@ -158,7 +158,9 @@ def test_the_screen_shows_the_game_that_the_first_copy_plays():
         ("atari-nature", {}, 64),
         ("atari-lambda", {"every_steps": 100, "updates": 4}, 8),
         ("pong", {}, 14),
-        ("pong-gpu", {"batch_size": 8}, 2),
+        ("pong-gpu", {"batch_size": 8}, 4),
+        ("pong-lambda", {"every_steps": 128, "updates": 4}, 8),
+        ("atari-btr", {"batch_size": 2}, 3),
     ],
 )
 def test_the_shipped_recipes_learn_past_a_short_warm_up(recipe, cadence, updates, monkeypatch):

@@ -3,6 +3,7 @@ import tomllib
 from collections import defaultdict
 from contextlib import closing
 from itertools import chain
+from multiprocessing import resource_tracker
 from pathlib import Path
 
 import numpy as np
@@ -83,6 +84,7 @@ def test_so_are_they_with_actions_in_parts_and_with_masks(name, mode, factored):
 def test_so_are_they_in_other_processes():
     single = {"id": "Taxi-v4", "count": 3, "max_episode_steps": 9}
     assert play({"kind": "vector", "id": own("in_processes"), "count": 3}) == play(single)
+    resource_tracker._resource_tracker._stop()  # other tests check that no child process is left
 
 
 @pytest.mark.parametrize("id_", ["CartPole-v1", "envpool:CartPole-v1"])

@@ -21,9 +21,8 @@ from qtool.learner.update import Update, UpdateRules
 from qtool.plugin import Agent, Array, Batch, Ring, State, Tensor
 
 _MIN_WEIGHTS_TO_PRECOMPUTE = 2**15  # with fewer, compiling it costs more time than it saves
-_FEWEST_ROWS_ON_A_GPU = (
-    32  # there they take no longer than one, and each shape compiles for seconds
-)
+# On a GPU these rows take no longer than one, and each new shape compiles for seconds.
+_FEWEST_ROWS_ON_A_GPU = 32
 _MAX_PRECOMPUTED_ROWS = 2**14  # the activations of all of them must be in memory at once
 
 

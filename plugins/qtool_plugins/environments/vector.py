@@ -74,9 +74,8 @@ class Vector(Environment):
     @classmethod
     def preprocessing(cls, options: VectorOptions) -> list[str]:
         has_its_own = options.id.startswith((ENVPOOL, "ALE/"))  # as for Atari's frames
-        return [
-            "any preprocessing inside the vector environment"
-        ] * has_its_own + Gymnasium.preprocessing(options)
+        own = ["any preprocessing inside the vector environment"] if has_its_own else []
+        return own + Gymnasium.preprocessing(options)
 
     @classmethod
     def risks(cls, options: VectorOptions) -> list[str]:
@@ -166,8 +165,9 @@ class Vector(Environment):
         if self._resetting is not self._none:
             self._check_the_resets(rewards, is_over)
         if self._autoreset == "same_step":
-            current = self._read(observations, info, "step")
-            following = current if ended is self._none else self._final(current, info, *result[2:4])
+            current = following = self._read(observations, info, "step")
+            if ended is not self._none:
+                following = self._final(current, info, terminal, is_over & ~terminal)
         else:
             if self._steps == 0 or ended is not self._none:
                 self._check_for_final_observations(info)
@@ -209,13 +209,14 @@ class Vector(Environment):
         except RunError as error:
             raise RunError(f"In `{method}`: {error}") from error
 
-    def _final(self, current: Observations, info: Any, *endings: Any) -> Observations:
+    def _final(
+        self, current: Observations, info: Any, terminal: Array, truncated: Array
+    ) -> Observations:
         """Put the final observations in place of the next episodes' first ones."""
-        terminal, truncated = (np.asarray(flags, bool).ravel() for flags in endings)
         final = info.get("final_obs", info.get("final_observation"))
         if final is not None:
-            return self._reader.read_final(final, info, current, terminal, truncated & ~terminal)
-        if (truncated & ~terminal).any():
+            return self._reader.read_final(final, info, current, terminal, truncated)
+        if truncated.any():
             raise RunError(
                 "An episode was truncated, so the value of its final observation is needed, but "
                 'the environment has already reset it. Put that observation in info["final_obs"].'
